@@ -1,0 +1,30 @@
+"""Tune the regularisation of your own PyTorch or scikit-learn model, with a score you can trust."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that `import autoreg` and `autoreg --help` do not wait for torch.
+_HOMES = {
+    "tune": "tuning",
+    "plan": "tuning",
+    "Data": "data.spec",
+    "Training": "options",
+    "OFF": "options",
+    "Result": "result",
+    "load": "saving",
+    "Estimate": "estimate",
+    "InputError": "errors",
+    "RefiningGrid": "search.grid",
+    "extrapolate": "needs.extrapolation",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autoreg' has no attribute {name!r}")
+    return getattr(import_module(f"autoreg.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""From what users bring to checked, encoded and split rows."""

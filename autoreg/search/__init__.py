@@ -1,0 +1,1 @@
+"""The search: its space, schedule, samplers, storage and workers. Optuna lives here."""
