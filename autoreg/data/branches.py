@@ -1,0 +1,109 @@
+"""Stock scikit-learn pipelines for each kind of column.
+
+They must load without autoreg, so every step is scikit-learn's own or wraps one function of NumPy or pandas.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+
+from autoreg.data.columns import Column
+
+_FUNCTIONS = (np.asarray, np.clip, np.expand_dims, np.interp, np.ravel, pd.DataFrame, pd.to_datetime, pd.to_numeric)
+TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" for each in _FUNCTIONS)])
+"""What skops must be told to trust to load an encoder. None of them runs code or touches a file."""
+
+_DAY = 86_400
+_PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
+_NAT = float(np.iinfo(np.int64).min)  # What NumPy makes of an empty date.
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _apply(function: Callable[..., Any], **arguments: Any) -> FunctionTransformer:
+    return FunctionTransformer(function, kw_args=arguments, feature_names_out="one-to-one")
+
+
+def _to_text() -> list[FunctionTransformer]:
+    """Steps from columns of any types to an array of strings and NaN."""
+    return [_apply(np.asarray, dtype="object"), _apply(pd.DataFrame, dtype="str"), _apply(np.asarray, dtype="object")]
+
+
+def outlier_bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, ten times as far from the median as 95% of the values that differ from it.
+
+    That is 20 standard deviations of a normal column, so only wild values are touched. Leaving out the values
+    at the median keeps the few that matter in a column of mostly zeros.
+    """
+    centres, reaches = np.zeros(values.shape[1]), np.zeros(values.shape[1])
+    for position, column in enumerate(values.T):
+        column = np.sort(column[~np.isnan(column)])
+        centres[position] = column[len(column) // 2]
+        distances = np.sort(np.abs(column - centres[position]))
+        distances = distances[distances > 0]
+        reaches[position] = 10 * distances[int(0.95 * (len(distances) - 1))] if len(distances) else 0
+    return centres - reaches, centres + reaches
+
+
+def numbers(sample: pd.DataFrame, *, scale: bool, from_text: bool = False) -> Pipeline:
+    """A column for each number, then one for each that had empty cells. With `from_text`, a single column."""
+    steps = (
+        [_apply(np.ravel), _apply(pd.to_numeric, errors="coerce"), _apply(np.expand_dims, axis=1)] if from_text else []
+    )
+    steps += [_apply(pd.DataFrame, dtype="float64"), _apply(np.asarray)]
+    low, high = outlier_bounds(sample.to_numpy("float64")) if scale else (-_FLOAT32_MAX, _FLOAT32_MAX)
+    steps.append(_apply(np.clip, a_min=low, a_max=high))
+    if scale:
+        steps.append(StandardScaler(copy=False))
+    return make_pipeline(*steps, SimpleImputer(strategy="median", add_indicator=True, copy=False))
+
+
+def categories(columns: Sequence[Column]) -> Pipeline:
+    """A column for each level. Rare and unseen values are all zeros."""
+    levels = [[*column.levels, np.nan] if column.has_empty else column.levels for column in columns]
+    one_hot = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False, dtype=np.float32)
+    return make_pipeline(*_to_text(), one_hot)
+
+
+def times(sample: pd.Series, column: Column) -> Pipeline:
+    """A date's trend, and a sine and cosine for each cycle that its training rows cover; a duration's length."""
+    steps = []
+    if column.kind == "date":
+        parse = _apply(pd.to_datetime, format="mixed", dayfirst=bool(column.day_first), utc=True, errors="coerce")
+        steps = [_apply(np.ravel), parse]
+    steps += [_apply(np.asarray, dtype=f"{sample.dtype.kind}8[s]"), _apply(np.asarray, dtype="float64")]
+    seconds = np.asarray(sample.dropna(), dtype=f"{sample.dtype.kind}8[s]").astype("float64")
+    low, high = outlier_bounds(seconds[:, None])
+    # Standardised even for trees: seconds since 1970 are too large for float32 to tell minutes apart.
+    parts = [("trend", make_pipeline(_apply(np.clip, a_min=low, a_max=high), StandardScaler()))]
+    for cycle, period in _PERIODS.items():
+        if column.kind == "date" and np.ptp(seconds) >= 0.99 * period and np.ptp(seconds % period) > _DAY / 12:
+            # A periodic look-up table is the one way to get a wave of any period from a single stock function.
+            phase = np.arange(168) / 168
+            for wave in (np.sin, np.cos):
+                table = _apply(np.interp, xp=phase * period, fp=wave(2 * np.pi * phase), period=period)
+                parts.append((f"{cycle}_{wave.__name__}", table))
+    filled = make_pipeline(SimpleImputer(missing_values=_NAT, strategy="median"), FeatureUnion(parts))
+    empty = MissingIndicator(missing_values=_NAT, error_on_new=False)
+    both = FeatureUnion([("filled", filled), ("empty", empty)], verbose_feature_names_out=False)
+    return make_pipeline(*steps, _apply(np.expand_dims, axis=1), both)
+
+
+def words(max_terms: int) -> Pipeline:
+    """TF-IDF of the commonest words."""
+    return make_pipeline(
+        *_to_text(),
+        SimpleImputer(strategy="constant", fill_value="", keep_empty_features=True),
+        _apply(np.ravel),
+        TfidfVectorizer(max_features=max_terms, token_pattern=r"\w+|[^\w\s]", sublinear_tf=True, dtype=np.float32),
+    )
+
+
+def renaming(names: list[str]) -> list[FunctionTransformer]:
+    """Steps that give a table's columns `names`, since scikit-learn takes only strings for names."""
+    return [_apply(np.asarray, dtype="object"), _apply(pd.DataFrame, columns=names)]

@@ -1,0 +1,233 @@
+"""Turn a table's columns into the numbers that a model takes, with a stock scikit-learn transformer."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import sklearn
+from scipy import sparse
+from sklearn.base import TransformerMixin
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline, make_pipeline
+
+from autoreg.data import branches
+from autoreg.data.branches import TRUSTED_TYPES
+from autoreg.data.columns import Column, coerce, describe, level_codes
+from autoreg.data.dates import DAY_FIRST
+from autoreg.data.files import find_columns
+from autoreg.errors import InputError
+
+__all__ = ["TRUSTED_TYPES", "column_notes", "encode", "fit_encoder", "match_columns", "source_columns", "text_columns"]
+
+_SAMPLE_ROWS = 20_000
+_CHUNK_CELLS = 1_000_000
+
+
+def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) -> TransformerMixin:
+    """Fit a transformer for the feature columns in `frame` on `frame.iloc[rows]`.
+
+    Kinds, levels and which columns have empty cells come from all of `rows`; means, medians and vocabularies from
+    an even sample of them. `scale=False` leaves numbers as they are, for trees.
+    """
+    names = [str(name) for name in frame.columns]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"The table has two columns named {repeated[0]!r}. Rename or remove one.")
+    rows = np.sort(np.arange(len(frame))[rows])
+    if not len(rows):
+        raise InputError("There are no training rows to learn the columns from. Supply more rows.")
+    table = frame.set_axis(names, axis=1)
+    day_first, table.attrs = table.attrs.get(DAY_FIRST, {}), {}
+    columns = [describe(values.iloc[rows], day_first.get(name)) for name, values in table.items()]
+    notes = []
+    if all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(values.hasnans for _, values in table.items()):
+        # The user's network may be built for exactly these columns.
+        ids = [column.name for column in columns if column.kind == "id"]
+        notes = [
+            f"{name!r} looks like an id but is used as a feature; pass id={name!r} to leave it out." for name in ids
+        ]
+        columns = [Column(name=name, kind="number") for name in names]
+    notes += filter(None, map(_note, columns))
+    used = [column for column in columns if column.is_used]
+    if not used:
+        raise InputError(" ".join(["The table has no feature to learn from.", *notes, "Add a column that has."]))
+
+    # More rows get fewer words, to keep a text column within about a gigabyte.
+    max_terms = int(np.clip(250_000_000 // len(frame), 100, 1000))
+    _check_memory(len(frame), {each.name: max_terms if each.kind == "text" else len(each.levels) or 1 for each in used})
+    sample = _sample(table, rows, used)
+    is_renamed = not all(type(name) is str for name in frame.columns)
+    transformer = ColumnTransformer(_branches(table, sample, used, scale, max_terms, is_renamed), sparse_threshold=0)
+    encoder = make_pipeline(*branches.renaming(names), transformer) if is_renamed else transformer
+    with sklearn.config_context(transform_output="default"):
+        transformer.fit(sample)
+        if is_renamed:
+            for _, step in encoder.steps[:-1]:
+                step.fit(sample)
+    # Plain values on the stock object, so that they are saved with it.
+    encoder.table_columns_ = [{slot: getattr(column, slot) for slot in Column.__slots__} for column in used]
+    encoder.table_notes_ = notes + (_outlier_notes(transformer, sample) if scale else [])
+    return encoder
+
+
+def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
+    """What `encoder.transform` gives, as float32 of shape (rows, width), for a table whose names and types may differ."""
+    columns, transformer = _columns(encoder), _column_transformer(encoder)
+    table = match_columns(frame, columns)
+    table.attrs = {}
+    _check_memory(len(table), Counter(source_columns(encoder)))
+    encoded = np.zeros((len(table), max(part.stop for part in transformer.output_indices_.values())), dtype=np.float32)
+    for name, branch, names in _fitted_branches(encoder):
+        block = encoded[:, transformer.output_indices_[name]]
+        if name == "categories":
+            _write_one_hot(block, table, [columns[each] for each in names])
+            continue
+        values = pd.DataFrame({each: coerce(table[each], columns[each]).array for each in names}, copy=False)
+        step = max(_CHUNK_CELLS // block.shape[1], 1000)
+        with sklearn.config_context(transform_output="default", assume_finite=True):
+            for start in range(0, len(table), step):
+                chunk = branch.transform(values.iloc[start : start + step])
+                block[start : start + step] = chunk.toarray() if sparse.issparse(chunk) else chunk
+    return encoded
+
+
+def match_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> pd.DataFrame:
+    """The columns of `frame` that `names` mean, under those names and in their order."""
+    names = list(names)
+    return frame[find_columns(frame, names, "feature")].set_axis(names, axis=1)
+
+
+def column_notes(encoder: TransformerMixin) -> list[str]:
+    """A sentence for each column that was dropped or capped."""
+    return list(encoder.table_notes_)
+
+
+def source_columns(encoder: TransformerMixin) -> list[str]:
+    """For each encoded column, the name of the table's column that it came from."""
+    columns, sources = _columns(encoder), []
+    for name, branch, names in _fitted_branches(encoder):
+        if name == "categories":
+            sources += [each for each in names for _ in range(len(columns[each].levels) + columns[each].has_empty)]
+        elif name == "numbers":
+            sources += [*names, *(names[position] for position in branch[-1].indicator_.features_)]
+        else:
+            part = _column_transformer(encoder).output_indices_[name]
+            sources += names * (part.stop - part.start)
+    return sources
+
+
+def text_columns(encoder: TransformerMixin) -> list[str]:
+    """The columns that `read_table` should leave as written, for `encode` to read as they were read in training."""
+    return [name for name, column in _columns(encoder).items() if column.kind in ("category", "text", "date")]
+
+
+def _columns(encoder: TransformerMixin) -> dict[str, Column]:
+    return {fields["name"]: Column(**fields) for fields in encoder.table_columns_}
+
+
+def _column_transformer(encoder: TransformerMixin) -> ColumnTransformer:
+    return encoder[-1] if isinstance(encoder, Pipeline) else encoder
+
+
+def _fitted_branches(encoder: TransformerMixin) -> list[tuple[str, Pipeline, list[str]]]:
+    return [each for each in _column_transformer(encoder).transformers_ if each[0] != "remainder"]
+
+
+def _sample(table: pd.DataFrame, rows: np.ndarray, columns: Sequence[Column]) -> pd.DataFrame:
+    """A bounded number of `rows`, coerced, in which each column shows its values and any empty cell."""
+    chosen = [rows if len(rows) <= _SAMPLE_ROWS else np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)]
+    # Whole columns are coerced, so that a bad cell is reported now wherever it is.
+    coerced = {each.name: coerce(table[each.name], each) for each in columns if each.kind not in ("category", "text")}
+    for values in coerced.values():
+        if len(rows) > _SAMPLE_ROWS and values.hasnans:
+            empty = values.isna().to_numpy()
+            chosen.append(rows[empty[rows]][:1])
+            if (~empty[chosen[0]]).sum() < 100:
+                chosen.append(rows[~empty[rows]][:100])
+    positions = np.unique(np.concatenate(chosen))
+    return pd.DataFrame({name: coerced.get(name, values).array[positions] for name, values in table.items()})
+
+
+def _branches(
+    table: pd.DataFrame, sample: pd.DataFrame, columns: Sequence[Column], scale: bool, max_terms: int, is_renamed: bool
+) -> list[tuple[str, Pipeline, list[str]]]:
+    """Numbers share one branch and categories another, since each branch costs milliseconds."""
+
+    def casts_to_float(column: Column) -> bool:
+        dtype = table[column.name].dtype
+        if dtype.kind in "biuf":  # Renaming passes through objects, among which pandas.NA does not cast.
+            return isinstance(dtype, np.dtype) or not (is_renamed and column.has_empty)
+        return pd.api.types.infer_dtype(table[column.name], skipna=False) not in ("string", "mixed", "mixed-integer")
+
+    found = []
+    if numbers := [each.name for each in columns if each.kind == "number" and casts_to_float(each)]:
+        found.append(("numbers", branches.numbers(sample[numbers], scale=scale), numbers))
+    if categories := [each for each in columns if each.kind == "category"]:
+        found.append(("categories", branches.categories(categories), [each.name for each in categories]))
+    for position, column in enumerate(columns):
+        if column.kind == "text":
+            branch = branches.words(max_terms)
+        elif column.kind in ("date", "duration"):
+            branch = branches.times(sample[column.name], column)
+        elif column.kind == "number" and column.name not in numbers:
+            branch = branches.numbers(sample[[column.name]], scale=scale, from_text=True)
+        else:
+            continue
+        found.append((f"{column.kind}_{position}", branch, [column.name]))
+    return found
+
+
+def _write_one_hot(block: np.ndarray, table: pd.DataFrame, columns: Sequence[Column]) -> None:
+    """`OneHotEncoder` looks up each cell in Python; this looks up each distinct value."""
+    offset = 0
+    for column in columns:
+        codes = level_codes(table[column.name], column)
+        known = np.flatnonzero(codes >= 0)
+        block[known, offset + codes[known]] = 1
+        offset += len(column.levels) + column.has_empty
+
+
+def _note(column: Column) -> str | None:
+    if column.kind == "empty":
+        return f"Dropped {column.name!r}: it is empty in the training rows."
+    if column.kind == "id":
+        return f"Dropped {column.name!r}: it looks like an id, with a different value in nearly every row."
+    if column.n_levels > len(column.levels):
+        return f"Kept the {len(column.levels)} commonest of the {column.n_levels:,} values of {column.name!r}."
+    return None
+
+
+def _outlier_notes(transformer: ColumnTransformer, sample: pd.DataFrame) -> list[str]:
+    capped = []
+    for name, branch, names in _fitted_branches(transformer):
+        if name.startswith("number"):
+            bounds, values = branch[-3].kw_args, sample[names].to_numpy("float64")
+            capped += np.array(names)[((values < bounds["a_min"]) | (values > bounds["a_max"])).any(axis=0)].tolist()
+    others = f" and {len(capped) - 3} more columns" if len(capped) > 3 else ""
+    return [f"Capped extreme values of {', '.join(map(repr, capped[:3]))}{others}."] if capped else []
+
+
+def _memory_bytes() -> float:
+    """The machine's memory, or its container's if that is less; unlimited where the system does not say."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else ""
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def _check_memory(n_rows: int, widths: dict[str, int]) -> None:
+    """Refuse an encoding of over half the memory: training needs room for copies of parts of it."""
+    needed, memory = 4 * n_rows * sum(widths.values()), _memory_bytes()
+    if needed > memory / 2:
+        widest = max(widths, key=widths.__getitem__)
+        remedy = (
+            f"Column {widest!r} alone becomes {widths[widest]:,} columns: drop it, merge its values, or use fewer rows."
+            if widths[widest] > 2
+            else "Use fewer rows or columns."
+        )
+        raise InputError(
+            f"Encoding {n_rows:,} rows as {sum(widths.values()):,} columns needs {needed / 1e9:.1f} GB, "
+            f"over half of this machine's {memory / 1e9:.1f} GB. {remedy}"
+        )
