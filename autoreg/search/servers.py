@@ -117,6 +117,8 @@ class Postgres:
             with suppress(self._session.OperationalError):  # A session that is gone holds no lock.
                 self._session.rollback()
                 _ask(self._session, "SELECT pg_advisory_unlock(%s)", key)
+            if study_name is not None and not self._held:
+                self._session.close()  # A kept result should not use up a connection. Reading it opens one again.
 
     def _try_lock(self, key: int) -> bool:
         session = self.connect()

@@ -42,7 +42,7 @@ def open_storage(storage: Storage) -> BaseStorage:
 
 def dashboard_target(storage: Storage) -> str:
     """The journal file or URL that optuna-dashboard opens. A URL keeps its password: show `redact` instead."""
-    place = None if storage is None else _place(storage)
+    place = _place_of_object(storage) if storage is None or isinstance(storage, BaseStorage) else _place(storage)
     if place is None:
         raise InputError(f"optuna-dashboard cannot open {redact(storage)}. Pass a folder or a database URL as storage.")
     if isinstance(place, str):
@@ -85,10 +85,8 @@ def study_lock(storage: BaseStorage, study_name: str) -> Iterator[None]:
         yield
 
 
-def _place(storage: str | Path | BaseStorage) -> Path | str | None:
+def _place(storage: str | Path) -> Path | str:
     """The absolute path of the journal, or the URL of the database."""
-    if isinstance(storage, BaseStorage):
-        return _place_of_object(storage)
     if not isinstance(storage, str | os.PathLike) or not str(storage).strip():
         got = "an empty string" if isinstance(storage, str) else f"a {type(storage).__name__}"
         raise InputError(f"storage must be a folder, a database URL or an Optuna storage, but is {got}.")
@@ -104,7 +102,8 @@ def _place(storage: str | Path | BaseStorage) -> Path | str | None:
     return path
 
 
-def _place_of_object(storage: BaseStorage) -> Path | str | None:
+def _place_of_object(storage: BaseStorage | None) -> Path | str | None:
+    """As `_place`, or None for a kind of storage that has no such place."""
     backend = getattr(storage, "_backend", storage)
     if isinstance(backend, JournalFile):
         return backend.path

@@ -128,7 +128,7 @@ def _choose(
     for study in family:
         _check_ours(storage, study, name)
     latest = max(family, key=lambda study: study.system_attrs[RECORD]["turn"], default=None)
-    last = latest.system_attrs[RECORD] if latest else {"turn": 0}
+    last: dict[str, Any] = latest.system_attrs[RECORD] if latest else {"turn": 0}
     for study in family:
         record = study.system_attrs[RECORD]
         if record["identity"] == digests and study.direction == goal:
