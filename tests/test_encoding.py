@@ -136,7 +136,7 @@ def test_dates_give_a_trend_and_cycles(table, encoder):
     )
     trend = encoded.filter(regex="trend__stamp").squeeze()
     np.testing.assert_allclose(trend, (np.arange(N) - TRAIN.mean()) / TRAIN.std(), atol=1e-5)
-    season = np.cos((table["day"].dt.dayofyear - 1) / 365 * 2 * np.pi).dropna()
+    season = np.cos((table["day"].dt.day_of_year - 1) / 365 * 2 * np.pi).dropna()
     np.testing.assert_allclose(encoded.filter(regex="year_cos__day").squeeze()[season.index], season, atol=0.03)
     np.testing.assert_array_equal(encoded.filter(regex="_written$"), encoded.filter(regex="_day$"))
 

@@ -15,8 +15,9 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 
 from autoreg.data.columns import Column
 
-_FUNCTIONS = (np.asarray, np.clip, np.expand_dims, np.interp, np.ravel, pd.DataFrame, pd.to_datetime, pd.to_numeric)
-TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" for each in _FUNCTIONS)])
+_NUMPY = (np.asarray, np.clip, np.interp, np.ravel, np.reshape)
+_PANDAS = (pd.DataFrame, pd.array, pd.to_datetime, pd.to_numeric, pd.to_timedelta)
+TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" for each in _NUMPY + _PANDAS)])
 """What skops must be told to trust to load an encoder. None of them runs code or touches a file."""
 
 _DAY = 86_400
@@ -29,9 +30,15 @@ def _apply(function: Callable[..., Any], **arguments: Any) -> FunctionTransforme
     return FunctionTransformer(function, kw_args=arguments, feature_names_out="one-to-one")
 
 
-def _to_text() -> list[FunctionTransformer]:
+def _cast(dtype: str) -> list[FunctionTransformer]:
+    """Steps from a table to an array. pandas casts first, as it knows each column's own type."""
+    return [_apply(pd.DataFrame, dtype=dtype), _apply(np.asarray)]
+
+
+def _to_text(width: int) -> list[FunctionTransformer]:
     """Steps from columns of any types to an array of strings and NaN."""
-    return [_apply(np.asarray, dtype="object"), _apply(pd.DataFrame, dtype="str"), _apply(np.asarray, dtype="object")]
+    flat = [*_cast("object"), _apply(np.ravel), _apply(pd.array, dtype="str"), _apply(np.asarray, dtype="object")]
+    return [*flat, _apply(np.reshape, shape=(-1, width))]
 
 
 def outlier_bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,10 +59,10 @@ def outlier_bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def numbers(sample: pd.DataFrame, *, scale: bool, from_text: bool = False) -> Pipeline:
     """A column for each number, then one for each that had empty cells. With `from_text`, a single column."""
-    steps = (
-        [_apply(np.ravel), _apply(pd.to_numeric, errors="coerce"), _apply(np.expand_dims, axis=1)] if from_text else []
-    )
-    steps += [_apply(pd.DataFrame, dtype="float64"), _apply(np.asarray)]
+    steps = _cast("float64")
+    if from_text:
+        parse = [_apply(np.ravel), _apply(pd.to_numeric, errors="coerce"), _apply(np.asarray, dtype="float64")]
+        steps = [*parse, _apply(np.reshape, shape=(-1, 1))]
     low, high = outlier_bounds(sample.to_numpy("float64")) if scale else (-_FLOAT32_MAX, _FLOAT32_MAX)
     steps.append(_apply(np.clip, a_min=low, a_max=high))
     if scale:
@@ -67,15 +74,15 @@ def categories(columns: Sequence[Column]) -> Pipeline:
     """A column for each level. Rare and unseen values are all zeros."""
     levels = [[*column.levels, np.nan] if column.has_empty else column.levels for column in columns]
     one_hot = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False, dtype=np.float32)
-    return make_pipeline(*_to_text(), one_hot)
+    return make_pipeline(*_to_text(len(columns)), one_hot)
 
 
-def times(sample: pd.Series, column: Column) -> Pipeline:
+def times(sample: pd.Series, column: Column, *, from_periods: bool) -> Pipeline:
     """A date's trend, and a sine and cosine for each cycle that its training rows cover; a duration's length."""
-    steps = []
+    parse = _apply(pd.to_timedelta)
     if column.kind == "date":
         parse = _apply(pd.to_datetime, format="mixed", dayfirst=bool(column.day_first), utc=True, errors="coerce")
-        steps = [_apply(np.ravel), parse]
+    steps = [*(_to_text(1) if from_periods else []), _apply(np.ravel), parse]
     steps += [_apply(np.asarray, dtype=f"{sample.dtype.kind}8[s]"), _apply(np.asarray, dtype="float64")]
     seconds = np.asarray(sample.dropna(), dtype=f"{sample.dtype.kind}8[s]").astype("float64")
     low, high = outlier_bounds(seconds[:, None])
@@ -91,13 +98,13 @@ def times(sample: pd.Series, column: Column) -> Pipeline:
     filled = make_pipeline(SimpleImputer(missing_values=_NAT, strategy="median"), FeatureUnion(parts))
     empty = MissingIndicator(missing_values=_NAT, error_on_new=False)
     both = FeatureUnion([("filled", filled), ("empty", empty)], verbose_feature_names_out=False)
-    return make_pipeline(*steps, _apply(np.expand_dims, axis=1), both)
+    return make_pipeline(*steps, _apply(np.reshape, shape=(-1, 1)), both)
 
 
 def words(max_terms: int) -> Pipeline:
     """TF-IDF of the commonest words."""
     return make_pipeline(
-        *_to_text(),
+        *_to_text(1),
         SimpleImputer(strategy="constant", fill_value="", keep_empty_features=True),
         _apply(np.ravel),
         TfidfVectorizer(max_features=max_terms, token_pattern=r"\w+|[^\w\s]", sublinear_tf=True, dtype=np.float32),

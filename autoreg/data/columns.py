@@ -55,6 +55,13 @@ def describe(values: pd.Series, day_first: bool | None = None) -> Column:
     return _describe_text(values, day_first)
 
 
+def _spelt(values: pd.Series) -> pd.Series:
+    """Cells as the saved transformer spells them. Cast directly, a categorical 1 beside an empty cell is "1.0"."""
+    if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.dtype != "str":
+        values = values.astype(object)
+    return values.astype("str")
+
+
 def _is_row_number(filled: pd.Series) -> bool:
     """Distinct integers may be prices or seconds, so the name must say that they are ids too."""
     if not _ID_NAME.fullmatch(str(filled.name).strip()) or len(filled) <= MANY_VALUES:
@@ -64,7 +71,7 @@ def _is_row_number(filled: pd.Series) -> bool:
 
 def _describe_text(values: pd.Series, day_first: bool | None) -> Column:
     name = str(values.name)
-    counts = values.astype("str").value_counts(sort=False)
+    counts = _spelt(values).value_counts(sort=False)
     is_varied = len(counts) > MANY_VALUES
     # Most columns are a few words, and a glance at those spares them the tests for numbers and dates.
     has_digits = is_varied or any(character.isdigit() for level in counts.index.tolist() for character in level)
@@ -106,10 +113,10 @@ def level_codes(values: pd.Series, column: Column) -> np.ndarray:
 
     A value that is not a level as it stands may be one in another spelling: 1.0 for "01", or "red " for "Red".
     """
-    codes, seen = pd.factorize(values.astype("str") if values.dtype == object else values)
+    codes, seen = pd.factorize(_spelt(values))
     empty = len(column.levels) if column.has_empty else -1
     exact = {level: code for code, level in enumerate(column.levels)}
-    spellings = seen.astype("str").tolist()
+    spellings = seen.tolist()
     loose: dict[object, int] = {}
     if not exact.keys() >= set(spellings):
         for level, code in exact.items():
@@ -141,4 +148,4 @@ def coerce(values: pd.Series, column: Column) -> pd.Series:
         ):
             raise BadCell.first(values, other, "which is not a duration. Write it with its unit, such as '90 min'.")
         return spans.astype("timedelta64[us]")
-    return values.astype("str")
+    return _spelt(values)

@@ -170,7 +170,8 @@ def _branches(
         if column.kind == "text":
             branch = branches.words(max_terms)
         elif column.kind in ("date", "duration"):
-            branch = branches.times(sample[column.name], column)
+            from_periods = isinstance(table[column.name].dtype, pd.PeriodDtype)
+            branch = branches.times(sample[column.name], column, from_periods=from_periods)
         elif column.kind == "number" and column.name not in numbers:
             branch = branches.numbers(sample[[column.name]], scale=scale, from_text=True)
         else:
