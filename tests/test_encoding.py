@@ -174,6 +174,11 @@ def test_a_later_file_is_read_as_the_training_file_was(tmp_path):
     np.testing.assert_array_equal(encode(encoder, new), encode(encoder, train)[:1])
 
 
+def test_text_without_spaces_is_not_taken_for_an_id():
+    frame = pd.DataFrame({"review": [f"这个商品{'好坏'[i % 2]}极了{i}" for i in range(40)]})
+    np.testing.assert_array_equal(by_name(fit(frame), frame)["text_0__好"] > 0, np.arange(40) % 2 == 0)
+
+
 def test_many_levels_are_capped_by_frequency():
     frame = pd.DataFrame({"shop": [f"s{i}" for i in range(300)] + [f"s{i}" for i in range(200, 300)] * 2})
     encoder = fit(frame)
@@ -206,6 +211,8 @@ def test_an_encoding_too_large_for_memory_names_the_column(monkeypatch):
         (pd.DataFrame({"x": [1, 2, -np.inf]}), "'x' has '-inf' in row 2"),
         (pd.DataFrame([[1, 2]] * 2, columns=["x", "x"]), "two columns named 'x'"),
         (pd.DataFrame({"x": [None, None]}), "no feature .* 'x'"),
+        (pd.DataFrame({"x": ["31/01/2024", "2024-01-02", None]}), "'2024-01-02' in row 1, .* all one way"),
+        (pd.DataFrame({"x": pd.period_range("2024", periods=3, freq="W")}), "to_timestamp"),
         (pd.DataFrame({"x": [[1], [2]]}), "several values"),
         (pd.DataFrame({"x": [*range(40), "12 kg", 5]}), "'12 kg' in row 40"),
         (pd.DataFrame({"x": [f"${i}" for i in range(40)]}), "number formatted as text"),

@@ -104,6 +104,16 @@ def test_none_and_na_are_labels_among_words_and_gaps_among_numbers(read):
     np.testing.assert_array_equal(frame["x"], [np.nan, np.nan, 2])
 
 
+def test_words_get_one_spelling_but_letters_and_codes_keep_their_case(read):
+    frame = read("word,letter,code\nyes,a,aBc\nyes,A,AbC\nYES.,a,aBc\nno,b,Co\nNo,B,CO\nno,b,Co\n")
+    assert frame["word"].tolist() == ["yes"] * 3 + ["no"] * 3
+    assert frame[["letter", "code"]].nunique().tolist() == [4, 4]
+
+
+def test_empty_rows_change_no_type(read):
+    assert_frame_equal(read(f"a,b\n{2**60 + 1},1.0\n,\n3,2.0\n"), pd.DataFrame({"a": [2**60 + 1, 3], "b": [1.0, 2.0]}))
+
+
 def test_other_columns_settle_what_a_mark_means(read):
     assert read("a;b\n1.234;0,5\n2.000;1\n")["a"].tolist() == [1234, 2000]
     assert read("a;b\n1.234;0.5\n2.000;1\n")["a"].tolist() == [1.234, 2]
@@ -146,6 +156,8 @@ NUMBERS = "x,y\n" + "".join(f"{i}.5,a\n" for i in range(30))
         ("a,b,c\n1,2,3\n4,5,6,7\n6,7,8\n", "Line 3 .* 4 cells .* quotes"),
         ("a,b,c\n1,2,3\n4,5", "Line 3 .* cut short"),
         ('a,b\n1,x\n2,"y\n3,z\n4,w\n', "Line 3 .* never closes"),
+        ("a,b,c\n#1,2,3\n#4,5\n#6,7,8\n", "Line 3 .* 2 cells"),
+        ("city,x\nOslo,1\nRome,2\nTotal,3\n", "'Total' on line 4 .* sum up"),
         ("a,b,a\n1,2,3\n", "two columns 'a'"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "Line 1 .* not column names"),
         ("Title\nx,day\n1,01/01/2024\n\n2,01/02/2024\n", "'01/02/2024' on line 5 .* day first or month first"),
@@ -153,6 +165,7 @@ NUMBERS = "x,y\n" + "".join(f"{i}.5,a\n" for i in range(30))
         ("day\n2024-02-28\n2024-02-30\n", "'2024-02-30' on line 3 .* calendar"),
         ("a;b\n12;x\n1.234;y\n", "'1.234' on line 3 .* decimals or thousands"),
         ("a;b\n1,5;x\n2,5;x\n0.25;y\n", "'0.25' on line 4 .* another decimal mark"),
+        ("x,y\nabout 3,a\n1.5,a\n2.25,b\n", "'x' has 'about 3' on line 2"),
         (NUMBERS + "12 kg,b\n", "'x' has '12 kg' on line 32"),
         ("city,x\nMálaga,1\n".encode("cp1252"), "not UTF-8"),
     ],

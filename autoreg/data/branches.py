@@ -13,13 +13,14 @@ from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from autoreg.data.columns import Column
+from autoreg.data.columns import UNSPACED_LETTERS, Column
 
 _NUMPY = (np.asarray, np.clip, np.interp, np.ravel, np.reshape)
 _PANDAS = (pd.DataFrame, pd.array, pd.to_datetime, pd.to_numeric, pd.to_timedelta)
 TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" for each in _NUMPY + _PANDAS)])
 """What skops must be told to trust to load an encoder. None of them runs code or touches a file."""
 
+_TOKEN = rf"[^\W{UNSPACED_LETTERS}]+|\S"
 _DAY = 86_400
 _PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _NAT = float(np.iinfo(np.int64).min)  # What NumPy makes of an empty date.
@@ -107,7 +108,7 @@ def words(max_terms: int) -> Pipeline:
         *_to_text(1),
         SimpleImputer(strategy="constant", fill_value="", keep_empty_features=True),
         _apply(np.ravel),
-        TfidfVectorizer(max_features=max_terms, token_pattern=r"\w+|[^\w\s]", sublinear_tf=True, dtype=np.float32),
+        TfidfVectorizer(max_features=max_terms, token_pattern=_TOKEN, sublinear_tf=True, dtype=np.float32),
     )
 
 

@@ -1,5 +1,7 @@
 """Read numbers and booleans from cells of text, however they are spelt."""
 
+import re
+import unicodedata
 from collections.abc import Hashable
 from typing import Literal
 
@@ -66,6 +68,27 @@ def without_missing_words(text: pd.Series) -> pd.Series:
     return text.mask(text.str.lower().isin(MISSING_WORDS))
 
 
+def folded(word: str) -> str:
+    """A word without what differs between typists: case, spacing, full-width letters and a closing full stop."""
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
+
+
+def with_one_spelling(text: pd.Series) -> pd.Series:
+    """A column of repeated words with "yes", "Yes" and "YES" all spelt the commonest way."""
+    counts = text.value_counts()
+    if len(counts) > min(1000, max(MANY_VALUES, len(text) // 2)):
+        return text
+    spellings: dict[str, list[str]] = {}
+    for word in counts.index.tolist():
+        spellings.setdefault(folded(word), []).append(word)
+    changes: dict[str, str] = {}
+    for key, (commonest, *others) in spellings.items():
+        # Case carries meaning in letters and codes: a and A, Co and CO, aBc and AbC.
+        is_code = (len(key) < 3 and key != "no") or any(re.search("[a-z][A-Z]", word) for word in others)
+        changes |= {} if is_code else dict.fromkeys(others, commonest)
+    return text.replace(changes) if changes else text
+
+
 def _undecorated(text: pd.Series) -> pd.Series:
     """Numbers without currency signs, and with accountants' and typesetters' negatives written plainly."""
     if text.dropna().str.fullmatch(_PLAIN).all():
@@ -113,10 +136,15 @@ def refuse_stray_words(text: pd.Series) -> None:
     filled = text.dropna()
     sample = filled.iloc[:: len(filled) // 1000 + 1]
     numbers = is_number(sample)
-    if (~numbers).sum() <= max(1, 0.05 * len(sample)) and sample[numbers].nunique() > MANY_VALUES:
-        if (words := ~is_number(filled)).any():
-            remedy = 'Correct or empty the cell. If the column holds codes, pass a DataFrame with it as "category".'
-            raise BadCell.first(filled, words, f"but is otherwise numbers. {remedy}")
+    if (~numbers).sum() > max(1, 0.05 * len(sample)):
+        return
+    found = sample[numbers]
+    # In a short table, fractions that never repeat are sign enough.
+    is_quantity = found.nunique() > MANY_VALUES or (found.is_unique and found.str.contains("[.,]").sum() >= 2)
+    if is_quantity and (words := ~is_number(filled)).any():
+        remedy = "Correct or empty the cell, or delete its line if that is no row of data."
+        for_codes = 'If the column holds codes, pass a DataFrame with it as "category".'
+        raise BadCell.first(filled, words, f"but is otherwise numbers. {remedy} {for_codes}")
 
 
 def parse_booleans(text: pd.Series) -> pd.Series | None:

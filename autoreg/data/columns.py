@@ -14,6 +14,8 @@ from autoreg.errors import InputError
 Kind = Literal["number", "duration", "date", "category", "text", "empty", "id"]
 
 MAX_LEVELS = 100
+UNSPACED_LETTERS = "\u3040-\u30ff\u3400-\u9fff"
+"""Chinese and Japanese put no spaces between words, so their text is cut at each of these characters."""
 _SAMPLE_CELLS = 2000
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|row[\W_]?(id|number|num|no)?|unnamed: 0)|.*[a-z](Id|ID)")
 _NUMBER_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
@@ -44,10 +46,14 @@ def describe(values: pd.Series, day_first: bool | None = None) -> Column:
         return Column(name=name, kind="empty")
     if values.dtype.kind == "c":
         raise InputError(f"Column {name!r} holds complex numbers. Split it into its real and imaginary parts.")
-    if values.dtype.kind in "biuf" or (values.dtype == object and pd.api.types.infer_dtype(filled) in _NUMBER_OBJECTS):
+    held = pd.api.types.infer_dtype(filled) if values.dtype.kind == "O" else None
+    if values.dtype.kind in "biuf" or held in _NUMBER_OBJECTS:
         return Column(name=name, kind="id" if _is_row_number(filled) else "number", has_empty=values.hasnans)
-    if values.dtype.kind == "m":
+    if values.dtype.kind == "m" or held == "timedelta":
         return Column(name=name, kind="duration")
+    if isinstance(values.dtype, pd.PeriodDtype) and values.dt.freq.rule_code[0] in "QW":
+        # The saved transformer reads periods by their names, and these have none that is a date.
+        raise InputError(f"Column {name!r} holds quarters or weeks. Make them dates with .dt.to_timestamp().")
     if values.dtype.kind == "M" or isinstance(values.dtype, pd.PeriodDtype):
         return Column(name=name, kind="date", day_first=day_first)
     if isinstance(filled.iloc[0], list | dict | set | np.ndarray):
@@ -78,12 +84,16 @@ def _describe_text(values: pd.Series, day_first: bool | None) -> Column:
     if has_digits and not isinstance(values.dtype, pd.CategoricalDtype):
         text = cells.without_missing_words(cells.as_text(values))
         if dates.holds_dates(text):
-            return Column(name=name, kind="date", day_first=dates.day_comes_first(text, day_first))
+            day_first = dates.day_comes_first(text, day_first)
+            if day_first and (year_first := text.str.match(r"\d{4}")).any():  # The saved transformer would swap these.
+                raise BadCell.first(text, year_first, "but its other dates put the day first. Write them all one way.")
+            return Column(name=name, kind="date", day_first=day_first)
         if is_varied and _holds_quantities(text):
             return Column(name=name, kind="id" if _is_row_number(pd.to_numeric(text).dropna()) else "number")
     if is_varied:
         distinct = len(counts) / counts.sum()
-        n_words = counts.index[:: len(counts) // _SAMPLE_CELLS + 1].str.count(r"\S+").to_numpy().mean()
+        sample = counts.index[:: len(counts) // _SAMPLE_CELLS + 1]
+        n_words = (sample.str.count(r"\S+") + sample.str.count(f"[{UNSPACED_LETTERS}]") // 2).to_numpy().mean()
         if n_words >= 3 and (distinct > 0.5 or (len(counts) > MAX_LEVELS and n_words >= 5)):
             return Column(name=name, kind="text")
         if distinct > 0.95:
@@ -121,13 +131,13 @@ def level_codes(values: pd.Series, column: Column) -> np.ndarray:
     if not exact.keys() >= set(spellings):
         for level, code in exact.items():
             loose[_meaning(level)] = -1 if _meaning(level) in loose else code
-        loose = dict.fromkeys(["", *cells.MISSING_WORDS], empty) | loose
+        loose = dict.fromkeys(map(cells.folded, cells.MISSING_WORDS), empty) | loose
     found = [exact[each] if each in exact else loose.get(_meaning(each), -1) for each in spellings]
     return np.array([*found, empty])[codes]
 
 
 def _meaning(level: str) -> object:
-    level = level.strip().casefold()
+    level = cells.folded(level)
     if re.fullmatch(r"-?\d{1,30}(\.0*)?", level):
         return int(level.partition(".")[0])
     return float(level) if re.fullmatch(r"-?\d*\.\d+", level) else level
@@ -140,7 +150,7 @@ def coerce(values: pd.Series, column: Column) -> pd.Series:
     if column.kind == "date":
         return dates.as_dates(values, column.day_first)
     if column.kind == "duration":
-        is_duration = values.dtype.kind == "m"
+        is_duration = values.dtype.kind == "m" or pd.api.types.infer_dtype(values) == "timedelta"
         spans = pd.to_timedelta(values if is_duration else cells.as_text(values), errors="coerce")
         if (
             not is_duration

@@ -57,7 +57,8 @@ def _outline(line: str, separator: str) -> str:
 
 
 def _is_comment(cells: Sequence[str]) -> bool:
-    return cells[0].startswith("#")
+    """A row that only starts with "#" may be data: "#17" or "#ff0000"."""
+    return cells[0].startswith("#" if len(cells) == 1 else ("# ", "##"))
 
 
 def _n_filled(cells: Sequence[str]) -> int:
@@ -101,15 +102,19 @@ class DelimitedFile:
     def batches(self, positions: Sequence[int]) -> Iterator[pa.RecordBatch]:
         """The columns at `positions` as text, some thousands of rows at a time."""
         keys = [str(position) for position in range(len(self.names))]
+        block_size = max(2**20, 4096 * len(keys))  # Many rows in a batch, however wide they are.
 
         def on_ragged(row: pa.csv.InvalidRow) -> str:
-            return "skip" if not row.text.replace(self.separator, "").strip() or _is_comment([row.text]) else "error"
+            cells = row.text.split(self.separator)
+            return "skip" if not "".join(cells).strip() or _is_comment(cells) else "error"
 
         try:
             with _open(self.path) as stream:
                 yield from pa.csv.open_csv(
                     stream,
-                    pa.csv.ReadOptions(column_names=keys, skip_rows=self.header_line, use_threads=False),
+                    pa.csv.ReadOptions(
+                        column_names=keys, skip_rows=self.header_line, block_size=block_size, use_threads=False
+                    ),
                     pa.csv.ParseOptions(
                         delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged
                     ),

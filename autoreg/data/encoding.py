@@ -73,7 +73,7 @@ def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) ->
 
 
 def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
-    """What `encoder.transform` gives, as float32 of shape (rows, width), for a table whose names and types may differ."""
+    """What `encoder.transform` gives, as float32 of shape (rows, width), even if names and types differ."""
     columns, transformer = _columns(encoder), _column_transformer(encoder)
     table = match_columns(frame, columns)
     table.attrs = {}
@@ -139,7 +139,7 @@ def _sample(table: pd.DataFrame, rows: np.ndarray, columns: Sequence[Column]) ->
     """A bounded number of `rows`, coerced, in which each column shows its values and any empty cell."""
     chosen = [rows if len(rows) <= _SAMPLE_ROWS else np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)]
     # Whole columns are coerced, so that a bad cell is reported now wherever it is.
-    coerced = {each.name: coerce(table[each.name], each) for each in columns if each.kind not in ("category", "text")}
+    coerced = {each.name: coerce(table[each.name], each) for each in columns if each.kind != "category"}
     for values in coerced.values():
         if len(rows) > _SAMPLE_ROWS and values.hasnans:
             empty = values.isna().to_numpy()
@@ -157,8 +157,10 @@ def _branches(
 
     def casts_to_float(column: Column) -> bool:
         dtype = table[column.name].dtype
-        if dtype.kind in "biuf":  # Renaming passes through objects, among which pandas.NA does not cast.
-            return isinstance(dtype, np.dtype) or not (is_renamed and column.has_empty)
+        if is_renamed and column.has_empty and not isinstance(dtype, np.dtype):
+            return False  # Renaming passes through objects, among which pandas.NA does not cast.
+        if dtype.kind in "biuf":
+            return True
         return pd.api.types.infer_dtype(table[column.name], skipna=False) not in ("string", "mixed", "mixed-integer")
 
     found = []

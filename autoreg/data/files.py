@@ -19,6 +19,7 @@ from autoreg.errors import InputError, did_you_mean
 
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".pkl", ".npy", ".npz"}
 _NEVER_WORDS = {"NaN", "nan", "#N/A", "<NA>", "\\N"}
+_TOTALS = {"total", "totals", "grand total", "sum"}
 _OFTEN_WORDS = {"na", "none", "nil", "unknown", "missing"}
 
 
@@ -93,7 +94,7 @@ def _loosely(name: Hashable) -> str:
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    frame = pd.read_parquet(path)
+    frame = pd.read_parquet(path, to_pandas_kwargs={"date_as_object": False})
     if frame.empty:
         raise InputError(f"{path} has no rows. Export it again with its data.")
     # A named index, often the date or the id, is a column to whoever looks at the file.
@@ -113,6 +114,7 @@ def _read_delimited(file: DelimitedFile, text_columns: Collection[str]) -> pd.Da
     if frame.empty:
         raise file.no_rows()
     try:
+        _refuse_totals(frame)
         _convert_text(frame, [name for name in text if name in frame and name not in as_written], marks, file.separator)
     except BadCell as error:
         line = file.line_of(names.index(str(error.column)), str(error.value))
@@ -147,16 +149,22 @@ def _read_cells(file: DelimitedFile, names: list[str], as_written: set[str]) -> 
         if not (parts := chunks.pop(position)):
             raise file.no_rows()
         if (kind := parts[-1].type) == pa.string():
-            columns[name] = cells.as_text(pd.Series(pa.chunked_array(parts), dtype="str"))
+            # In one piece, since Arrow compiles a pattern again for each chunk.
+            whole = pa.chunked_array(parts).cast(pa.large_string()).combine_chunks()
+            columns[name] = cells.as_text(pd.Series(whole, dtype="str"))
         else:
-            columns[name] = pd.Series(pa.chunked_array([part.cast(kind, safe=False) for part in parts]).to_numpy())
+            whole = pa.chunked_array([part.cast(kind, safe=False) for part in parts])
+            has_gaps = kind == pa.int64() and whole.null_count
+            columns[name] = pd.Series(pd.Int64Dtype().__from_arrow__(whole) if has_gaps else whole.to_numpy())
             marks |= {"."} if kind == pa.float64() else set()
+    pa.default_memory_pool().release_unused()  # Or Arrow keeps as much again as the table, which training needs.
     return pd.DataFrame(columns, copy=False), marks
 
 
 def _plain_numbers(column: pa.Array, so_far: pa.DataType) -> pa.Array | None:
     """A batch of cells as integers or floats, or None if they need a closer look."""
     try:
+        column[:20].cast(so_far)  # Arrow is slow to fail on many cells.
         return column.cast(so_far)
     except pa.ArrowInvalid:
         could_be_thousands = r"^-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})$"
@@ -175,20 +183,23 @@ def _without_padding(frame: pd.DataFrame, file: DelimitedFile, text: list[str]) 
             header &= (frame[name] == written).to_numpy()
         if not written and empty.all():
             del frame[name]
-    if not (blank | header).any():
-        return frame
-    frame = frame[~(blank | header)].reset_index(drop=True)
-    # Integers became floats to make room for the empty rows.
-    whole = [name for name in frame if frame[name].dtype == "float64" and _is_whole(frame[name].to_numpy())]
-    return frame.astype(dict.fromkeys(whole, "int64"))
+    if (blank | header).any():
+        frame = frame[~(blank | header)].reset_index(drop=True)
+    for name in frame.select_dtypes("Int64"):  # Only now is it known which integers have gaps of their own.
+        frame[name] = frame[name].astype("float64" if frame[name].hasnans else "int64")
+    return frame
 
 
-def _is_whole(values: np.ndarray) -> bool:
-    return bool(((values == np.trunc(values)) & (np.abs(values) <= 2**53)).all())
+def _refuse_totals(frame: pd.DataFrame) -> None:
+    """A spreadsheet's last line of sums would pass for a row."""
+    last = frame.iloc[-1].dropna()
+    name, label = last.index[0], last.iloc[0]
+    if str(label).lower().rstrip(":") in _TOTALS and len(frame) > 2 and (frame[name] == label).sum() == 1:
+        raise BadCell(name, len(frame) - 1, label, "so that line seems to sum up the others. Delete it.")
 
 
 def _convert_text(frame: pd.DataFrame, names: list[str], marks: set[DecimalMark], separator: str) -> None:
-    """Give each column in `names` its true type, in place. What one column shows of the file's habits settles others."""
+    """Give each column in `names` its true type, in place. One column's habits settle another's doubts."""
     numbers, times, words = {}, {}, []
     missing = set(_NEVER_WORDS)
     for name in names:
@@ -197,15 +208,17 @@ def _convert_text(frame: pd.DataFrame, names: list[str], marks: set[DecimalMark]
         if filled.empty and frame[name].str.lower().isin(_OFTEN_WORDS - {"na"}).any():
             words.append(name)
             continue
-        if cells.is_number(filled.iloc[:100]).all() and cells.is_number(filled).all():
+        has_digits = filled.str.contains(r"\d").any()  # Spares most columns of words the costly patterns.
+        if filled.empty or (has_digits and cells.is_number(filled.iloc[:100]).all() and cells.is_number(filled).all()):
             numbers[name] = text
             marks |= set(fitting) if len(fitting := cells.decimal_marks(text)) == 1 else set()
         elif (booleans := cells.parse_booleans(text)) is not None:
             frame[name] = booleans
-        elif dates.holds_dates(text):
+        elif has_digits and dates.holds_dates(text):
             times[name] = text
         else:
-            cells.refuse_stray_words(text)
+            if has_digits:
+                cells.refuse_stray_words(text)
             words.append(name)
             continue
         if name in numbers:
@@ -222,4 +235,4 @@ def _convert_text(frame: pd.DataFrame, names: list[str], marks: set[DecimalMark]
             frame.attrs.setdefault(dates.DAY_FIRST, {})[name] = day_first
     missing = {word for word in missing if word.lower() not in _OFTEN_WORDS}
     for name in words:
-        frame[name] = frame[name].mask(frame[name].isin(missing))
+        frame[name] = cells.with_one_spelling(frame[name].mask(frame[name].isin(missing)))
