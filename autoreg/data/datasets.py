@@ -1,0 +1,189 @@
+"""Read a `Dataset` or `DataLoader` once, for its labels. A small, fixed one becomes arrays; others stay streams."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as loading
+
+from autoreg.data.hashing import mix
+from autoreg.data.inputs import as_array, each, leaves, take
+from autoreg.data.streams import Indexed, Iterated, Source, Stream, chunks, item_key, private_sampler, split_batch
+from autoreg.errors import InputError
+from autoreg.randomness import seed_all
+
+MAX_CACHED_BYTES = 256 << 20
+MAX_STREAMED_ROWS = 20_000_000
+_BATCH, _MIN_ROWS = 64, 256
+
+
+@dataclass
+class Scan:
+    source: Source
+    keys: np.ndarray
+    labels: list[np.ndarray]
+    """One array for each batch: per-token targets differ in length."""
+    arrays: Any
+    """The inputs, if keeping them in memory changes nothing."""
+    note: str | None = None
+
+
+def as_loader(part: Any) -> loading.DataLoader[Any]:
+    if isinstance(part, loading.DataLoader):
+        if part.batch_sampler is None:
+            raise InputError("The DataLoader has batch_size=None, so its rows cannot be split. Let it do the batching.")
+        return part
+    if isinstance(part, tuple | list):
+        part = loading.TensorDataset(*(torch.as_tensor(as_array(array)) for array in part))
+    return loading.DataLoader(part, batch_size=_BATCH)
+
+
+def plain_tensors(part: Any) -> tuple[Any, Any] | None:
+    """(x, y) without reading row by row, where the part is only a wrapper round tensors."""
+    loader = as_loader(part)
+    dataset, rows = loader.dataset, None
+    if loader.collate_fn is not loading.default_collate or _own_sampler(loader) is not None:
+        return None
+    while type(dataset) is loading.Subset:
+        indices = np.asarray(dataset.indices, dtype=np.int64)
+        dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
+    if type(dataset) is not loading.TensorDataset or len(dataset.tensors) < 2:
+        return None
+    arrays = each(as_array, tuple(dataset.tensors))
+    return split_batch(arrays if rows is None else take(arrays, rows))
+
+
+def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
+    """Read until the end or the deadline. With `own_step` the user makes the targets, so a batch may have none."""
+    loader = as_loader(part)
+    iterable = isinstance(loader.dataset, loading.IterableDataset)
+    source = _iterated(loader) if iterable else _indexed(loader)
+    plain = not (source.random or own_step or getattr(source, "sampler", None) is not None)
+    cached: list[Any] | None = [] if plain and source.collate is loading.default_collate else None
+    keys: list[int] = []
+    labels, size, note = [], 0.0, None
+    for items in chunks(_items(source), _BATCH):
+        rows = range(len(keys), len(keys) + len(items))
+        inputs, target = split_batch(source.collated(items, getattr(source, "index", range(rows.stop))[rows.start :]))
+        if target is None and not own_step:
+            raise InputError(
+                f"The {name} batches have no target. Make each item (x, y) or a mapping with a 'labels' key, "
+                "or pass Training(step=...) to say how a batch is used."
+            )
+        keys += [0] * len(items) if source.random else map(item_key, items)
+        labels.append(np.zeros(len(items)) if own_step and not torch.is_tensor(target) else as_array(target, "y"))
+        if cached is not None:
+            size += sum(leaf.nbytes if torch.is_tensor(leaf) else np.inf for leaf in leaves(inputs))
+            fits = size * max(1, len(getattr(source, "index", ())) / len(keys)) < MAX_CACHED_BYTES
+            cached = cached if fits and (not cached or _shapes(cached[0]) == _shapes(inputs)) else None
+        if cached is not None:
+            cached.append(inputs)
+        if len(keys) >= _MIN_ROWS and time.monotonic() > deadline and len(keys) != len(getattr(source, "index", ())):
+            note = f"Only {len(keys):,} rows of the {name} dataset could be read in time. Raise timeout to use more."
+            break
+        if iterable and len(keys) > MAX_STREAMED_ROWS:
+            raise InputError(f"The {name} dataset did not end after {MAX_STREAMED_ROWS:,} items. Make it finite.")
+    if not keys:
+        raise InputError(f"The {name} data is empty. Pass some rows.")
+    hashes = np.array(keys, dtype=np.uint64)
+    if isinstance(source, Indexed):
+        source.index = source.index[: len(keys)]
+    if source.random:
+        hashes = mix(getattr(source, "index", np.arange(len(keys))) + (len(name) << 48))
+    if isinstance(source, Iterated):
+        source.keys, source.whole = hashes, note is None
+        _check_rows_can_be_found(source, labels[0])
+    arrays = each(lambda *parts: as_array(torch.cat(parts)), *cached) if cached else None
+    return Scan(source, hashes, labels, arrays, note)
+
+
+def stream_of(scans: list[Scan]) -> Stream:
+    return Stream(tuple(scan.source for scan in scans), tuple(len(scan.keys) for scan in scans))
+
+
+def _shapes(inputs: Any) -> list[Any]:
+    return [leaf.shape[1:] for leaf in leaves(inputs)]
+
+
+def _own_sampler(loader: loading.DataLoader[Any]) -> Any:
+    if isinstance(loader.dataset, loading.IterableDataset):
+        return None
+    if loader.batch_size is None:
+        return loader.batch_sampler
+    return None if type(loader.sampler) in (loading.SequentialSampler, loading.RandomSampler) else loader.sampler
+
+
+def _indexed(loader: loading.DataLoader[Any]) -> Indexed:
+    dataset, sampler, batched = loader.dataset, _own_sampler(loader), loader.batch_size is None
+    index = np.arange(len(dataset))  # type: ignore[arg-type]
+    if isinstance(sampler, loading.WeightedRandomSampler):
+        index = np.flatnonzero(sampler.weights.numpy() > 0)
+    elif sampler is not None:
+        # A sampler that always gives the same rows selects them; any other draws from the whole dataset.
+        passes = (list(private_sampler(sampler, dataset, seed)) for seed in range(2))
+        first, second = (np.unique(np.concatenate(drawn) if batched else np.array(drawn)) for drawn in passes)
+        index = first if np.array_equal(first, second) else index
+        sampler = None if isinstance(sampler, loading.SubsetRandomSampler) else sampler
+    # In the order of a hash, so that reading only the first rows gives a fair sample, and the same one each time.
+    index = index[np.argsort(mix(index))]
+    tried = [int(i) for i in index[:_BATCH]]
+    random = any(item_key(dataset[i]) != item_key(dataset[i]) for i in tried)
+    workers = loader.num_workers if torch.cuda.is_available() else 0  # on a CPU, every core is training already
+    return Indexed(
+        dataset,
+        loader.collate_fn,
+        random,
+        index=index,
+        sampler=sampler,
+        samples_batches=batched,
+        loader_workers=workers,
+    )
+
+
+def _iterated(loader: loading.DataLoader[Any]) -> Iterated:
+    assert isinstance(loader.dataset, loading.IterableDataset)
+    passes = [list(islice(loader.dataset, _BATCH)) for _ in range(2)]
+    if passes[0] and not passes[1]:
+        raise InputError("The IterableDataset can be read only once. Make its __iter__ start afresh each time.")
+    first, second = ([item_key(item) for item in items] for items in passes)
+    same_labels = repr([split_batch(item)[1] for item in passes[0]]) == repr([split_batch(i)[1] for i in passes[1]])
+    random = set(first) != set(second) and same_labels
+    return Iterated(loader.dataset, loader.collate_fn, random, keys=np.zeros(0), whole=True)
+
+
+def _items(source: Source) -> Iterator[Any]:
+    if isinstance(source, Indexed):
+        return (source.item(row, repeatable=True) for row in range(len(source.index)))
+    seed_all(0)
+    return iter(source.dataset)
+
+
+def _check_rows_can_be_found(source: Iterated, labels: np.ndarray) -> None:
+    seed_all(1 if source.whole else 0)
+    again = [item_key(item) for item in islice(source.dataset, len(labels))]
+    if not source.random and not np.isin(np.array(again, dtype=np.uint64), source.keys).all():
+        raise InputError(
+            "The IterableDataset changes both its order and its items each time it is read, so no row can be held "
+            "out. Keep one of them fixed, or pass a Dataset with __getitem__."
+        )
+
+
+def join_labels(batches: list[np.ndarray], pad: int) -> np.ndarray:
+    """One array from batches whose sequences were padded to different lengths."""
+    if batches[0].ndim < 2:
+        return np.concatenate(batches)
+    length = max(batch.shape[1] for batch in batches)
+
+    def padded(batch: np.ndarray) -> np.ndarray:
+        widths = [(0, 0), (0, length - batch.shape[1])] + [(0, 0)] * (batch.ndim - 2)
+        return batch if batch.shape[1] == length else np.pad(batch, widths, constant_values=pad)
+
+    return np.concatenate([padded(batch) for batch in batches])
+
+
+def batch_size_of(parts: Mapping[str, Any]) -> int | None:
+    return parts["train"].batch_size if isinstance(parts["train"], loading.DataLoader) else None

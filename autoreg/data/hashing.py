@@ -1,0 +1,60 @@
+"""A 64-bit key for each row, which depends on its content alone: not on its place, the seed or the other rows."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from autoreg.data.inputs import count, is_frame, is_sparse, leaves
+
+_CELLS_AT_ONCE = 1 << 18
+
+
+def mix(keys: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser (Steele, Lea and Flood, 2014): spreads keys evenly over all 64 bits."""
+    keys = keys.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+def row_keys(inputs: Any) -> np.ndarray:
+    """Equal rows get equal keys, whatever the width of their numbers or the order of a table's columns."""
+    if is_frame(inputs):
+        parts = ((zlib.crc32(str(name).strip().lower().encode()), column) for name, column in inputs.items())
+        keys = (mix(value_keys(column) + np.uint64(salt)) for salt, column in parts)
+    else:
+        keys = (mix(_array_keys(array) + np.uint64(salt)) for salt, array in enumerate(leaves(inputs)))
+    return sum(keys, np.zeros(count(inputs), np.uint64))
+
+
+def value_keys(values: Any) -> np.ndarray:
+    """Keys for one column. 7 and 7.0 agree, since one empty cell turns a column of integers into floats."""
+    import pandas as pd
+
+    column = pd.Series(values, copy=False)
+    if pd.api.types.is_numeric_dtype(column):
+        numbers = column.to_numpy(np.float64, na_value=np.nan) + 0.0
+        keys = np.where(np.isnan(numbers), np.nan, numbers).view(np.uint64)
+        if column.dtype.kind in "iu" and not column.hasnans:  # long ids differ in digits that a float drops
+            keys = np.where(np.abs(numbers) < 2**53, keys, column.to_numpy().astype(np.uint64))
+        return mix(keys)
+    codes, levels = pd.factorize(column, use_na_sentinel=False)
+    return pd.util.hash_array(np.array([str(level) for level in levels], dtype=object))[codes]
+
+
+def _array_keys(array: Any) -> np.ndarray:
+    if is_sparse(array):
+        cells = mix(_words(array.data) ^ mix(array.indices))
+        return np.diff(np.r_[np.uint64(0), np.cumsum(cells)][array.indptr])
+    flat = array.reshape(len(array), -1)
+    multipliers = mix(np.arange(flat.shape[1])) | np.uint64(1)
+    if array.dtype.kind not in "biuf":
+        return np.column_stack([value_keys(column) for column in flat.T]) @ multipliers
+    step = max(1, _CELLS_AT_ONCE // max(1, flat.shape[1]))
+    return np.concatenate([_words(flat[start : start + step]) @ multipliers for start in range(0, len(flat), step)])
+
+
+def _words(numbers: np.ndarray) -> np.ndarray:
+    # Adding zero turns -0.0 into 0.0. Single precision is all that a network sees.
+    return np.add(numbers, 0, dtype=np.float32, order="C").view(np.uint32).astype(np.uint64)

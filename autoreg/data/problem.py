@@ -1,0 +1,99 @@
+"""`Problem`: checked, encoded and split rows, which is all that the rest of autoreg sees of the user's data."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from autoreg.data.gather import gather
+from autoreg.data.inputs import Rows, is_frame
+from autoreg.data.spec import Data
+from autoreg.data.splits import Split, split_rows, with_every_class
+from autoreg.data.targets import Hint, Target, infer_target
+from autoreg.errors import InputError
+
+
+class Reader(Protocol):
+    """What preparing the data needs to ask of a model."""
+
+    own_step: bool
+    ignore_index: int
+
+    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+        """A fitted transformer for a table, or None if the model takes the table itself."""
+
+    def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
+        """Try the model on some of `rows`. Returns the inputs and labels as it takes them, and what it expects."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    inputs: Any
+    """Arrays (see `inputs`), a `Stream`, or a DataFrame for a model that takes one."""
+    y: np.ndarray
+    """Encoded by `target`."""
+    target: Target
+    split: Split
+    keys: np.ndarray
+    """A hash of each row's inputs, as the user gave them."""
+    weight: np.ndarray | None
+    groups: np.ndarray | None
+    ids: np.ndarray | None
+    """Hashes, as `groups` are."""
+    sizes: dict[str, int]
+    """How many rows the user gave as train, val and test, in that order."""
+    places: np.ndarray | None
+    """Where each row of train stands in the user's dataset, if not at its own number."""
+    table: Any
+    """The feature columns as given, if the data is a table."""
+    preprocessor: Any
+    columns: tuple[Any, ...] | None
+    """The table's feature columns, before encoding."""
+    batch_size: int | None
+    """Of the user's DataLoader."""
+    notes: tuple[str, ...]
+
+    def weights(self, rows: Rows) -> np.ndarray | None:
+        return None if self.weight is None else self.weight[rows]
+
+
+def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
+    data = data if isinstance(data, Data) else Data(data)
+    gathered = gather(data, deadline=deadline, own_step=reader.own_step, ignore_index=reader.ignore_index)
+    split = split_rows(gathered, data.gap)
+    inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
+    if is_frame(inputs):
+        from autoreg.data.encoding import column_notes, encode
+
+        columns = tuple(inputs.columns)
+        if (preprocessor := reader.fit_preprocessor(inputs, split.train)) is not None:
+            inputs = encode(preprocessor, inputs)
+            notes += column_notes(preprocessor)
+    inputs, labels, hint = reader.inspect(inputs, gathered.y, split.train, encoded=preprocessor is not None)
+    target = infer_target(labels, data.task, data.positive, hint)
+    y = target.encode(labels)
+    if target.kind == "classes":
+        split = with_every_class(split, y, movable=gathered.rows("train"))
+        if (y[split.train] == y[split.train[0]]).all():
+            raise InputError(
+                f"The training rows hold only one class ({split}). Add rows of the others to train, "
+                "or to more groups or earlier times."
+            )
+    roles = gathered.roles
+    return Problem(
+        inputs=inputs,
+        y=y,
+        target=target,
+        split=split,
+        keys=gathered.keys,
+        weight=roles.get("weight"),
+        groups=roles.get("groups"),
+        ids=roles.get("id"),
+        sizes=gathered.sizes,
+        places=gathered.places,
+        table=None if columns is None else gathered.x,
+        preprocessor=preprocessor,
+        columns=columns,
+        batch_size=gathered.batch_size,
+        notes=tuple(notes),
+    )

@@ -1,0 +1,216 @@
+"""Decide which rows train, which choose the settings and which give the score.
+
+Each row has a place between 0 and 1, from a hash of its id, group or content. The lowest places are scored. That
+share never grows with the data, and rows that must stay together take their highest place, so a row that once chose
+settings never becomes a scoring row.
+"""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autoreg.data.gather import Gathered
+from autoreg.data.hashing import mix
+from autoreg.data.inputs import Rows
+from autoreg.errors import InputError
+
+TEST_SHARE = 0.15
+N_FOLDS = 5
+MAX_HELD_OUT = 20_000
+"""More held-out rows than this would cost time and tell little more."""
+MIN_ROWS = 5
+_MIN_DISTINCT = 30
+"""With fewer distinct rows, repeats are the nature of the data, and keeping them together would leave no split."""
+
+
+class Fold(NamedTuple):
+    train: Rows
+    val: Rows
+
+
+@dataclass(frozen=True)
+class Split:
+    folds: tuple[Fold, ...]
+    """The first is the main one. The others serve cross-validation, and none holds a test row."""
+    test: Rows
+    refit: Rows
+    """Every row that the returned model may learn from."""
+    units: np.ndarray
+    """Rows with the same value are not independent. With `in_order`, it is each row's rank in time."""
+    how: str
+    in_order: bool = False
+    gap_steps: int = 0
+
+    @property
+    def train(self) -> Rows:
+        return self.folds[0].train
+
+    @property
+    def val(self) -> Rows:
+        return self.folds[0].val
+
+    def __str__(self) -> str:
+        return f"{len(self.train):,} train, {len(self.val):,} validation, {len(self.test):,} test rows, {self.how}"
+
+
+def split_rows(gathered: Gathered, gap: Any = 0) -> Split:
+    train, val, test = (gathered.rows(part) for part in ("train", "val", "test"))
+    if len(train) < MIN_ROWS:
+        raise InputError(
+            f"The data has {len(train)} row{'s' * (len(train) > 1)} (n_samples={len(train)}), but at least {MIN_ROWS} "
+            "are needed to train, choose settings and score on different rows."
+        )
+    refit, given_val, given_test = np.r_[train, val], len(val) > 0, len(test) > 0
+    if "time" in gathered.roles:
+        cutter: _ByTime | _ByHash = _ByTime(gathered.roles["time"], gap)
+    else:
+        cutter = _ByHash(gathered)
+    if given_val and not given_test:
+        val, test = cutter.cut(val, 0.5)
+    elif not given_test:
+        train, test = cutter.cut(train, TEST_SHARE)
+    folds = (Fold(train, val),) if given_val else cutter.folds(train)
+    how = "as given" if given_val and given_test else cutter.how
+    if isinstance(cutter, _ByHash):
+        return Split(folds, test, refit, cutter.units, how)
+    skipped = 0 if given_test else int(cutter.units[test].min() - cutter.units[folds[0].val].max() - 1)
+    return Split(
+        folds,
+        test,
+        refit,
+        cutter.units,
+        how,
+        in_order=True,
+        gap_steps=int(gap) if isinstance(gap, Integral) else skipped,
+    )
+
+
+class _ByHash:
+    def __init__(self, gathered: Gathered) -> None:
+        roles, content = gathered.roles, gathered.keys
+        role = next((role for role in ("groups", "id") if role in roles), None)
+        self.how = {"groups": "split by group", "id": "split by id", None: "split by content"}[role]
+        distinct, copies = np.unique(content, return_inverse=True)
+        if role is None:
+            repeats = len(distinct) < min(_MIN_DISTINCT, len(content))
+            self.units = mix(content + _occurrence(copies)) if repeats else content
+        elif len(distinct) == len(content):
+            self.units = roles[role]
+        else:
+            self.units = _merged(roles[role], copies)
+        self.place = self.units / 2.0**64
+
+    def cut(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
+        """The rows that stay, and the scoring rows."""
+        place = self.place[rows]
+        scored = place <= max(min(share, MAX_HELD_OUT / len(rows)), place.min())
+        if scored.all():
+            scored = place == place.min()
+        _need_rows(rows[~scored])
+        return rows[~scored], rows[scored]
+
+    def folds(self, rows: Rows) -> tuple[Fold, ...]:
+        """Folds of nearly equal size. Rows may change fold as data grows, which does no harm: all choose settings."""
+        place = self.place[rows]
+        size = min(len(rows) / N_FOLDS, MAX_HELD_OUT)
+        edges = np.sort(place)[np.ceil(size * np.arange(1, N_FOLDS + 1)).astype(int).clip(max=len(rows)) - 1]
+        fold = np.searchsorted(edges, place)
+        if (fold == fold[0]).all():  # one group holds most rows
+            fold = (place > place.min()).astype(int)
+        numbers = np.unique(fold)[: N_FOLDS if size < MAX_HELD_OUT else 1]
+        _need_rows(rows[fold != numbers[0]])
+        return tuple(Fold(rows[fold != k], rows[fold == k]) for k in numbers)
+
+
+class _ByTime:
+    def __init__(self, time: np.ndarray, gap: Any) -> None:
+        self.units = np.unique(time, return_inverse=True)[1]
+        self.how = "split in time order" + (f" with a gap of {gap}" if gap else "")
+        self.clock = self.units
+        self.gap: Any = gap or 0
+        if gap and not isinstance(gap, Integral):
+            import pandas as pd
+
+            try:
+                self.clock, self.gap = (
+                    time,
+                    pd.Timedelta(gap).to_timedelta64() if time.dtype.kind == "M" else float(gap),
+                )
+            except (ValueError, TypeError) as error:
+                raise InputError(f'gap={gap!r} is not a number of steps, or a duration such as "7D".') from error
+        if self.gap < 0 * self.gap:
+            raise InputError(f"gap must not be negative, got {gap!r}.")
+
+    def cut(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
+        earlier, later = self._latest(rows, min(share * len(rows), MAX_HELD_OUT))
+        _need_rows(earlier)
+        return earlier, later
+
+    def folds(self, rows: Rows) -> tuple[Fold, ...]:
+        """Each further fold validates on the block before, and trains on what came before that."""
+        folds = [Fold(*self.cut(rows, 1 / (N_FOLDS + 1)))]
+        while len(folds) < N_FOLDS:
+            fold = Fold(*self._latest(folds[-1].train, len(folds[0].val)))
+            if len(fold.train) < 0.4 * len(rows):
+                break
+            folds.append(fold)
+        return tuple(folds)
+
+    def _latest(self, rows: Rows, size: float) -> tuple[Rows, Rows]:
+        rows = rows[np.argsort(self.clock[rows], kind="stable")]
+        clock = self.clock[rows]
+        start = clock[-min(len(rows), max(1, round(size)))]
+        return rows[clock < start - self.gap], rows[clock >= start]
+
+
+def _need_rows(rows: Rows) -> None:
+    if len(rows) == 0:
+        raise InputError(
+            "No rows are left to train on after holding some out. The data needs at least three groups, ids or "
+            "times in train (two in val), and a gap much shorter than its span."
+        )
+
+
+def _occurrence(codes: np.ndarray) -> np.ndarray:
+    """For each entry, how many equal ones came before it."""
+    order = np.argsort(codes, kind="stable")
+    seen = np.empty(len(codes), np.uint64)
+    seen[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    return seen
+
+
+def _merged(keys: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """Join groups that share a duplicate row, unless that would chain most of the data into one."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    distinct, groups = np.unique(keys, return_inverse=True)
+    nodes = len(distinct) + copies.max() + 1
+    links = coo_array((np.ones(len(keys), bool), (groups, len(distinct) + copies)), shape=(nodes, nodes))
+    total, component = connected_components(links, directed=False)
+    joined = component[groups]
+    if total < 3 or np.bincount(joined).max() > max(len(keys) / 3, np.bincount(groups).max()):
+        return keys
+    highest = np.zeros(total, np.uint64)
+    np.maximum.at(highest, joined, keys)
+    return highest[joined]
+
+
+def with_every_class(split: Split, labels: np.ndarray, *, movable: Rows) -> Split:
+    """Move held-out rows into training where a class would otherwise have none. Time order is never broken."""
+    if split.in_order:
+        return split
+
+    def complete(kept: Rows, held: Rows) -> tuple[Rows, Rows]:
+        for label in np.setdiff1d(labels[held], labels[kept]):
+            candidates = held[(labels[held] == label) & np.isin(held, movable)]
+            if len(candidates) and not (moved := split.units[held] == split.units[candidates].max()).all():
+                kept, held = np.r_[kept, held[moved]], held[~moved]
+        return kept, held
+
+    others = np.r_[split.train, split.val]
+    grown, test = complete(others, split.test)
+    folds = (complete(np.r_[fold.train, grown[len(others) :]], fold.val) for fold in split.folds)
+    return replace(split, folds=tuple(Fold(*fold) for fold in folds), test=test)

@@ -1,0 +1,36 @@
+"""Seed the global generators that users' models and datasets draw from, and put them back afterwards."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+
+def derive(*parts: int) -> int:
+    """One seed from several, such as a call's, a repeat's and an epoch's."""
+    return hash(parts) % 2**32  # unlike a string's, the hash of integers is the same in every process
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        # torch.manual_seed would also queue a call for every accelerator not yet in use, and so change its state.
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def private_randomness(seed: int) -> Iterator[None]:
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        seed_all(seed)
+        yield
