@@ -1,0 +1,1 @@
+"""Who does the training: this process, warm workers on its other cores, or a cluster."""

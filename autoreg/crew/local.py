@@ -1,0 +1,153 @@
+"""Train on every core of this machine: in the calling process from the start, and in workers once they are ready."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+
+from autoreg.cohort import Order, Trainer
+from autoreg.crew import worker as remote
+from autoreg.crew.parcel import SharedParcel
+from autoreg.crew.worker import Worker
+
+_idle: list[Worker] = []
+_everyone: set[Worker] = set()
+if sys.platform != "win32":  # a forked child must not talk to its parent's workers
+    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_everyone.clear)
+
+
+def _kill_all() -> None:
+    for worker in list(_everyone):
+        worker.kill()
+
+
+class LocalCrew:
+    """A thread for each worker hands it orders from a shared queue. Results do not depend on who fills an order."""
+
+    def __init__(self, trainer: Trainer, cores: int) -> None:
+        self.trainer, self.cores = trainer, cores
+        self.module = type(trainer.learner).__module__
+        self.trouble: str | None = None
+        """Why the workers could not help, if so."""
+        self._queue: deque[Order] = deque()
+        self._changed = threading.Condition()
+        self._busy, self._loading, self._expected, self._closed = 0, cores - 1, 0, False
+        self._interrupt: BaseException | None = None
+        self._parcel: SharedParcel | None = None
+        if cores > 1:
+            self._hire()
+
+    @property
+    def hands(self) -> int:
+        """How many orders can be filled at once, as of now."""
+        return 1 + self._expected
+
+    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
+        """Advance each order's run in place. The first is filled here, so give the longest first."""
+        with self._changed:
+            self._queue.extend(order for order in orders if order.is_open)
+            mine = self._queue.popleft() if self._queue else None
+            self._changed.notify_all()
+        try:
+            while mine is not None:
+                self.trainer.fill(mine)
+                filled()
+                with self._changed:
+                    self._changed.wait_for(lambda: self._queue or not self._busy or self._interrupt)
+                    if self._interrupt:
+                        raise self._interrupt
+                    mine = self._queue.popleft() if self._queue else None
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Stop the workers' present orders, whose results are dropped. Any later ones are filled here."""
+        with self._changed:
+            if not self._closed and self._parcel:
+                self._parcel.close()
+            self._closed, self._busy, self._expected, self._interrupt = True, 0, 0, None
+            self._queue.clear()
+            self._changed.notify_all()
+
+    def _hire(self) -> None:
+        try:
+            self._parcel = SharedParcel(self.trainer)
+        except Exception as error:
+            self.trouble = f"{type(error).__name__}: {error}"
+            return
+        for _ in range(self.cores - 1):
+            worker = _idle.pop() if _idle else None
+            worker = worker if worker is not None and worker.is_alive else None
+            warm = worker is not None and self.module in worker.modules
+            self._expected += warm
+            threading.Thread(target=self._drive, args=(worker, warm), daemon=True).start()
+
+    def _drive(self, worker: Worker | None, counted: bool) -> None:
+        assert self._parcel is not None
+        healthy = True
+        try:
+            if worker is None:
+                _everyone.add(worker := Worker())
+            if not counted:
+                self._warm(worker)
+            if not self._closed:
+                worker.call(remote.receive, self._parcel.path, self._parcel.spans, sys.path, os.getcwd())  # noqa: PTH109
+            with self._changed:
+                self._loading -= 1
+                self._expected += not counted and not self._closed
+                counted = True
+                if not self._loading:
+                    self._parcel.hide()
+            while order := self._next_order():
+                self._fill(worker, order)
+        except Exception as error:
+            healthy = not isinstance(error, BrokenExecutor)
+            self.trouble = self.trouble or (None if self._closed else f"{type(error).__name__}: {error}")
+            with self._changed:
+                self._expected = max(0, self._expected - counted)
+        if worker is not None and healthy:
+            with suppress(RuntimeError):  # the interpreter is exiting
+                worker.executor.submit(remote.release)
+                _idle.append(worker)
+        elif worker is not None:
+            _everyone.discard(worker)
+
+    def _warm(self, worker: Worker) -> None:
+        started = worker.executor.submit(int)
+        # Registered after loky's own hook, so that it runs first: an exit need not wait for a worker's imports.
+        threading._register_atexit(_kill_all)  # type: ignore[attr-defined]
+        started.result()
+        worker.warm(self.module)
+
+    def _next_order(self) -> Order | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            if self._closed:
+                return None
+            self._busy += 1
+            return self._queue.popleft()
+
+    def _fill(self, worker: Worker, order: Order) -> None:
+        progress: dict[str, object] = {}
+        try:
+            progress = vars(worker.call(remote.fill, order)) | {"fold": order.run.fold}
+        except BrokenExecutor:
+            progress = {"stop": "failed", "error": "The worker process died, perhaps for lack of memory."}
+            raise
+        except Exception:  # the order or its result would not pickle
+            with self._changed:
+                self._queue.extend([] if self._closed else [order])
+            raise
+        except BaseException as interrupt:
+            self._interrupt = interrupt
+        finally:
+            with self._changed:
+                if not self._closed:
+                    vars(order.run).update(progress)
+                    self._busy -= 1
+                self._changed.notify_all()

@@ -1,0 +1,189 @@
+"""What the rest of autoreg may know about a model. Nothing here depends on torch or scikit-learn."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+
+from autoreg.data.inputs import Rows
+from autoreg.data.splits import Fold
+
+if TYPE_CHECKING:
+    from autoreg.data.problem import Problem, Reader
+
+Params = Mapping[str, Any]
+OwnLoss = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
+Stop = Literal["plateau", "done", "diverged", "failed"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One setting that acts on this model."""
+
+    own: Any
+    """The value that leaves the model as the user has it."""
+    values: tuple[Any, ...]
+    """Worth trying, in order of strength."""
+    log: bool = False
+    """Whether the values are spread by ratio."""
+    searched: bool = True
+    """False for one that is tuned only when `space` names it."""
+    bounds: tuple[float, float] | None = None
+    """The numbers that it can take at all."""
+    closed: bool = False
+    """Whether `values` are the only ones."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Run:
+    """One configuration on one set of rows, and how far its training has come."""
+
+    params: Params
+    """A parameter left out keeps the user's own value."""
+    fold: Fold
+    repeat: int = 0
+    """Runs with different numbers differ in their order of rows and, unless pretrained, their first weights."""
+    plain: bool = False
+    """Train exactly as the user does: no warm-up and no averaging of weights."""
+    calibrate: bool = False
+    """Scale the logits to fit the validation rows, if the learner can keep that in the model."""
+    patience: int | None = None
+    min_delta: float = 0.0
+    anneal: tuple[int, int] | None = None
+    """The learning rate falls to zero between these epochs."""
+
+    state: Any = field(default=None, repr=False)
+    """The learner's own: enough to carry on, and to predict with the best weights so far."""
+    train_loss: list[float] = field(default_factory=list)
+    val_loss: list[float] = field(default_factory=list)
+    val_cost: list[float] = field(default_factory=list)
+    """The objective on the validation rows, negated if greater is better."""
+    sharpness: list[float] = field(default_factory=list)
+    """The factor on the logits at each epoch."""
+    best_epoch: int = 0
+    """Counted from 1. Without validation rows it is the last."""
+    outputs: np.ndarray | None = field(default=None, repr=False)
+    """For the validation rows, at the best epoch."""
+    seconds: float = 0.0
+    stop: Stop | None = None
+    error: str | None = None
+    cut: bool = False
+    """Whether a deadline broke into an epoch."""
+
+    @property
+    def epochs(self) -> int:
+        return len(self.train_loss)
+
+    @property
+    def best_sharpness(self) -> float:
+        """A run with no validation rows may inherit one factor."""
+        return self.sharpness[min(self.best_epoch, len(self.sharpness)) - 1] if self.sharpness else 1.0
+
+    @property
+    def cost(self) -> float:
+        return self.val_cost[self.best_epoch - 1] if self.best_epoch and self.val_cost else math.inf
+
+
+def mean_curve(runs: Sequence[Run]) -> np.ndarray:
+    """The validation cost by epoch over several folds. A run that stopped early keeps its last value."""
+    if len(runs) == 1:
+        return np.array(runs[0].val_cost)
+    length = max(run.epochs for run in runs)
+    curves = [run.val_cost + run.val_cost[-1:] * (length - run.epochs) for run in runs]
+    return np.average(curves, axis=0, weights=[len(run.fold.val) for run in runs])
+
+
+class Session(Protocol):
+    """A run, loaded and ready to train."""
+
+    exhausted: bool
+    """Whether another epoch would change nothing."""
+
+    def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> float:
+        """Train epoch number `epoch` (from 0) and give its loss. `hurry()` is the share of the time used up:
+        the epoch ends early, though after at least one step, once that reaches 1."""
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        """Outputs (see `Target`) of the model as it would be returned now."""
+
+    def end_epoch(self, val_loss: float, *, best: bool) -> None:
+        """With `best`, remember the present weights as the ones to restore."""
+
+    def state(self) -> Any: ...
+
+
+class Fitted(Protocol):
+    """A trained model, apart from any data."""
+
+    model: Any
+
+    def outputs(self, inputs: Any) -> np.ndarray:
+        """Outputs (see `Target`) for encoded inputs."""
+
+
+class Learner(Protocol):
+    """Trains copies of one model on one problem. It is pickled once to each worker."""
+
+    parameters: Mapping[str, Parameter]
+    left_out: Mapping[str, str]
+    """Known parameters that cannot act on this model, with the reason."""
+    notes: Sequence[str]
+    has_epochs: bool
+    """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
+    calibrates: bool
+    max_epochs: int
+    may_train_on: bool
+    """Whether a leader may pass `max_epochs`."""
+    in_workers: bool
+    """Whether other processes should share the work."""
+    state_bytes: int
+    own_loss: OwnLoss | None
+    """The user's custom loss as a function of (y, outputs, weight)."""
+
+    def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
+        """Configurations worth trying first, best first, when each core has time for about `epochs` epochs."""
+
+    def n_parameters(self, params: Params) -> int | None: ...
+
+    def seconds_per_row(self) -> float:
+        """Roughly what predicting one row costs."""
+
+    def seconds_per_epoch(self) -> float:
+        """A rough guess, before any has been timed."""
+
+    def scope(self, cores: int) -> AbstractContextManager[None]:
+        """Set this process up for training on so many cores, and undo that afterwards."""
+
+    def open(self, run: Run) -> Session: ...
+
+    def outputs(self, run: Run, rows: Rows) -> np.ndarray:
+        """Outputs (see `Target`) at the run's best epoch."""
+
+    def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
+        """A run that makes the most on `rows` of one configuration's `runs` (one for each fold), and the epoch to
+        train it to. None if none fits in the time."""
+
+    def export(self, runs: Sequence[Run]) -> Fitted:
+        """The run at its best epoch as a plain model, or a blend of several."""
+
+    def describe(self, params: Params) -> dict[str, str]:
+        """For each of `params` that differs from the user's own value, how to make that change in their code."""
+
+    def recipe(self, run: Run) -> Sequence[str]:
+        """What else the run's model owes to how it was trained, in a few words each."""
+
+    def identity(self) -> dict[str, str]:
+        """Digests of the model and of its training: scores are comparable only while these stay the same."""
+
+
+if TYPE_CHECKING:
+
+    class Subject(Reader, Protocol):
+        """The user's model before the task is known."""
+
+        def scope(self, cores: int) -> AbstractContextManager[None]: ...
+
+        def learner(self, problem: Problem) -> Learner: ...

@@ -1,0 +1,40 @@
+"""Say how to make each change in the user's own training code."""
+
+from typing import Any
+
+from autoreg.learners.protocol import Params
+from autoreg.learners.torch.blueprint import Blueprint
+from autoreg.learners.torch.capacity import size_out
+from autoreg.learners.torch.dropout import DropoutPlan, few
+from autoreg.learners.torch.survey import Survey
+
+_AUGMENTS = {"crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip about every axis"}
+
+
+def advise(
+    changed: Params, blueprint: Blueprint, plan: DropoutPlan, survey: Survey, stages: list[list[str]]
+) -> dict[str, str]:
+    def one(name: str, value: Any) -> str:
+        if blueprint.builder and name in blueprint.builder.arguments:
+            return f"pass {name}={value!r} to your builder"
+        if name.startswith("dropout_"):
+            return plan.advice(name.removeprefix("dropout_"), value)
+        if name in ("width", "depth", "batch_norm"):
+            sizes = [size for module in blueprint.build(changed).modules() if (size := size_out(module))]
+            shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
+            return "add BatchNorm after each hidden layer" if name == "batch_norm" else shape
+        first = [path for path, origin in survey.layers.items() if origin.kind == "input"]
+        return {
+            "lr": lambda: f"optimizer(..., lr={value:g})",
+            "weight_decay": lambda: f"optimizer(..., weight_decay={value:g}), sparing biases and norms",
+            "l1": lambda: f"loss += {value:g} * weight.abs().sum() of {few(first)}",
+            "batch_size": lambda: f"DataLoader(..., batch_size={value})",
+            "clip_norm": lambda: f"clip_grad_norm_(model.parameters(), {value:g})",
+            "label_smoothing": lambda: f"cross_entropy(..., label_smoothing={value:g})",
+            "input_noise": lambda: f"x += {value:g} * x.std(0) * randn_like(x)",
+            "mixup": lambda: f"mix pairs of rows and targets by Beta({value:g}, {value:g})",
+            "augment": lambda: f"RandomCrop with reflected padding{_AUGMENTS[value]}",
+            "trainable_layers": lambda: f"freeze everything before {stages[-value][0].rpartition('.')[0]}",
+        }[name]()
+
+    return {name: one(name, value) for name, value in changed.items()}

@@ -1,0 +1,78 @@
+"""Rows as tensors on the device: from arrays that stay resident there, or from a stream."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autoreg.data.inputs import Rows, as_array, each, leaves, take
+from autoreg.data.streams import Stream, split_batch
+from autoreg.learners.torch.calling import Convention
+
+_BLOCK_BYTES = 1 << 21
+
+
+class Block(NamedTuple):
+    """One or more batches."""
+
+    inputs: Any
+    """With the user's own `step`, the whole batch."""
+    rows: Rows
+    labels: np.ndarray | None
+    """From a stream, whose transforms may change them."""
+    sizes: list[int]
+
+
+class Feed:
+    def __init__(self, inputs: Any, convention: Convention, device: torch.device, *, own_step: bool) -> None:
+        self.inputs, self.convention, self.device, self.own_step = inputs, convention, device, own_step
+        self.streams = isinstance(inputs, Stream)
+        self.row_bytes = 0 if self.streams else sum(array[:1].nbytes for array in leaves(inputs))
+        if device.type == "cuda" and not self.streams:
+            size = sum(array.nbytes for array in leaves(inputs))
+            if 4 * size < torch.cuda.mem_get_info(device)[0]:
+                self.inputs = each(
+                    lambda array: torch.as_tensor(np.require(array, requirements=["C", "W"]), device=device), inputs
+                )
+
+    def blocks(
+        self, rows: Rows, size: int, rng: np.random.Generator | None = None, *, least: int = 1
+    ) -> Iterator[Block]:
+        """Shuffled with `rng`. A last batch of under `least` rows joins the one before."""
+        if self.streams:
+            for batch, found in self.inputs.read(rows, size, rng):
+                inputs, labels = (batch, None) if self.own_step else split_batch(batch)
+                yield Block(self._tensors(inputs), found, None if labels is None else as_array(labels), [len(found)])
+            return
+        rows = rows if rng is None else rng.permutation(rows)
+        per_block = size * (1 if rng is None else max(1, _BLOCK_BYTES // (size * self.row_bytes)))
+        for block in np.split(rows, np.cumsum(batch_sizes(len(rows), per_block, least))[:-1]):
+            yield Block(self._tensors(take(self.inputs, block)), block, None, batch_sizes(len(block), size, least))
+
+    def sample(self, rows: Rows) -> Block:
+        return next(self.blocks(rows, len(rows)))
+
+    def _tensors(self, inputs: Any) -> Any:
+        converted = self.convention.tensors(inputs, self.device)
+        # The user's step may rely on their own kind of mapping, such as one with attributes.
+        is_special = self.own_step and isinstance(inputs, Mapping) and type(inputs) is not dict
+        return type(inputs)(converted) if is_special else converted
+
+
+def batch_sizes(rows: int, size: int, least: int) -> list[int]:
+    full, rest = divmod(rows, size)
+    if rest and full and rest < least:
+        return [size] * (full - 1) + [size + rest]
+    return [size] * full + [rest] * (rest > 0)
+
+
+def in_order(
+    pieces: list[tuple[Rows, np.ndarray]], rows: Rows, join: Callable[[list[np.ndarray]], np.ndarray]
+) -> np.ndarray:
+    """One array for `rows`, from batches that a stream gave in its own order."""
+    found, joined = np.concatenate([found for found, _ in pieces]), join([values for _, values in pieces])
+    if np.array_equal(found, rows):
+        return joined
+    order = np.argsort(found)
+    return joined[order[np.searchsorted(found[order], rows)]]

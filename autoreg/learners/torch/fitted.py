@@ -1,0 +1,127 @@
+"""A trained PyTorch model, or a blend of several, apart from any data."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+from torch.utils.data import DataLoader, RandomSampler
+
+from autoreg.data.datasets import as_loader
+from autoreg.data.gather import is_dataset
+from autoreg.data.inputs import Selection, as_array, as_inputs, check_finite, count, densify, each, is_frame, take
+from autoreg.data.streams import split_batch
+from autoreg.data.targets import Target
+from autoreg.errors import InputError
+from autoreg.learners.torch.calling import Convention, join_outputs
+from autoreg.learners.torch.feed import Feed, in_order
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape of a call to the model, and of its result. It is plain data."""
+
+    arguments: list[str]
+    keywords: bool
+    key: str | int | None
+    """Where the predictions stand in the result, if it is not a bare tensor."""
+    attribute: bool
+    """Whether `key` names an attribute."""
+    label_type: str
+    label_shape: list[int]
+    """Of the targets that the user's `step` is given."""
+
+
+@dataclass(frozen=True)
+class FittedNetwork:
+    members: Sequence[nn.Module]
+    structures: Sequence[dict[str, Any]]
+    """For each member, the parameters that made it differ from the user's model."""
+    convention: Convention
+    target: Target
+    form: Form
+    step: Callable[..., Any] | None = None
+
+    @cached_property
+    def model(self) -> nn.Module:
+        if len(self.members) == 1:
+            return self.members[0]
+        return (nn.ModuleList(self.members) if self.step else self._blend()).eval()
+
+    def outputs(self, inputs: Any) -> np.ndarray:
+        device = next(self.members[0].parameters()).device
+        modes = [(module, module.training) for member in self.members for module in member.modules()]
+        try:
+            for member in self.members:
+                member.eval()
+            with torch.no_grad():
+                if isinstance(inputs, Selection):
+                    blocks = Feed(inputs.stream, self.convention, device, own_step=bool(self.step)).blocks(
+                        inputs.rows, 64
+                    )
+                    return in_order(
+                        [(b.rows, self._outputs(b.inputs, device)) for b in blocks], inputs.rows, join_outputs
+                    )
+                return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
+        except (RuntimeError, IndexError) as error:
+            raise InputError(
+                f"The model cannot take these inputs: {error}. Give them as they were in training."
+            ) from error
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _outputs(self, batch: Any, device: torch.device) -> np.ndarray:
+        convention, tensors = self.convention, self.convention.tensors(batch, device)
+
+        def of(member: nn.Module) -> np.ndarray:
+            # Each member gets its own copy, since a model may change its input in place.
+            own = each(lambda part: part.clone() if torch.is_tensor(part) else part, tensors)
+            return convention.outputs(convention.call(member, own, self.step), self.target)
+
+        return reduce(operator.add, map(of, self.members)) / len(self.members)
+
+    def _batches(self, inputs: Any) -> Iterator[Any]:
+        if is_dataset(inputs):
+            loader = as_loader(inputs)
+            if isinstance(loader.sampler, RandomSampler):  # predictions come in the dataset's order
+                loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
+            with torch.random.fork_rng(devices=[]):  # a DataLoader draws a seed
+                for batch in loader:
+                    is_single = isinstance(batch, list) and len(batch) == 1
+                    yield batch if self.step else batch[0] if is_single else split_batch(batch)[0]
+            return
+        inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
+        inputs = split_batch(inputs)[0] if isinstance(inputs, Mapping) and not self.step else inputs
+        check_finite(inputs)
+        for start in range(0, max(1, count(inputs)), self.convention.rows_at_once):
+            batch = each(densify, take(inputs, slice(start, start + self.convention.rows_at_once)))
+            if self.step and self.form.label_type:
+                batch = batch, np.zeros((count(batch), *self.form.label_shape), self.form.label_type)
+            yield batch
+
+    def _blend(self) -> nn.Module:
+        """The mean of the members' predictions as a graph of torch's own operations, which runs without autoreg."""
+        form, graph = self.form, fx.Graph()
+        tracer = fx.proxy.GraphAppendingTracer(graph)
+        given: list[Any] = [graph.placeholder(name) for name in form.arguments]
+        args, kwargs = ((), dict(zip(form.arguments, given, strict=True))) if form.keywords else (tuple(given), {})
+        members = {f"member_{i}": member for i, member in enumerate(self.members)}
+        outputs: list[Any] = [fx.Proxy(graph.call_module(name, args, kwargs), tracer) for name in members]
+        if form.key is not None:
+            outputs = [getattr(output, str(form.key)) if form.attribute else output[form.key] for output in outputs]
+        stacked = torch.stack(outputs)
+        if not self.target.is_classification or self.convention.link != "none":
+            blend = stacked.mean(0)
+        elif self.target.kind == "multilabel" or self.convention.n_logits == 1:
+            blend = stacked.sigmoid().mean(0).logit(1e-7)
+        else:
+            blend = stacked.log_softmax(2 if self.convention.classes_first else -1).logsumexp(0) - float(
+                np.log(len(members))
+            )
+        graph.output(blend.node)  # type: ignore[attr-defined]
+        return fx.GraphModule(members, graph, "Blend")

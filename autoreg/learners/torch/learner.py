@@ -1,0 +1,358 @@
+"""The PyTorch learner: turns a configuration into a model and a recipe, and a finished run into a plain model."""
+
+import hashlib
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from autoreg.calibration import sharpened
+from autoreg.data.inputs import Rows
+from autoreg.data.problem import Problem
+from autoreg.data.splits import Fold
+from autoreg.errors import InputError
+from autoreg.learners.identity import describe_code
+from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
+from autoreg.learners.torch.advice import advise
+from autoreg.learners.torch.augment import Augmentation
+from autoreg.learners.torch.blueprint import Blueprint, Builder
+from autoreg.learners.torch.capacity import Chain, freeze_below, stages
+from autoreg.learners.torch.dropout import DropoutPlan
+from autoreg.learners.torch.engine import WARM_UP_STEPS, Engine, Recipe, Session, Task
+from autoreg.learners.torch.feed import Feed
+from autoreg.learners.torch.fitted import FittedNetwork
+from autoreg.learners.torch.guesses import first_guesses
+from autoreg.learners.torch.origin import clone, reshuffle
+from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled
+from autoreg.learners.torch.probe import Probe, frozen_norms, head_of
+from autoreg.learners.torch.updates import TUNED_BETAS
+from autoreg.learners.torch.weights import BEST
+from autoreg.options import Options
+from autoreg.randomness import derive, seed_all
+
+_SHARED_UP_TO = 5_000_000
+"""A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""
+_ENGINE_PARAMETERS = 20_000_000
+_HALF_PRECISION_WORK = 12_000_000
+"""Multiplications in one layer and batch from which bfloat16 repays its conversions on a CPU."""
+
+
+@contextmanager
+def torch_scope(cores: int) -> Iterator[None]:
+    threads, flushing = torch.get_num_threads(), bool(torch.tensor(1e-40, dtype=torch.float32) * 1 == 0)
+    torch.set_num_threads(cores)
+    torch.set_flush_denormal(True)  # decay and L1 drive weights into a range where some CPUs are a hundred times slower
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_flush_denormal(flushing)
+        torch.set_num_threads(threads)
+
+
+class TorchLearner:
+    has_epochs = True
+
+    def __init__(
+        self,
+        probe: Probe,
+        builder: Builder | None,
+        problem: Problem,
+        options: Options,
+        device: torch.device,
+        home: tuple[torch.device, torch.dtype],
+    ) -> None:
+        self.probe, self.device, self.home, self.training = probe, device, home, options.training
+        self._data, self._rows, self.seed = (
+            (problem.inputs, problem.y, problem.weight),
+            len(problem.split.train),
+            options.seed,
+        )
+        self._engines: OrderedDict[str, Engine] = OrderedDict()
+        self._sizes: dict[str, int] = {}
+        self.chain = Chain.of(probe.model, probe.survey)
+        self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
+        self.plan = DropoutPlan.of(probe.model, probe.survey, float_inputs=probe.float_inputs)
+        self.stages = stages(probe.model, probe.survey)
+        has_decay = self.training.optimizer is None or "weight_decay" in self._own_optimizer().defaults
+        found = catalogue(
+            probe, self.blueprint, self.plan, problem, options,
+            n_stages=len(self.stages), has_decay=has_decay, objection_to=self._objection_to,
+        )  # fmt: skip
+        self.parameters: Mapping[str, Parameter] = found.parameters
+        self.left_out: Mapping[str, str] = found.left_out
+        self._lr, self._adamw = central_lr(probe, options), is_adam(options) and is_decoupled(options)
+        self.notes: Sequence[str] = ["Every trial starts from the supplied weights."] if probe.pretrained else []
+        self.max_epochs, self.may_train_on = self.training.max_epochs, self.training.scheduler is None
+        size = sum(p.numel() for p in probe.model.parameters())
+        self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO
+        self.state_bytes = 20 * sum(p.numel() for p in probe.model.parameters() if p.requires_grad)
+        self.own_loss: OwnLoss | None = probe.loss.of_outputs if probe.loss.own is not None else None
+        straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None
+        self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
+        self.channels_last = self._takes_channels_last()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "task"} | {"_engines": OrderedDict()}
+
+    @cached_property
+    def task(self) -> Task:
+        inputs, y, weight = self._data
+        feed = Feed(inputs, self.probe.loss.convention, self.device, own_step=self.training.step is not None)
+        return Task(feed, y, weight, self.probe.loss, self.training, self.seed)
+
+    def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
+        survey, own = self.probe.survey, {name: each.own for name, each in self.parameters.items()}
+        kinds = survey.kinds | {site.kind for site in survey.sites if site.kind == "attention"}
+        tuned = self.probe.pretrained and self.probe.suggests_training
+        guesses = first_guesses(kinds, pretrained=tuned, rows=self._rows, epochs=epochs)
+        for guess in guesses:
+            guess["lr"] *= self._lr
+            guess["width"] = guess.get("width", 1) * own.get("width", 1)
+            guess["depth"] = guess.get("depth", 0) + own.get("depth", 0)
+            guess["trainable_layers"] = math.ceil(guess.get("trainable_layers", 1) * len(self.stages))
+            if not self._adamw:
+                guess["weight_decay"] *= 1e-3
+            if (rate := guess.pop("dropout", None)) is not None:
+                for name in own:
+                    if name.startswith("dropout_"):
+                        guess.setdefault(name, rate if own[name] or name == "dropout_linear" else 0.0)
+        return guesses
+
+    def n_parameters(self, params: Params) -> int:
+        key = repr(self.blueprint.structure(params))
+        if key not in self._sizes:
+            model = self.blueprint.build(params) if self.blueprint.structure(params) else self.probe.model
+            self._sizes[key] = sum(p.numel() for p in model.parameters())
+        return self._sizes[key]
+
+    def seconds_per_row(self) -> float:
+        return self.probe.seconds_per_row if self.device.type == "cpu" else 0.0
+
+    def seconds_per_epoch(self) -> float:
+        return self._rows * (3.5 * self.seconds_per_row() + 5e-7)
+
+    def scope(self, cores: int) -> AbstractContextManager[None]:
+        return torch_scope(cores)
+
+    def open(self, run: Run) -> Session:
+        engine = self._engine(run.params)
+        state = run.state
+        if state is None:
+            engine.weights.load(*engine.first)
+            if run.repeat and not self.probe.pretrained:
+                seed_all(derive(self.seed, run.repeat))
+                reshuffle(engine.model)
+                engine.weights.pull()
+            state = engine.weights.new_state()
+        return Session(engine, self.task, self._recipe(run, engine), run, state)
+
+    def outputs(self, run: Run, rows: Rows) -> np.ndarray:
+        return sharpened(self._at_best(run).outputs(self.task, rows), run.best_sharpness)
+
+    def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
+        run = runs[0]
+        per_epoch = run.seconds / run.epochs * len(rows) / (len(run.fold.train) + len(run.fold.val) / 3)
+        affordable, best = seconds / per_epoch, int(np.nanargmin(mean_curve(runs))) + 1
+        fresh = Run(params=run.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.plain)
+        fresh.sharpness = [float(np.mean([each.sharpness[:best][-1] for each in runs]))]
+        if affordable >= best or self.training.scheduler is not None:
+            return (fresh, best) if affordable >= best else None
+        epochs = max(1, int(min(affordable, best)))
+        return replace(fresh, state=run.state.from_best(), anneal=(0, epochs)), epochs
+
+    def export(self, runs: Sequence[Run]) -> FittedNetwork:
+        convention = replace(
+            self.probe.loss.convention, shift=[], scale=[], dtype=str(self.home[1]).removeprefix("torch.")
+        )
+        structures = [self.blueprint.structure(run.params) for run in runs]
+        members = [self._plain_model(run) for run in runs]
+        return FittedNetwork(
+            members, structures, convention, self.probe.loss.target, self.probe.form, self.training.step
+        )
+
+    def describe(self, params: Params) -> dict[str, str]:
+        changed = {
+            name: value
+            for name, value in params.items()
+            if name in self.parameters and value != self.parameters[name].own
+        }
+        return advise(changed, self.blueprint, self.plan, self.probe.survey, self.stages)
+
+    def recipe(self, run: Run) -> list[str]:
+        own_optimizer, outputs_dropped = (
+            self.training.optimizer is not None,
+            any(s.kind == "output" for s in self.plan.sites),
+        )
+        facts = {
+            f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
+            "weights averaged over training": not run.plain,
+            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params)),
+            f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
+            "the target standardised in training, and its units folded into the last layer": bool(
+                self.probe.loss.convention.scale
+            ),
+        }
+        return [text for text, holds in facts.items() if holds]
+
+    def identity(self) -> dict[str, str]:
+        model = self.probe.model
+        # Fresh random weights differ from call to call, and change nothing that a score means.
+        digest = hashlib.sha256(
+            repr((model, [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()])).encode()
+        )
+        digest.update(
+            describe_code(
+                [type(module).forward for module in model.modules() if not type(module).__module__.startswith("torch.")]
+            ).encode()
+        )
+        for tensor in model.state_dict().values() if self.probe.suggests_training else ():
+            if torch.is_tensor(tensor):
+                digest.update(tensor.detach().flatten().view(torch.uint8).numpy().tobytes())
+        return {
+            "model": digest.hexdigest(),
+            "training": hashlib.sha256(describe_code(vars(self.training)).encode()).hexdigest(),
+        }
+
+    def _own_optimizer(self) -> torch.optim.Optimizer:
+        assert self.training.optimizer is not None
+        try:
+            return self.training.optimizer([nn.Parameter(torch.zeros(2, 2))], lr=self.training.lr)
+        except Exception as error:
+            raise InputError(
+                f"Training(optimizer=...) cannot be called as optimizer(parameters, lr=...): {error}. "
+                "Pass the class, or a functools.partial of it."
+            ) from error
+
+    def _chain_of(self, model: nn.Module) -> Chain | None:
+        return self.chain if model is self.probe.model else Chain.of(model, self.probe.example.survey(model))
+
+    def _objection_to(self, params: Params) -> str | None:
+        """Why this change of structure does not work, found by making it and running the result."""
+        try:
+            model = self.blueprint.build(params).eval()
+        except ValueError as error:
+            return str(error)
+        try:
+            with torch.no_grad():
+                shape = self.probe.example.output(model).shape[1:]
+        except Exception as error:
+            return f"the forward pass depends on the present sizes ({type(error).__name__})"
+        self._sizes[repr(self.blueprint.structure(params))] = size = sum(p.numel() for p in model.parameters())
+        if size == self.n_parameters({}):
+            return "it would not change this model"
+        return None if shape == self.probe.example.shape[1:] else "the forward pass depends on the present sizes"
+
+    def _takes_channels_last(self) -> bool:
+        """Convolutions are faster with the channels last in memory, but a `view` in the model may forbid it."""
+        if not any(isinstance(module, nn.Conv2d) for module in self.probe.model.modules()):
+            return False
+        try:
+            with torch.no_grad():
+                self.probe.example.output(clone(self.probe.model).to(memory_format=torch.channels_last).eval())  # type: ignore[call-overload]
+        except RuntimeError:
+            return False
+        return True
+
+    def _engine(self, params: Params) -> Engine:
+        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))
+        key = repr((structure, trainable))
+        if key not in self._engines:
+            while len(self._engines) >= max(1, min(24, _ENGINE_PARAMETERS // self.n_parameters({}))):
+                self._engines.popitem(last=False)
+            self._engines[key] = self._new_engine(structure, trainable)
+        self._engines.move_to_end(key)
+        return self._engines[key]
+
+    def _new_engine(self, structure: Params, trainable: int) -> Engine:
+        model, example = self.blueprint.build(structure), self.probe.example
+        survey = example.survey(model) if structure else self.probe.survey
+        if trainable < len(self.stages):
+            freeze_below(model, stages(model, survey), trainable)
+        frozen = frozen_norms(model)
+        for name, parameter in model.named_parameters():
+            if name in survey.unused:  # torch's optimisers skip a parameter with no gradient
+                parameter.requires_grad_(False)
+        model.to(self.device, memory_format=torch.channels_last) if self.channels_last else model.to(self.device)  # type: ignore[call-overload]
+        plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
+        # cuDNN keeps a recurrent layer's weights in a buffer of its own.
+        aliased = not survey.moves_weights and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
+        return Engine(model, survey, plan, frozen, aliased=aliased)
+
+    def _dropout(self, params: Params) -> dict[str, float]:
+        builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
+        changed = (
+            name
+            for name, value in params.items()
+            if name.startswith("dropout_") and name not in builder and value != self.parameters[name].own
+        )
+        return {name.removeprefix("dropout_"): params[name] for name in changed}
+
+    def _recipe(self, run: Run, engine: Engine) -> Recipe:
+        builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
+        values = {name: run.params.get(name, each.own) for name, each in self.parameters.items() if name not in builder}
+        dropout, batch_size = self._dropout(run.params), int(values.get("batch_size", 64))
+        augmentation = Augmentation(
+            values.get("augment", False),
+            values.get("mixup", 0.0),
+            dropout.get("input", 0.0) if engine.plan.on_batch else 0.0,
+            values.get("input_noise", 0.0),
+            self.probe.spread,
+        )
+        half = not run.plain and self._half_precision_pays(engine, batch_size)
+        return Recipe(
+            lr=float(values.get("lr") or self.training.lr or 0),
+            weight_decay=values.get("weight_decay", 0.0),
+            batch_size=batch_size,
+            dropout=dropout,
+            augmentation=augmentation,
+            precision=partial(torch.autocast, self.device.type, torch.bfloat16) if half else nullcontext,
+            **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
+        )
+
+    def _half_precision_pays(self, engine: Engine, batch_size: int) -> bool:
+        """Weights and updates stay in single precision, and so does every score."""
+        probe = self.probe
+        if probe.loss.convention.dtype != "float32" or not probe.well_scaled or not _has_bfloat16(self.device.type):
+            return False
+        if probe.loss.convention.link != "none" or (probe.loss.unit != 1 and not probe.loss.convention.scale):
+            return False  # probabilities near 1 and outputs far from 0 lose their detail
+        work = max(engine.survey.work.values(), default=0) * batch_size / probe.example.shape[0]
+        return work >= _HALF_PRECISION_WORK and engine.runs_under(
+            torch.autocast(self.device.type, torch.bfloat16), probe.example
+        )
+
+    def _at_best(self, run: Run) -> Engine:
+        engine = self._engine(run.params)
+        engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
+        return engine
+
+    def _plain_model(self, run: Run) -> nn.Module:
+        engine, model = self._at_best(run), self.blueprint.build(run.params)
+        model.load_state_dict(engine.model.state_dict())
+        engine.plan.set_rates(model, wanted := self._dropout(run.params))
+        engine.plan.write_config(model, wanted)
+        convention = self.probe.loss.convention
+        factors = convention.shift or [0.0], convention.scale or [run.best_sharpness]
+        if factors != ([0], [1]) and (head := head_of(model, engine.survey)) is not None:
+            shift, scale = (head.weight.new_tensor(values[: head.out_features]) for values in factors)
+            with torch.no_grad():
+                head.weight.mul_(scale[:, None])
+                if head.bias is not None:
+                    head.bias.mul_(scale).add_(shift)
+        model.zero_grad()
+        return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()
+
+
+@cache
+def _has_bfloat16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

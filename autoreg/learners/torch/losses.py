@@ -1,0 +1,136 @@
+"""The training loss: inferred from the task, or the user's own."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from autoreg.data.targets import Target
+from autoreg.errors import InputError
+from autoreg.learners.torch.calling import Convention
+
+# Each usual loss, with the last operation that it expects of a model.
+_USUAL = {
+    (nn.CrossEntropyLoss, F.cross_entropy): "logits",
+    (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits): "logits",
+    (nn.NLLLoss, F.nll_loss): "log_softmax",
+    (nn.BCELoss, F.binary_cross_entropy): "sigmoid",
+    (nn.MSELoss, F.mse_loss): "any",
+}
+_OF_QUANTITIES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
+
+
+def task_of(loss: Any) -> str | None:
+    if isinstance(loss, _OF_QUANTITIES) or loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss):
+        return "regression"
+    return "classification" if any(type(loss) is kind or loss is function for kind, function in _USUAL) else None
+
+
+def is_usual(loss: Any, last_op: str) -> bool:
+    """Whether the user's loss is the one that would be inferred, so that soft targets and weights can apply."""
+    if loss is None:
+        return True
+    expects = next((op for (kind, function), op in _USUAL.items() if type(loss) is kind or loss is function), None)
+    altered = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
+    if altered or getattr(loss, "label_smoothing", None) or getattr(loss, "reduction", "mean") != "mean":
+        return False
+    return expects in ("any", last_op) or (expects == "logits" and last_op not in ("softmax", "sigmoid"))
+
+
+@dataclass(frozen=True)
+class Loss:
+    target: Target
+    convention: Convention
+    output_shape: tuple[int, ...]
+    """For one row."""
+    own: Callable[[Any, Any], Any] | None = None
+    unit: float = 1.0
+    """The inferred loss times this is in the target's units."""
+
+    @property
+    def n_logits(self) -> int:
+        return self.convention.n_logits
+
+    @property
+    def takes_soft_targets(self) -> bool:
+        return self.own is None and self.target.kind in ("classes", "multilabel", "regression")
+
+    def targets(self, y: np.ndarray, device: torch.device, *, smoothing: float = 0.0, soft: bool = False) -> Tensor:
+        """Encoded targets in the form that the loss takes."""
+        target, convention = self.target, self.convention
+        if self.own is None and convention.scale:
+            y = (y - np.reshape(convention.shift, target.shape)) / np.reshape(convention.scale, target.shape)
+        values = torch.as_tensor(y, device=device)
+        if target.kind == "custom":
+            return values.to(convention.float_type) if values.is_floating_point() else values
+        if target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
+            if target.kind == "tokens" or not (soft or smoothing):
+                return values
+            values = F.one_hot(values, self.n_logits)
+        elif self.own is not None and target.kind == "classes" and np.array_equal(np.asarray(target.classes), [-1, 1]):
+            values = values if task_of(self.own) else 2 * values - 1  # a margin loss
+        values = values.to(convention.float_type)
+        even = 1 / max(2, self.n_logits) if target.kind == "classes" else 0.5
+        return values * (1 - smoothing) + smoothing * even if smoothing else values
+
+    def __call__(self, output: Tensor, y: Tensor, weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
+        output, kind = output.to(self.convention.float_type), self.target.kind
+        if self.own is not None:
+            in_units = (
+                self.convention.in_units(output, self.target).view_as(output) if self.convention.scale else output
+            )
+            return self._own(in_units, y, weight)
+        reduction = "mean" if weight is None else "none"
+        if kind == "regression":
+            losses = F.mse_loss(output.reshape(y.shape), y, reduction=reduction)
+            losses = losses if self.convention.scale or self.unit == 1 else losses / self.unit
+        elif kind == "tokens":
+            counted = y != self.target.ignore_index
+            logits = self.convention.logits(output, self.target).flatten(0, -2)
+            losses = F.cross_entropy(
+                logits, y.flatten(), ignore_index=self.target.ignore_index, reduction="none", label_smoothing=smoothing
+            )
+            rows = losses.view(len(y), -1).sum(1)
+            return (rows if weight is None else rows * weight).sum() / counted.sum().clamp_min(1)
+        elif kind == "multilabel" or self.n_logits == 1:
+            logits = self.convention.logits(output, self.target).view(y.shape)
+            losses = F.binary_cross_entropy_with_logits(logits, y, reduction=reduction)
+        else:
+            losses = F.cross_entropy(self.convention.logits(output, self.target), y, reduction=reduction)
+        return losses if weight is None else _weighted(losses, weight)
+
+    def of_outputs(self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
+        """The user's own loss for outputs that were already computed."""
+        output = self.convention.raw(outputs, self.target)
+        output = output if self.target.kind in ("tokens", "custom") else output.reshape(-1, *self.output_shape)
+        with torch.no_grad():
+            return float(
+                self._own(output, self.targets(y, output.device), None if weight is None else torch.as_tensor(weight))
+            )
+
+    def _own(self, output: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        loss: Any = self.own
+        if isinstance(loss, nn.Module):
+            loss.to(output.device)
+        if y.numel() == output.numel() and y.is_floating_point():
+            y = y.reshape(output.shape)  # (N,) against (N, 1) would broadcast to (N, N)
+        elif self.target.kind == "tokens" and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+            output = output if self.convention.classes_first else output.movedim(-1, 1)
+        if weight is not None and hasattr(loss, "reduction"):
+            loss = copy.copy(loss)
+            loss.reduction = "none"
+        losses = loss(output, y)
+        if weight is None:
+            return losses.mean() if losses.ndim else losses
+        if losses.ndim == 0:
+            raise InputError("With weight=, your loss must return a value for each row, not their mean.")
+        return _weighted(losses, weight)
+
+
+def _weighted(losses: Tensor, weight: Tensor) -> Tensor:
+    return (losses.reshape(len(weight), -1).mean(1) * weight).mean()

@@ -1,0 +1,248 @@
+"""What a few rows through the model show, before any training: its layers, its loss, and whether it is trained."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoreg.data.inputs import Rows, each, leaves
+from autoreg.data.problem import Problem
+from autoreg.data.streams import split_batch
+from autoreg.errors import InputError
+from autoreg.learners.torch.augment import is_float, spread_of
+from autoreg.learners.torch.calling import Convention, output_key
+from autoreg.learners.torch.feed import Feed
+from autoreg.learners.torch.fitted import Form
+from autoreg.learners.torch.losses import Loss, is_usual
+from autoreg.learners.torch.origin import BatchNorm, looks_pretrained, reset
+from autoreg.learners.torch.survey import Survey, survey
+from autoreg.metrics import default_metric
+from autoreg.options import Options
+
+PROBE_ROWS = 7
+"""Odd, so that a model that takes another dimension for the rows is unlikely to pass."""
+_ACTIVATIONS_AT_ONCE = 1 << 19
+
+
+@dataclass(frozen=True)
+class Example:
+    """A few rows, to try a model on."""
+
+    inputs: Any
+    convention: Convention
+    step: Callable[..., Any] | None
+    shape: tuple[int, ...] = ()
+    """Of the user's model's output for them."""
+
+    def output(self, model: nn.Module) -> Tensor:
+        device = next(model.parameters()).device
+        inputs = each(
+            lambda part: part.clone() if torch.is_tensor(part) else part, self.convention.tensors(self.inputs, device)
+        )
+        return self.convention.call(model, inputs, self.step)
+
+    def survey(self, model: nn.Module) -> Survey:
+        modes = [(module, module.training) for module in model.modules()]
+        model.train()
+        try:
+            return survey(model, lambda: self.output(model))
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+@dataclass(frozen=True)
+class Probe:
+    model: nn.Module
+    example: Example
+    survey: Survey
+    loss: Loss
+    form: Form
+    pretrained: bool
+    """Whether every trial must start from these weights."""
+    suggests_training: bool
+    spread: Any
+    float_inputs: bool
+    all_float: bool
+    well_scaled: bool
+    """Whether the inputs keep their detail in 16 bits."""
+    seconds_per_row: float
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """BatchNorm layers whose parameters are frozen, or that the user put in eval mode within a training model."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, BatchNorm)
+        and ((model.training and not module.training) or (module.affine and not module.weight.requires_grad))
+    ]
+
+
+def make_probe(
+    model: nn.Module, convention: Convention, problem: Problem, options: Options, *, own_weights: bool
+) -> Probe:
+    training, target, train = options.training, problem.target, problem.split.train
+    feed = Feed(problem.inputs, convention, torch.device("cpu"), own_step=training.step is not None)
+    block = feed.sample(train[:PROBE_ROWS])
+    example = Example(block.inputs, convention, training.step)
+    if options.weights == "reset":
+        reset(model)
+    try:
+        found = example.survey(model)
+    except Exception as error:
+        raise InputError(f"The model's forward pass fails in training mode: {type(error).__name__}: {error}") from error
+    rows_at_once = int(np.clip(_ACTIVATIONS_AT_ONCE * len(block.rows) // found.largest_activation, 16, 4096))
+
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    with torch.no_grad():
+        rows = train[np.linspace(0, len(train) - 1, min(len(train), rows_at_once, 256), dtype=int)]
+        sample = feed.sample(rows)
+        spread, well_scaled = spread_of(sample.inputs, per_column=True), all(map(_well_scaled, leaves(sample.inputs)))
+        start = time.perf_counter()
+        output = convention.call(model, (feed.sample(rows) if feed.streams else sample).inputs, training.step)
+        seconds = (time.perf_counter() - start) / len(sample.rows)
+        shape = tuple(example.output(model).shape)
+        form = _form(model, example, from_arrays=getattr(problem.inputs, "from_arrays", False))
+    for module, mode in modes:
+        module.training = mode
+    if not output.isfinite().all():
+        raise InputError("The model's outputs are NaN or infinite before any training. Check its weights and inputs.")
+
+    last_op = "softmax" if _sums_to_one(output) and target.is_classification else found.output.op
+    if last_op == "softmax" and (target.kind == "multilabel" or output[0].numel() == 1):
+        raise InputError("The model ends in a softmax, which needs one label and an output for each class. Remove it.")
+    convention = replace(
+        convention,
+        link=last_op if target.is_classification and last_op in ("softmax", "sigmoid") else "none",  # type: ignore[arg-type]
+        classes_first=target.kind == "tokens" and output.shape[-1] != target.n_outputs,
+        n_logits=output[0].numel(),
+        rows_at_once=rows_at_once,
+    )
+    suggests = own_weights and options.weights != "reset" and looks_pretrained(model)
+    if options.weights == "auto" and own_weights and "val" not in problem.sizes:
+        _refuse_weights_that_know_the_rows(problem, sample.rows, convention.outputs(output, target), suggests)
+    pretrained = suggests or options.weights == "keep"
+    own = None if is_usual(training.loss, last_op) and target.kind != "custom" else copy.deepcopy(training.loss)
+    loss = Loss(target, convention, tuple(output.shape[1:]), own)
+    if target.kind == "regression":
+        loss = _with_target_scale(loss, problem.y[train], _head(model, found, loss), output, fresh=not suggests)
+    _try_loss(loss, problem, sample.rows, sample.labels, output)
+    floats = [is_float(part) for part in leaves(block.inputs)] if training.step is None else [False]
+    example = replace(example, convention=loss.convention, shape=shape)
+    return Probe(
+        model, example, found, loss, form, pretrained, suggests, spread, any(floats), all(floats), well_scaled, seconds
+    )
+
+
+def _sums_to_one(output: Tensor) -> bool:
+    return (
+        bool(output.min() >= 0)
+        and output.ndim > 1
+        and any(bool(((output.sum(axis) - 1).abs() < 1e-4).all()) for axis in {1, -1})
+    )
+
+
+def _well_scaled(part: Any) -> bool:
+    if not is_float(part):
+        return True
+    spread, centre = torch.std_mean(part, 0 if part.ndim == 2 else None, correction=0)
+    return bool(((centre.abs() <= 8 * spread) | (spread == 0)).all())
+
+
+def _form(model: nn.Module, example: Example, *, from_arrays: bool) -> Form:
+    inputs, convention = example.inputs, example.convention
+    if example.step is not None:
+        labels = split_batch(inputs)[1] if from_arrays else None
+        return Form(
+            [],
+            False,
+            None,
+            False,
+            *(("", []) if labels is None else (str(labels.numpy().dtype), list(labels.shape[1:]))),
+        )
+    returned = convention.forward(model, copy.deepcopy(inputs))
+    key = None if isinstance(returned, Tensor) else output_key(returned)
+    keywords = convention.apart and isinstance(inputs, Mapping)
+    count = len(inputs) if convention.apart and type(inputs) is tuple else 1
+    arguments = list(inputs) if keywords else [f"x{i}" for i in range(count)]
+    return Form(arguments, keywords, key, isinstance(key, str) and not isinstance(returned, Mapping), "", [])
+
+
+def _refuse_weights_that_know_the_rows(problem: Problem, rows: Rows, outputs: np.ndarray, suggests: bool) -> None:
+    target, y = problem.target, problem.y[rows]
+    if target.kind == "custom" or (not suggests and not target.is_classification):
+        return  # a random line can fit a small regression by luck
+    y = y[:, : outputs.shape[1]] if target.kind == "tokens" else y
+    guess = target.guess(y if target.kind == "tokens" else problem.y[problem.split.train])
+    metric = default_metric(target)
+    own, blind = metric.score(y, outputs), metric.score(y, np.broadcast_to(guess, outputs.shape))
+    knows = own < (0.9 if suggests and len(rows) >= 64 else 0.4) * blind
+    if suggests and target.kind == "classes":  # an overfitted model's loss can be high while its answers are right
+        chance = guess.max()
+        knows |= (outputs.argmax(1) == y).mean() > chance + 4 * np.sqrt(chance * (1 - chance) / len(rows))
+    if knows:
+        raise InputError(
+            f"The supplied weights already predict this data ({metric.label} {own:.3g}, against {blind:.3g} for a "
+            'guess), so they may have seen the rows that would be held out. Pass weights="reset" to train afresh, '
+            'weights="keep" if they never saw these rows, or Data(train, val=...) with rows that they have not seen.'
+        )
+
+
+def head_of(model: nn.Module, found: Survey) -> nn.Linear | None:
+    """The last layer, if the outputs come straight from it and it serves nothing else: a scale can be folded into it."""
+    if found.head is None or found.output.op != "linear" or found.calls[found.head] != 1:
+        return None
+    head = model.get_submodule(found.head)
+    if type(head) is not nn.Linear or not isinstance(head.weight, nn.Parameter) or not head.weight.requires_grad:
+        return None
+    return head if sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False)) == 1 else None
+
+
+def _head(model: nn.Module, found: Survey, loss: Loss) -> nn.Linear | None:
+    head = head_of(model, found)
+    return head if head is not None and head.out_features in (1, loss.n_logits) else None
+
+
+def _with_target_scale(loss: Loss, y: np.ndarray, head: nn.Linear | None, output: Tensor, *, fresh: bool) -> Loss:
+    """Let the model learn targets of ordinary size, unless they are so already or its outputs are in their units."""
+    axis = 0 if head is not None and head.out_features == loss.n_logits else None
+    shift, scale = y.mean(axis), np.where(y.std(axis) > 0, y.std(axis), 1)
+    if ((scale > 0.5) & (scale < 2) & (np.abs(shift) < scale)).all():
+        return loss
+    unit = float(np.mean(scale**2)) if loss.own is None else 1.0
+    in_units = not fresh and float((output.mean() - y.mean()).abs()) < y.std() < 10 * float(output.std())
+    if head is None or in_units:
+        return replace(loss, unit=unit)
+    shift, scale = (
+        np.broadcast_to(v, loss.target.shape).ravel().tolist() for v in (shift * (head.bias is not None), scale)
+    )
+    return replace(loss, unit=unit, convention=replace(loss.convention, shift=shift, scale=scale))
+
+
+def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | None, output: Tensor) -> None:
+    y = problem.y[rows]
+    if loss.target.kind == "tokens":
+        y = y[:, : output.shape[2 if loss.convention.classes_first else 1]]
+        if labels is not None and not np.array_equal(labels, y):
+            raise InputError(
+                "The collate_fn makes other targets each time, so no score would repeat. Fix them in the Dataset."
+            )
+    weight = None if problem.weight is None else torch.as_tensor(problem.weight[rows]).to(output)
+    try:
+        value = loss(output.clone().requires_grad_(), loss.targets(y, output.device), weight)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The loss fails on outputs of shape {list(output.shape)} and targets of shape {list(y.shape)}: "
+            f"{type(error).__name__}: {error}. It must be a callable(output, target) that returns a tensor."
+        ) from error
+    if not value.requires_grad:
+        raise InputError("The loss has no gradient. Compute it from the output with torch operations.")

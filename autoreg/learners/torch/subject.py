@@ -1,0 +1,201 @@
+"""Meet the user's network: copy it, find out how to call it, and check that it fits the data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoreg.data.datasets import join_labels
+from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves
+from autoreg.data.problem import Problem
+from autoreg.data.streams import Stream, split_batch
+from autoreg.data.targets import Hint
+from autoreg.errors import InputError
+from autoreg.learners.torch.blueprint import Builder
+from autoreg.learners.torch.calling import Convention, first_output, takes_apart
+from autoreg.learners.torch.feed import Feed, in_order
+from autoreg.learners.torch.learner import TorchLearner, torch_scope
+from autoreg.learners.torch.losses import task_of
+from autoreg.learners.torch.mlp import mlp
+from autoreg.learners.torch.origin import clone
+from autoreg.learners.torch.probe import PROBE_ROWS, make_probe
+from autoreg.options import Options
+from autoreg.randomness import seed_all
+
+CPU = torch.device("cpu")
+_BUILDER_EXAMPLE = """
+    def build(n_features, n_outputs):
+        return nn.Sequential(nn.Linear(n_features, 128), nn.ReLU(), nn.Linear(128, n_outputs))
+
+    autoreg.tune(build, data)"""
+
+
+class TorchSubject:
+    def __init__(self, model: Any, options: Options) -> None:
+        self.options, self.training = options, options.training
+        self.own_step = self.training.step is not None
+        self.ignore_index = getattr(self.training.loss, "ignore_index", -100)
+        self.is_builtin = isinstance(model, str)
+        self.given = model if isinstance(model, nn.Module) else None
+        self.builder = None if self.given is not None else Builder.of(mlp if self.is_builtin else model, options.space)
+        self.device = _device(options.device)
+        self.encoded = False
+
+    @contextmanager
+    def scope(self, cores: int) -> Iterator[None]:
+        with torch_scope(cores):
+            yield
+
+    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+        from autoreg.data.encoding import fit_encoder
+
+        return fit_encoder(frame, rows)
+
+    def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
+        self.encoded = encoded
+        if not isinstance(inputs, Stream):
+            inputs = each(_numeric, inputs)
+            check_finite(inputs)
+            inputs = (
+                Stream.of_arrays(inputs, _numeric(labels, "With Training(step=...), y")) if self.own_step else inputs
+            )
+        hint = Hint(task_of(self.training.loss), None, self.training.loss is not None, self.ignore_index)
+        if self.builder and self.builder.needs("n_outputs"):
+            return inputs, labels, hint
+        output = self._meet(inputs, rows, None)
+        if self.own_step:
+            labels = self._step_targets(inputs, labels, rows)
+        # Sequences in a stream are padded batch by batch, and the labels to the longest of all.
+        per_token = isinstance(inputs, Stream) and output.ndim == 3 and labels.ndim == 2
+        last = per_token and output.shape[1] == self._labels(inputs, rows[:PROBE_ROWS]).shape[1]
+        shape = (
+            (labels.shape[1], output.shape[2])
+            if last
+            else (output.shape[1], labels.shape[1])
+            if per_token
+            else output.shape[1:]
+        )
+        return inputs, labels, replace(hint, shape=tuple(shape))
+
+    def learner(self, problem: Problem) -> TorchLearner:
+        if self.builder and self.builder.needs("n_outputs"):
+            self._meet(problem.inputs, problem.split.train, problem.target.n_outputs)
+        probe = make_probe(self.model, self.convention, problem, self.options, own_weights=not self.is_builtin)
+        return TorchLearner(probe, self.builder, problem, self.options, self.device, self.home)
+
+    def _meet(self, inputs: Any, rows: Rows, n_outputs: int | None) -> Tensor:
+        """Make the working copy, and find a way to call it. Returns its output for a few rows."""
+        seed_all(self.options.seed)
+        rows = rows[:PROBE_ROWS]
+        if self.builder:
+            first = leaves(Feed(inputs, Convention(), CPU, own_step=self.own_step).sample(rows).inputs)[0]
+            if self.is_builtin and (self.own_step or not torch.is_tensor(first) or first.ndim != 2):
+                raise InputError('"mlp" takes a table or a 2-D array of rows by features. Pass your own network.')
+            sizes = {"n_features": first.shape[-1] if torch.is_tensor(first) else None, "n_outputs": n_outputs}
+            self.builder = replace(self.builder, sizes={k: v for k, v in sizes.items() if self.builder.needs(k)})
+        self.model = clone(self.builder({}) if self.builder else self.given)  # type: ignore[arg-type]
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
+        if not trainable:
+            raise InputError(
+                "The model has no trainable parameters. Unfreeze a layer, and keep layers in an nn.ModuleList, "
+                "not a plain list."
+            )
+        self.home = trainable[0].device, trainable[0].dtype
+        dtype = "float64" if self.home[1] == torch.float64 else "float32"
+        self.model.to(CPU, torch.float32 if self.home[1].itemsize < 4 else None)
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        errors, embeds = [], any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.model.modules())
+        for integers in ("long", "kept", "float") if embeds or self.own_step else ("kept", "float", "long"):
+            convention = Convention(dtype, integers)
+            batch = Feed(inputs, convention, CPU, own_step=self.own_step).sample(rows)
+            self.convention = replace(convention, apart=takes_apart(self.model, batch.inputs))
+            try:
+                with torch.no_grad():
+                    output = self.convention.call(self.model, batch.inputs, self.training.step)
+                break
+            except InputError:
+                raise
+            except Exception as error:
+                errors.append(error)
+        else:
+            raise self._failed(errors[0 if embeds else 1], batch.inputs) from errors[0]
+        for module, training in modes:
+            module.training = training
+        if output.ndim == 0 or len(output) != len(batch.rows):
+            raise InputError(
+                f"For {len(batch.rows)} rows the model gave an output of shape {tuple(output.shape)}. Its first "
+                "dimension must be the rows: check batch_first, and any view or reshape."
+            )
+        return output
+
+    def _failed(self, error: Exception, inputs: Any) -> InputError:
+        shapes = each(
+            lambda part: f"{part.dtype} {list(part.shape)}" if torch.is_tensor(part) else type(part).__name__, inputs
+        )
+        cause = f"The model's forward pass failed on a batch of {shapes}: {type(error).__name__}: {error}"
+        if self.encoded:
+            return InputError(
+                f"{cause}\nThe table is {leaves(inputs)[0].shape[1]} columns wide once encoded. Give the model that "
+                f"many inputs, or pass a builder and let autoreg size it:\n{_BUILDER_EXAMPLE}"
+            )
+        return InputError(
+            f"{cause}\nCheck that the model takes inputs of this shape and type. If it needs a special call, pass "
+            "Training(step=...), a function of (model, batch) that returns (output, target)."
+        )
+
+    def _labels(self, stream: Stream, rows: Rows) -> np.ndarray:
+        """The targets of one batch, as training would see them."""
+        block = Feed(stream, self.convention, CPU, own_step=self.own_step).sample(rows)
+        return self._step_target(block.inputs) if block.labels is None else block.labels
+
+    def _step_target(self, batch: Any) -> np.ndarray:
+        assert self.training.step is not None
+        with torch.no_grad():
+            returned = self.training.step(self.model, batch)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError("Training(step=...) must return (output, target), not a loss.")
+        return as_array(first_output(returned[1]))
+
+    def _step_targets(self, stream: Stream, labels: np.ndarray, rows: Rows) -> np.ndarray:
+        """The targets that the user's step makes. Unless they are the batch's own labels, that takes a pass."""
+        feed = Feed(stream, self.convention, CPU, own_step=True)
+        model, self.model = self.model, clone(self.model).eval()
+        try:
+            batch = feed.sample(rows[:64]).inputs
+            made, own = self._step_target(batch), split_batch(batch)[1]
+            if (
+                torch.is_tensor(own)
+                and own.numel() == made.size
+                and np.array_equal(as_array(own).ravel(), made.ravel())
+            ):
+                return labels
+            every = np.arange(len(labels))
+            pieces = [(block.rows, self._step_target(block.inputs)) for block in feed.blocks(every, 64)]
+        finally:
+            self.model = model
+        made = in_order(pieces, every, lambda batches: join_labels(batches, self.ignore_index))
+        return made[:, 0] if made.shape[1:] == (1,) else made
+
+
+def _numeric(array: Any, name: str = "x") -> np.ndarray:
+    array = densify(array)
+    if array.dtype.kind in "biuf":
+        return array
+    try:
+        return array.astype(np.float32)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} must hold numbers ({error}). Pass a DataFrame to have text encoded.") from error
+
+
+def _device(asked: Any) -> torch.device:
+    try:
+        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f'device={asked!r} is not available ({error}). Pass device="cpu", or leave it out.') from error
+    return device

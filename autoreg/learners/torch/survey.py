@@ -1,0 +1,241 @@
+"""Learn a model's layers by running it once. Its tree of modules misleads: parts go unused, and dropout hides in calls.
+
+Every tensor is traced to the weighted layer that it last came from. Every dropout rate in the model is set to a value
+of its own, so that the value arriving at a dropout call shows which attribute controls it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from autoreg.learners.torch.origin import CONVOLUTIONS
+
+_LAYERS = {"linear": "linear", "addmm": "linear", "embedding": "embedding", "embedding_bag": "embedding"}
+_LAYERS |= {f"conv{form}{n}d": "conv" for n in (1, 2, 3) for form in ("", "_transpose")}
+_LAYERS |= {name + cell: "recurrent" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")}
+_LAYERS |= {"multi_head_attention_forward": "linear"}
+_RESHAPES = {"view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "float", "to", "clone", "view_as"}
+_RESHAPES |= {"permute", "transpose", "__getitem__"}
+_ADDS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+RATE_ARGUMENTS = dict.fromkeys(_DROPOUTS, (1, "p")) | {"scaled_dot_product_attention": (4, "dropout_p")}
+"""Where each function takes its dropout rate."""
+_MARK, _MARK_STEP = 0.1234, 1e-6
+
+
+@dataclass
+class Site:
+    """One place where the model applies dropout already."""
+
+    kind: str
+    rate: float
+    path: str | None = None
+    attribute: str | None = None
+    """The attribute of the module at `path` that holds the rate. None if it is written into a call."""
+    call: tuple[str, float, int] | None = None
+    """For a rate written into a call: the function, the rate and the input's number of dimensions."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a tensor came from."""
+
+    kind: str = "input"
+    depth: int = 0
+    layer: str | None = None
+    """The last weighted layer."""
+    op: str = ""
+    """The last operation that changed values."""
+    module: str | None = None
+    """The module that returned this very tensor."""
+    site: Site | None = None
+    """The dropout that it has just passed."""
+
+
+@dataclass
+class Survey:
+    layers: dict[str, Origin] = field(default_factory=dict)
+    """Modules with weights in the order of their first call, with the origin of their input."""
+    calls: Counter[str] = field(default_factory=Counter)
+    kinds: set[str] = field(default_factory=set)
+    sites: list[Site] = field(default_factory=list)
+    branches: list[str] = field(default_factory=list)
+    """Modules whose output is added to a skip connection."""
+    output: Origin = Origin()
+    unused: set[str] = field(default_factory=set)
+    """Names of the parameters that took no part."""
+    moves_weights: bool = False
+    """Whether the pass gives a parameter new storage, as a max-norm constraint may."""
+    image_channels: int | None = None
+    """Set if a 2-D convolution reads the input."""
+    largest_activation: int = 1
+    work: Counter[str] = field(default_factory=Counter)
+    """Multiplications in the pass, by the path of the linear or convolutional layer."""
+
+    @property
+    def head(self) -> str | None:
+        """The layer that makes the outputs."""
+        return self.output.layer
+
+
+def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
+    """Trace `forward`, a pass through `model` in training mode. The model is left as it was."""
+    tracer = _Tracer(model)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    storage = [(parameter, parameter.data) for parameter in model.parameters()]
+    hooks = []
+    try:
+        for path, module in model.named_modules():
+            hooks += [module.register_forward_pre_hook(tracer.enter(path)), module.register_forward_hook(tracer.leave)]
+        for mark, site in tracer.marks.items():
+            setattr(model.get_submodule(str(site.path)), str(site.attribute), mark)
+        with torch.no_grad(), tracer:
+            output = forward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for site in tracer.marks.values():
+            setattr(model.get_submodule(str(site.path)), str(site.attribute), site.rate)
+        for buffer, values in buffers:
+            buffer.copy_(values)
+    found = tracer.found
+    found.output = tracer.origin(output)
+    found.unused = {name for name, parameter in model.named_parameters() if id(parameter) not in tracer.used}
+    found.moves_weights = any(parameter.data_ptr() != data.data_ptr() for parameter, data in storage)
+    if found.output.site is not None and found.output.site.kind != "residual":
+        found.output.site.kind = "output"
+    return found
+
+
+def _rate_attributes(model: nn.Module) -> Iterator[Site]:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            named = "drop" in name.lower() or name == "p"
+            if (
+                named
+                and type(value) in (float, int)
+                and 0 <= value < 1
+                and (value or "drop" in name or _is_dropout(module))
+            ):
+                yield Site("", value, path, name)
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str, default: Any) -> Any:
+    return args[place] if len(args) > place else kwargs.get(name, default)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.found, self.model = Survey(), model
+        self.marks = {_MARK + i * _MARK_STEP: site for i, site in enumerate(_rate_attributes(model))}
+        self.origins: dict[int, tuple[Tensor, Origin]] = {}  # holds the tensors, so that no id is used twice
+        self.stack: list[str] = []
+        self.used: set[int] = set()
+
+    def origin(self, tensor: Any) -> Origin:
+        return self.origins.get(id(tensor), (None, Origin()))[1]
+
+    def enter(self, path: str) -> Callable[[nn.Module, Any], None]:
+        def hook(module: nn.Module, args: Any) -> None:
+            self.stack.append(path)
+            self.found.calls[path] += 1
+            if any(p is not None for p in module._parameters.values()) or hasattr(module, "parametrizations"):
+                self.found.layers.setdefault(path, self.origin(next(_tensors(args), None)))
+
+        return hook
+
+    def leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        path = self.stack.pop()
+        if isinstance(output, Tensor) and (not module._modules or self.origin(output).module is None):
+            self.origins[id(output)] = output, replace(self.origin(output), module=path)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        made = list(_tensors(result))
+        if made:
+            operands = list(_tensors([args, list(kwargs.values())]))
+            self.used.update(id(tensor) for tensor in operands if isinstance(tensor, nn.Parameter))
+            origin = self._trace(getattr(func, "__name__", ""), operands, args, kwargs)
+            if origin.depth:
+                self.found.largest_activation = max(self.found.largest_activation, made[0].numel())
+            if origin.op == getattr(func, "__name__", "") and origin.op in ("linear", "conv1d", "conv2d", "conv3d"):
+                self.found.work[str(origin.layer)] += made[0].numel() * operands[1][0].numel()
+            self.origins.update({id(tensor): (tensor, origin) for tensor in made})
+        return result
+
+    def _trace(self, name: str, operands: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Origin:
+        origins = [self.origin(tensor) for tensor in operands]
+        source = max(origins, key=lambda origin: origin.depth, default=Origin())
+        if name in _RESHAPES:
+            return replace(source, module=None)
+        if name in _LAYERS:
+            self._note_layer(name, source, operands[0], args, kwargs)
+            return Origin(_LAYERS[name], source.depth + 1, self.stack[-1] if self.stack else None, name)
+        if name in RATE_ARGUMENTS:
+            attends = name == "scaled_dot_product_attention"
+            place, keyword = RATE_ARGUMENTS[name]
+            rate = argument(args, kwargs, place, keyword, 0.0 if attends else 0.5)
+            flat = source.kind == "recurrent" or (source.kind == "conv" and operands[0].ndim < 3)
+            weights = source.op == "softmax" and operands[0].ndim > 2
+            kind = "attention" if attends or weights else "linear" if flat else source.kind
+            if attends or argument(args, kwargs, 2, "training", True):
+                site = self._site(kind, rate, (name, rate, operands[0].ndim))
+                return replace(source, module=None, site=None if attends else site, op=name if attends else source.op)
+        if name in _ADDS and len(operands) == 2 and operands[0].shape == operands[1].shape:
+            self._note_sum(source, min(origins, key=lambda origin: origin.depth), operands)
+        return Origin(source.kind, source.depth, source.layer, name)
+
+    def _note_layer(self, name: str, source: Origin, first: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        module = self.model.get_submodule(self.stack[-1]) if self.stack else None
+        self.found.kinds.add(_LAYERS[name])
+        if name == "conv2d" and source.kind == "input" and isinstance(module, CONVOLUTIONS):
+            self.found.image_channels = first.shape[1]
+        if name == "multi_head_attention_forward":
+            self._site("attention", argument(args, kwargs, 10, "dropout_p", 0.0), None)
+        if _LAYERS[name] == "recurrent":
+            if source.kind == "recurrent" and source.site:
+                source.site.kind = "recurrent"
+            if isinstance(module, nn.RNNBase) and module.num_layers > 1:  # with one layer, torch ignores the rate
+                self._site("recurrent", module.dropout, None)
+
+    def _note_sum(self, branch: Origin, skip: Origin, operands: list[Tensor]) -> None:
+        if (
+            branch.depth <= skip.depth
+            or branch.kind == "embedding"
+            or any(isinstance(t, nn.Parameter) for t in operands)
+        ):
+            return
+        self.found.kinds.add("residual")
+        if branch.site is not None:
+            branch.site.kind = "residual"
+        elif branch.module is not None:
+            self.found.branches.append(branch.module)
+
+    def _site(self, kind: str, rate: float, call: tuple[str, float, int] | None) -> Site | None:
+        sites = self.found.sites
+        site = self.marks.get(rate) or next((site for site in sites if call and site.call == call), None)
+        if site is None and call is not None:
+            site = Site(kind, float(rate), call=call)
+        if site is not None and not any(site is known for known in sites):
+            site.kind = kind
+            sites.append(site)
+        return site

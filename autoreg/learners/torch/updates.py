@@ -1,0 +1,102 @@
+"""The update rule: AdamW as one fused operation on the flat weights, or the user's own optimiser and scheduler."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from autoreg.learners.torch.weights import MOMENTUM, VARIANCE, FlatWeights, State
+from autoreg.options import Training
+
+PLAIN_BETAS, TUNED_BETAS = (0.9, 0.999), (0.9, 0.99)
+
+
+class Update(Protocol):
+    def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
+        """Call `gradients` for the loss, and update the weights at `pace` times the learning rate."""
+
+    def end_epoch(self, val_loss: float) -> None: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+
+def make_update(training: Training, weights: FlatWeights, state: State, lr: float, decay: float, plain: bool) -> Update:
+    """A plain run decays every parameter, as `AdamW(model.parameters())` does. Others spare biases and norms."""
+    if training.optimizer is None and training.scheduler is None and weights.values.device.type in ("cpu", "cuda"):
+        return FusedAdamW(weights, state, lr, decay, plain)
+    return OwnOptimizer(training, weights, state, lr, decay, plain)
+
+
+class FusedAdamW:
+    def __init__(self, weights: FlatWeights, state: State, lr: float, decay: float, plain: bool) -> None:
+        size = len(weights.trainable)
+        self.weights, self.lr, self.decay = weights, lr, decay
+        self.decayed = weights.trainable if plain else weights.trainable[: weights.n_decayed]
+        self.count = torch.tensor(state.steps, dtype=torch.float32, device=weights.values.device)
+        moments = [state.vectors[MOMENTUM, :size]], [state.vectors[VARIANCE, :size]]
+        beta1, beta2 = PLAIN_BETAS if plain else TUNED_BETAS
+        # The kernel behind AdamW(fused=True). The class itself takes longer to sort its tensors than the kernel runs.
+        self.kernel = partial(
+            torch._fused_adamw_,
+            *([weights.trainable], [weights.gradients], *moments, [], [self.count]),
+            **{"beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False},
+        )
+
+    def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
+        loss, lr = gradients(), self.lr * pace
+        if self.decay:
+            self.decayed.mul_(1 - lr * self.decay)
+        self.count.add_(1)
+        self.kernel(lr=lr)
+        self.weights.push()
+        return loss
+
+    def end_epoch(self, val_loss: float) -> None:
+        pass
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+
+class OwnOptimizer:
+    def __init__(
+        self, training: Training, weights: FlatWeights, state: State, lr: float, decay: float, plain: bool
+    ) -> None:
+        make = training.optimizer or partial(torch.optim.AdamW, betas=PLAIN_BETAS if plain else TUNED_BETAS)
+        self.weights, self.optimizer = weights, make(weights.parameters, lr=lr)
+        if "weight_decay" in self.optimizer.defaults:
+            spared = weights.parameters[len(weights.decayed) :]
+            if plain or not (decay and spared and weights.decayed):
+                self.optimizer.param_groups[0]["weight_decay"] = decay
+            else:
+                groups = [{"params": weights.decayed, "weight_decay": decay}, {"params": spared, "weight_decay": 0.0}]
+                self.optimizer = make(groups, lr=lr)
+        self.scheduler = training.scheduler(self.optimizer) if training.scheduler else None
+        if state.optimizer:
+            self.optimizer.load_state_dict(state.optimizer["optimizer"])
+            if self.scheduler:
+                self.scheduler.load_state_dict(state.optimizer["scheduler"])
+
+    def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"] * pace
+        losses: list[Tensor] = []
+        self.optimizer.step(lambda: losses.append(gradients()) or losses[-1])  # type: ignore[func-returns-value]
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        self.weights.pull()
+        return losses[0]
+
+    def end_epoch(self, val_loss: float) -> None:
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(val_loss)
+        elif self.scheduler:
+            self.scheduler.step()
+
+    def state(self) -> dict[str, Any]:
+        scheduler = self.scheduler.state_dict() if self.scheduler else None
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": copy.copy(scheduler)}

@@ -1,0 +1,107 @@
+"""A model's weights as views of one vector, so that an update, a decay or an average is one operation."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoreg.learners.torch.origin import BatchNorm
+from autoreg.learners.torch.survey import Survey
+
+CURRENT, MOMENTUM, VARIANCE, MEAN, BEST = range(5)
+
+
+@dataclass
+class State:
+    """All that a run needs to carry on."""
+
+    vectors: Tensor
+    """Five rows in the layout of `FlatWeights.values`, named above."""
+    buffers: list[Tensor]
+    best_buffers: list[Tensor]
+    steps: int = 0
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    """The states of the user's optimiser and scheduler."""
+
+    def from_best(self) -> "State":
+        """A copy that carries on from the best weights."""
+        vectors = self.vectors.clone()
+        vectors[CURRENT] = vectors[MEAN] = vectors[BEST]
+        return replace(self, vectors=vectors, buffers=self.best_buffers, optimizer={})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrays pickle many times faster than tensors.
+        def arrays(tensors: list[Tensor]) -> list[Any]:
+            return [tensor.cpu().numpy() for tensor in tensors]
+
+        return _state, (arrays([self.vectors, *self.buffers, *self.best_buffers]), self.steps, self.optimizer)
+
+
+def _state(arrays: list[Any], steps: int, optimizer: dict[str, Any]) -> State:
+    vectors, *buffers = (torch.from_numpy(a if a.flags.writeable else a.copy()) for a in arrays)
+    return State(vectors, buffers[: len(buffers) // 2], buffers[len(buffers) // 2 :], steps, optimizer)
+
+
+class FlatWeights:
+    """`values` holds the weights that read the inputs, the other weights, biases and norms, then running statistics."""
+
+    def __init__(self, model: nn.Module, survey: Survey, *, aliased: bool) -> None:
+        """Without `aliased` the model keeps its own storage, which `push` and `pull` copy to and from `values`."""
+        norms = [m for m in model.modules() if isinstance(m, BatchNorm | nn.LayerNorm | nn.GroupNorm)]
+        exempt = {id(p) for norm in norms for p in norm.parameters()}
+        readers = [model.get_submodule(path) for path, origin in survey.layers.items() if origin.kind == "input"]
+        first = {id(p) for layer in readers for p in layer.parameters(recurse=False)}
+
+        def group(parameter: Tensor) -> int:
+            return 2 if parameter.ndim < 2 or id(parameter) in exempt else int(id(parameter) not in first)
+
+        self.parameters = sorted((p for p in model.parameters() if p.requires_grad), key=group)
+        self.decayed = [p for p in self.parameters if group(p) < 2]
+        statistics = [b for m in norms if m.training for b in m.buffers() if b.is_floating_point()]
+        self.tensors: list[Tensor] = [*self.parameters, *statistics]
+        self.n_first = sum(p.numel() for p in self.parameters if group(p) == 0)
+        self.n_decayed = sum(p.numel() for p in self.decayed)
+        self.values = self.parameters[0].new_empty(sum(t.numel() for t in self.tensors))
+        self.trainable = self.values[: sum(p.numel() for p in self.parameters)]
+        self.gradients = torch.zeros_like(self.trainable)
+        self.views, self.aliased = _views(self.values, self.tensors), False
+        self.pull()
+        self.aliased = aliased
+        for tensor, view in zip(self.tensors, self.views if aliased else (), strict=False):
+            tensor.data = view
+        for parameter, view in zip(self.parameters, _views(self.gradients, self.parameters), strict=True):
+            parameter.grad = view
+        held = {id(buffer) for buffer in statistics}
+        self._other_buffers = [
+            (m, name) for m in model.modules() for name, b in m.named_buffers(recurse=False) if id(b) not in held
+        ]
+
+    def push(self) -> None:
+        if not self.aliased:
+            torch._foreach_copy_([tensor.data for tensor in self.tensors], self.views)
+
+    def pull(self) -> None:
+        if not self.aliased:
+            torch._foreach_copy_(self.views, [tensor.data for tensor in self.tensors])
+
+    def load(self, values: Tensor, buffers: list[Tensor] | None = None) -> None:
+        self.values.copy_(values)
+        self.push()
+        for (module, name), buffer in zip(self._other_buffers, buffers or (), strict=False):
+            module._buffers[name] = buffer.to(self.values.device, copy=True)
+
+    def buffers(self) -> list[Tensor]:
+        return [getattr(module, name).detach().clone() for module, name in self._other_buffers]
+
+    def new_state(self) -> State:
+        vectors = self.values.new_zeros(5, len(self.values))
+        vectors[CURRENT] = vectors[MEAN] = vectors[BEST] = self.values
+        return State(vectors, buffers := self.buffers(), buffers)
+
+
+def _views(flat: Tensor, tensors: list[Any]) -> list[Tensor]:
+    """A view for each tensor, in its memory format."""
+    pieces = flat.split([tensor.numel() for tensor in tensors])
+    strides = (torch.empty_like(tensor).stride() for tensor in tensors)
+    return [piece.as_strided(t.shape, stride) for piece, t, stride in zip(pieces, tensors, strides, strict=True)]

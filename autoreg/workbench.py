@@ -1,0 +1,149 @@
+"""A model and its data, checked and ready to train cohorts. Every feature that trains starts here."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+from joblib import cpu_count
+
+from autoreg.cohort import Judge, Order, Trainer
+from autoreg.crew.local import LocalCrew
+from autoreg.data.inputs import Rows
+from autoreg.data.problem import Problem, prepare
+from autoreg.data.splits import Fold
+from autoreg.intervals import Scored, blocks_of
+from autoreg.learners import open_subject
+from autoreg.learners.protocol import Learner, Run
+from autoreg.metrics import Metric, check_metric, default_metric, resolve_metric
+from autoreg.options import Options
+from autoreg.randomness import private_randomness
+
+_READING_SHARE = 0.2
+"""Of the timeout, for the first pass over a Dataset."""
+_SCORING_SHARE = 0.03
+"""Of the timeout, for one prediction of the validation or the test rows."""
+_MAX_OUTPUT_VALUES = 50_000_000
+
+
+class Crew(Protocol):
+    trouble: str | None
+
+    @property
+    def hands(self) -> int: ...
+
+    def train(self, orders: list[Order], filled: Callable[[], None] = ...) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Workbench:
+    problem: Problem
+    learner: Learner
+    metric: Metric
+    """What is reported. The search steers by `judge.objective`, which differs only under the user's own loss."""
+    judge: Judge
+    options: Options
+    started: float
+    """On `time.monotonic`."""
+    crew: Crew = field(init=False, repr=False)
+    """Set while `staffed`."""
+
+    @property
+    def deadline(self) -> float:
+        return self.started + (self.options.timeout or math.inf)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
+    def cores(self) -> int:
+        return cpu_count() if self.options.n_jobs in (None, -1) else self.options.n_jobs
+
+    @contextmanager
+    def staffed(self, *, alone: bool = False) -> Iterator["Workbench"]:
+        """Start the crew. Within this, the process is set up for training, and afterwards it is as it was."""
+        trainer = Trainer(self.learner, self.judge)
+        shared = self.learner.in_workers
+        with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
+            self.crew = LocalCrew(trainer, self.cores if shared and not alone else 1)
+            try:
+                yield self
+            finally:
+                self.crew.close()
+
+    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
+        """Advance each order's run in place, on all cores. Give the longest first."""
+        self.crew.train(orders, filled)
+
+    def baseline(self, fold: Fold | None = None, **changes: Any) -> Run:
+        """A run of the user's model as they train it, or with some `params` changed."""
+        training = self.options.training
+        patience = training.patience if self.learner.has_epochs else None
+        request: dict[str, Any] = {
+            "params": {},
+            "plain": True,
+            "patience": patience,
+            "min_delta": training.min_delta,
+        } | changes
+        return Run(fold=fold or self.problem.split.folds[0], **request)
+
+    def scored(
+        self, rows: Rows, outputs: np.ndarray, metric: Metric | None = None, threshold: float | None = None
+    ) -> Scored:
+        """A score that gives intervals, and paired gains over another on the same rows."""
+        metric, split = metric or self.metric, self.problem.split
+        blocks = blocks_of(split.units[rows], in_order=split.in_order, most=30 if metric.scorer is None else 12)
+        return Scored.of(metric, self.problem.y[rows], outputs, blocks, self.problem.weights(rows), threshold)
+
+    def guess(self, rows: Rows) -> np.ndarray:
+        """Outputs that ignore the inputs: the training rows' class shares, or their mean."""
+        train = self.problem.split.train
+        guess = self.problem.target.guess(self.problem.y[train], self.problem.weights(train))
+        return np.broadcast_to(guess, (len(rows), *guess.shape))
+
+
+def set_up(model: Any, data: Any, options: Options) -> Workbench:
+    """Check the call and prepare the data. Nothing is trained yet."""
+    started = time.monotonic()
+    subject = open_subject(model, options)
+    with ExitStack() as stack:
+        stack.enter_context(private_randomness(options.seed))
+        stack.enter_context(subject.scope(1))
+        problem = prepare(data, subject, deadline=started + _READING_SHARE * (options.timeout or math.inf))
+        learner = subject.learner(problem)
+    problem, target = _affordable(problem, learner, options.timeout), problem.target
+    if learner.own_loss:
+        loss = Metric("loss", False, target, loss=learner.own_loss)
+    else:
+        loss = resolve_metric("log_loss" if target.is_classification else "mse", target)
+    if options.metric is not None:
+        objective = metric = resolve_metric(options.metric, target)
+        check_metric(metric, problem.y[problem.split.train[:500]], problem.weights(problem.split.train[:500]))
+    else:
+        metric = loss if target.kind == "custom" else default_metric(target)
+        objective = loss if learner.own_loss else metric
+    metric.check_goal(options.goal)
+    return Workbench(problem, learner, metric, Judge(problem.y, problem.weight, objective, loss), options, started)
+
+
+def _affordable(problem: Problem, learner: Learner, timeout: float | None) -> Problem:
+    """Score fewer rows where a slow model would spend its time, or huge outputs the memory, on scoring."""
+    split, target = problem.split, problem.target
+    values = target.n_outputs * (math.prod(target.shape) if target.kind == "tokens" else 1)
+    seconds = max(0.05, _SCORING_SHARE * (timeout or math.inf))
+    most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.seconds_per_row(), 1e-12))))
+    if max(len(split.val), len(split.test)) <= most:
+        return problem
+
+    def thinned(rows: Rows) -> Rows:
+        return rows[np.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=int)]
+
+    split = replace(split, folds=tuple(Fold(f.train, thinned(f.val)) for f in split.folds), test=thinned(split.test))
+    note = f"Scoring this model is costly, so at most {most:,} validation and {most:,} test rows were used."
+    return replace(problem, split=split, notes=(*problem.notes, note))
