@@ -6,7 +6,7 @@ from typing import Any
 # Names load on first use, so that `import autoreg` and `autoreg --help` do not wait for torch.
 _HOMES = {
     "tune": "tuning",
-    "plan": "tuning",
+    "plan": "planning",
     "Data": "data.spec",
     "Training": "options",
     "OFF": "options",
@@ -16,6 +16,15 @@ _HOMES = {
     "InputError": "errors",
     "RefiningGrid": "search.grid",
     "extrapolate": "needs.extrapolation",
+    "data_needs": "needs.measure",
+    "diagnose": "diagnosis.diagnose",
+    "diagnose_history": "diagnosis.history",
+    "Finding": "diagnosis.finding",
+    "Action": "diagnosis.finding",
+    "sweep": "experiments.sweep",
+    "compare_regularizers": "experiments.regularizers",
+    "TunedClassifier": "estimators",
+    "TunedRegressor": "estimators",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,66 @@
+"""`plan`: what `tune` would do, without searching."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from autoreg.cohort import Order
+from autoreg.errors import InputError
+from autoreg.options import Options
+from autoreg.record import describe_split
+from autoreg.search.halving import WAVE, usual_epochs
+from autoreg.search.ledger import plan_search, search_folds
+from autoreg.workbench import set_up
+
+_TIMING_SECONDS = 2.0
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    task: str
+    metric: str
+    split: str
+    space: dict[str, str]
+    left_out: dict[str, str]
+    notes: tuple[str, ...]
+    seconds: float
+    """Roughly what the call would take."""
+
+    def __repr__(self) -> str:
+        lines = [f"Task: {self.task}, scored by {self.metric}.", f"Split: {self.split}.", "Search space:"]
+        lines += [f"  {name:20} {values}" for name, values in self.space.items()]
+        lines += ["Left out:"] * bool(self.left_out) + [f"  {name:20} {why}" for name, why in self.left_out.items()]
+        return "\n".join([*lines, *self.notes, f"Expected time: about {float(f'{self.seconds:.2g}'):g} s."])
+
+    def _ipython_display_(self) -> None:
+        """`plan` has printed it already."""
+
+
+def plan(model: Any, data: Any, **options: Any) -> Plan:
+    """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
+    bench = set_up(model, data, Options.of(options))
+    space, _ = plan_search(bench)
+    learner, folds, run = bench.learner, search_folds(bench.problem.split), bench.baseline()
+    with bench.staffed(alone=True):
+        bench.train([Order(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
+    if run.error:
+        raise InputError(f"The model fails in training: {run.error}")
+    epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.seconds_per_epoch())
+    trials = bench.options.n_trials or (math.inf if bench.options.timeout else 3 * WAVE)
+    # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
+    seconds = epoch * usual_epochs(bench) * (len(folds) * (1 + trials / 3) / bench.cores + 1)
+    searched = space.describe() | (
+        {"patience": "3 to 50, replayed on the winner's curve"} if learner.has_epochs else {}
+    )
+    found = Plan(
+        str(bench.problem.target),
+        bench.metric.label,
+        describe_split(bench, len(folds)),
+        searched | space.describe(),
+        space.left_out,
+        (*bench.problem.notes, *learner.notes),
+        min(seconds, bench.options.timeout or math.inf),
+    )
+    print(found)
+    return found

@@ -1,0 +1,1 @@
+"""Show results: in a terminal, as figures, as a page, and in optuna-dashboard."""

@@ -1,0 +1,98 @@
+"""A result in one screen of text."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from autoreg.diagnosis.finding import Finding
+from autoreg.incumbent import Comparison
+from autoreg.record import Record
+from autoreg.scoring import Scores
+
+WIDTH = 110
+_FINDINGS_SHOWN = 3
+
+
+def show(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def verdict(scores: Scores) -> str:
+    """Whether the gain is real, in one sentence."""
+    gain, baseline = scores.gain, scores.baseline.value
+    if scores.doubt:
+        return f"No gain is claimed: {scores.doubt}."
+    if gain.low > 0:
+        share = "" if scores.greater_is_better or baseline <= 0 else f" ({gain.value / baseline:.0%})"
+        return f"The gain is real: {scores.metric} is better by {gain.value:.3g}{share} than with your settings."
+    if gain.high < 0:
+        return f"The tuned model scored worse than your settings, by {-gain.value:.3g}: keep yours, or search longer."
+    return "The gain is within noise: the tuned model is not clearly better than your settings."
+
+
+def describe_result(
+    record: Record,
+    scores: Scores,
+    findings: Sequence[Finding],
+    *,
+    seconds: float,
+    threshold: float | None,
+    comparison: Comparison | None,
+) -> str:
+    trials = f"{record.n_trials} trial{'s' * (record.n_trials != 1)}"
+    lines = [verdict(scores), f"{record.task.capitalize()}; {trials} in {seconds:.3g} s; {record.split}.", ""]
+    better = "higher" if scores.greater_is_better else "lower"
+    lines.append(f"{scores.metric} on the test rows, with 95% intervals ({better} is better)")
+    for name, estimate, beside in (
+        ("tuned", scores.score, scores.companion_score),
+        ("baseline", scores.baseline, scores.companion_baseline),
+        ("naive", scores.naive, None),
+        ("gain", scores.gain, None),
+    ):
+        if estimate is not None:
+            extra = (
+                f"{scores.companion} {beside.value:.3f}"
+                if beside
+                else "repeating the last known value" * (name == "naive")
+            )
+            lines.append(f"  {name:9}{estimate!s:36}{extra}".rstrip())
+    if record.goal is not None:
+        met = (scores.score.value - record.goal) * (1 if scores.greater_is_better else -1) >= 0
+        lines.append(f"  goal     {record.goal:g} is {'met' if met else 'not met: see result.data_needs()'}")
+    if comparison:
+        lines += _wrapped(
+            f"It is {'' if comparison.improved else 'not '}an improvement on the incumbent: {comparison.reason}."
+        )
+    lines += ["", "What changed" if record.changes else "Your own settings won."]
+    for name, how in record.changes.items():
+        lines.append(f"  {name:18} {f'{show(record.own_params[name])} -> {show(record.best_params[name])}':17} {how}")
+    recipe = [
+        *record.recipe,
+        *([f"the positive class is predicted from probability {threshold:.3g}"] if threshold else []),
+    ]
+    lines += _wrapped(f"Also: {'; '.join(recipe)}.") if recipe else []
+    if findings:
+        lines += ["", "What to do next", *describe_findings(findings[:_FINDINGS_SHOWN], actions=1)]
+        lines += [f"  ...and {len(findings) - _FINDINGS_SHOWN} more in result.findings"] * (
+            len(findings) > _FINDINGS_SHOWN
+        )
+    surprising = {name: why for name, why in record.left_out.items() if name in ("width", "depth", "weight_decay")}
+    notes = [*record.notes, *(f"{name} was not searched: {why}." for name, why in surprising.items())]
+    lines += ["", "Notes", *(line for note in notes for line in _wrapped(note))] if notes else []
+    return "\n".join(lines)
+
+
+def describe_findings(findings: Sequence[Finding], *, actions: int | None = None) -> list[str]:
+    lines = []
+    for finding in findings:
+        lines += _wrapped(f"{finding.severity}: {finding.code}. {finding.evidence}")
+        for action in finding.actions[:actions]:
+            lines += _wrapped(
+                f"-> {action.text}" + (f" Measured gain: {action.effect:.3g}." if action.effect else ""), indent=4
+            )
+    return lines
+
+
+def _wrapped(text: str, indent: int = 2) -> list[str]:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return textwrap.wrap(printable, WIDTH, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))

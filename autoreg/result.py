@@ -1,0 +1,140 @@
+"""What `tune` returns."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import optuna
+
+from autoreg.diagnosis.finding import Finding
+from autoreg.estimate import Estimate
+from autoreg.incumbent import Comparison, Provenance
+from autoreg.predictor import Predictor
+from autoreg.record import Record
+from autoreg.report.terminal import describe_result
+from autoreg.scoring import Scores, Tested
+from autoreg.workbench import Workbench
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+    from autoreg.needs.answer import DataNeeds
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """A tuned model, how good it is, and what to do next. Print it for a summary."""
+
+    predictor: Predictor
+    before_refit: Predictor
+    """The model that was scored."""
+    scores: Scores
+    record: Record
+    tested: Tested
+    findings: list[Finding]
+    """Most important first."""
+    study: optuna.Study
+    seconds: float
+    provenance: Provenance
+    comparison: Comparison | None
+    """With the incumbent, if there was one."""
+    needs: "DataNeeds | None" = None
+    """The latest answer of `data_needs`, which the report then shows."""
+    bench: Workbench | None = None
+    """The model and data as they were prepared. A loaded or unpickled result has none."""
+
+    @property
+    def model(self) -> Any:
+        """Trained, in eval mode, and plain PyTorch or scikit-learn."""
+        return self.predictor.fitted.model
+
+    @property
+    def preprocessor(self) -> Any:
+        """The stock scikit-learn transformer that turns a table into the model's inputs, or None."""
+        return self.predictor.preprocessor
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """Your labels, in the order of `predict_proba`'s columns."""
+        return self.predictor.target.classes
+
+    @property
+    def threshold(self) -> float | None:
+        """The probability from which `predict` gives the positive class, if one was tuned."""
+        return self.predictor.threshold
+
+    @property
+    def score(self) -> Estimate:
+        """On rows that chose nothing, before the refit."""
+        return self.scores.score
+
+    @property
+    def baseline(self) -> Estimate:
+        """The same for your model as you train it."""
+        return self.scores.baseline
+
+    @property
+    def gain(self) -> Estimate:
+        """Paired by row. Positive is better."""
+        return self.scores.gain
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        return dict(self.record.best_params)
+
+    @property
+    def improved(self) -> bool | None:
+        """Whether it is clearly better than the `incumbent`; `comparison.reason` says why. None without one."""
+        return None if self.comparison is None else self.comparison.improved
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Your labels, or values in the target's units, for raw inputs."""
+        return self.predictor.predict(x)
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        return self.predictor.predict_proba(x)
+
+    def data_needs(self, goal: float | None = None, **options: Any) -> "DataNeeds":
+        """How many rows the tuned settings need to reach `goal`. It measures a learning curve, within `timeout`."""
+        from autoreg.needs.measure import needs_of_result
+
+        self.needs = needs_of_result(self, goal, options)
+        return self.needs
+
+    def plot(self, name: str = "curves") -> "Figure":
+        """One of: curves, trials, effects, importances, history, patience, errors, data_needs."""
+        from autoreg.report.figures import plot_result
+
+        return plot_result(self, name)
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one HTML page that works offline."""
+        from autoreg.report.page import write_report
+
+        return write_report(self, path)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write this result to a folder, atomically. `autoreg.load` reads it."""
+        from autoreg.saving import save
+
+        return save(self, path)
+
+    def _repr_html_(self) -> str:
+        from autoreg.report.page import notebook_html
+
+        return notebook_html(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"bench": None}
+
+    def __repr__(self) -> str:
+        return describe_result(
+            self.record,
+            self.scores,
+            self.findings,
+            seconds=self.seconds,
+            threshold=self.threshold,
+            comparison=self.comparison,
+        )

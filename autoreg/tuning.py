@@ -1,0 +1,149 @@
+"""`tune`: prepare, search, finish, explain."""
+
+import math
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+from autoreg.diagnosis.after_tuning import explain
+from autoreg.finishing import choose_members, refit
+from autoreg.incumbent import Incumbent, Provenance, compare, open_incumbent
+from autoreg.learners.protocol import Run
+from autoreg.options import Options, Training
+from autoreg.predictor import Predictor
+from autoreg.record import make_record
+from autoreg.report.progress import Progress, open_progress
+from autoreg.result import Result
+from autoreg.scoring import score, try_on_test_rows
+from autoreg.search.candidate import Candidate
+from autoreg.search.halving import WAVE, Search
+from autoreg.search.ledger import open_ledger, plan_search
+from autoreg.workbench import Workbench, set_up
+
+_FINDINGS_SHARE = 0.03
+
+
+def tune(
+    model: Any,
+    data: Any,
+    *,
+    timeout: float | None = None,
+    n_trials: int | None = None,
+    metric: Any = None,
+    goal: float | None = None,
+    training: Training | None = None,
+    space: Mapping[str, Any] | None = None,
+    max_parameters: int | None = None,
+    sampler: Any = None,
+    pruner: Any = None,
+    weights: Literal["auto", "keep", "reset"] = "auto",
+    refit: bool = True,
+    ensemble: int = 1,
+    storage: Any = None,
+    study_name: str | None = None,
+    incumbent: Any = None,
+    n_jobs: int | None = None,
+    device: Any = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Result:
+    """Find the best regularisation for your model, and return it trained, with a score you can trust.
+
+    Args:
+        model: An `nn.Module`, a function or class that builds one, a scikit-learn estimator, or `"mlp"`.
+        data: `(x, y)`, a `Dataset` or `DataLoader`, or an `autoreg.Data`.
+        timeout: Seconds for the whole call.
+        n_trials: Trials in the whole study. With neither, it stops when more search is unlikely to pay.
+        metric: A scikit-learn scorer or its name. By default log loss or RMSE.
+        goal: The score that you want.
+        training: How you train today, which is the baseline.
+        space: By parameter name: an Optuna distribution to search, a value to fix, or `autoreg.OFF`.
+        max_parameters: No larger model is tried.
+        sampler: Any of Optuna's, `"random"`, `"grid"` or an `autoreg.RefiningGrid`.
+        pruner: Any of Optuna's, in place of successive halving.
+        weights: `"keep"` starts every trial from the supplied weights, and `"reset"` from fresh ones.
+        refit: Whether the returned model also learns from the rows that were held out.
+        ensemble: Return a blend of up to this many models.
+        storage: A folder, a database URL or an Optuna storage. The same call then continues its study.
+        study_name: Tells studies in one storage apart.
+        incumbent: An earlier result or its folder, to set `result.improved`.
+        n_jobs: Cores to use. By default all that the process may.
+        device: By default CUDA if there is one.
+        seed: Without `timeout`, the same seed gives the same result.
+        progress: Whether to show progress on standard error.
+    """
+    options = Options.of({name: value for name, value in locals().items() if name not in ("model", "data")})
+    return _tune(set_up(model, data, options))
+
+
+def _tune(bench: Workbench) -> Result:
+    space, sampler = plan_search(bench)
+    incumbent = open_incumbent(bench)
+    with (
+        open_ledger(bench, space, sampler) as ledger,
+        bench.staffed(),
+        open_progress("tune", shown=bench.options.progress) as bar,
+    ):
+        ledger.inherited = [incumbent.params, *ledger.inherited] if incumbent else ledger.inherited
+        search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
+        search.run()
+        members = choose_members(bench, search.finalists)
+        final = refit(bench, search, members)
+        search.close(members)
+        result = _conclude(bench, search, members, final, incumbent)
+        if bench.options.storage is not None:
+            from autoreg.report.dashboard import publish
+
+            publish(result, deadline=bench.deadline)
+    result.seconds = time.monotonic() - bench.started
+    return result
+
+
+def _conclude(
+    bench: Workbench, search: Search, members: list[Candidate], final: list[Run] | None, incumbent: Incumbent | None
+) -> Result:
+    problem, tested = bench.problem, try_on_test_rows(bench, members)
+    scores = score(bench, tested, search.baseline, finished=search.baseline_finished)
+    provenance = Provenance.of(problem)
+
+    def predictor(runs: list[Run]) -> Predictor:
+        fitted = bench.learner.export(runs)
+        return Predictor(fitted, problem.target, problem.preprocessor, problem.columns, tested.threshold)
+
+    before_refit = predictor([each.run for each in members])
+    record, now = make_record(bench, search, members, final), time.monotonic()
+    return Result(
+        predictor=predictor(final) if final else before_refit,
+        before_refit=before_refit,
+        scores=scores,
+        record=record,
+        tested=tested,
+        findings=explain(bench, search, scores, record, deadline=now + _FINDINGS_SHARE * (now - bench.started)),
+        study=search.ledger.study,
+        seconds=now - bench.started,
+        provenance=provenance,
+        comparison=compare(bench, incumbent, tested, scores, provenance) if incumbent else None,
+        bench=bench,
+    )
+
+
+def _closing_seconds(bench: Workbench) -> float:
+    """What scoring, exporting and explaining will take."""
+    timeout, learner, members = bench.options.timeout, bench.learner, bench.options.ensemble
+    if timeout is None:
+        return 0.0
+    predicting = 1.3 * (members + 1) * len(bench.problem.split.test) * learner.seconds_per_row()
+    scoring = 0.006 if bench.metric.scorer is None else 0.15
+    return min(0.5 * timeout, predicting + scoring + members * learner.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout)
+
+
+def _show(bar: Progress, search: Search) -> None:
+    if bar.shown:
+        options, objective, count = search.options, search.bench.judge.objective, search.ledger.count
+        by_time = (time.monotonic() - search.bench.started) / (options.timeout or math.inf)
+        by_trials = search.ledger.told / (options.n_trials or (math.inf if options.timeout else count + 2 * WAVE))
+        best = f", best {objective.label} {objective.sign * search.leading_cost:.4g}" * math.isfinite(
+            search.leading_cost
+        )
+        bar.update(max(by_time, by_trials), f"{count} trials{best}")
