@@ -1,0 +1,58 @@
+"""What a page says, apart from how it looks. Every result that can be shown describes itself as a `Document`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from autoreg.diagnosis.finding import Finding
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    """Floats and `Estimate`s are shown to four digits, and anything else by `str`."""
+
+
+Block: TypeAlias = "str | list[str] | Table | Finding | Figure | dict[str, Any]"
+"""A paragraph, a list of points, a table, a finding, or a plotly figure (which may be a plain dict)."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    """A section with none is left out."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """All of its text is plain: the page escapes it."""
+
+    title: str
+    lead: Sequence[str]
+    """The answer. Its first sentence is the headline."""
+    sections: Sequence[Section]
+
+
+class Displayable:
+    """Gives whatever implements `document` a report, and a display in notebooks."""
+
+    def document(self) -> Document:
+        raise NotImplementedError
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one HTML page that works offline."""
+        from autoreg.report.markup import write_page
+
+        return write_page(self.document(), path)
+
+    def _repr_html_(self) -> str:
+        from autoreg.report.markup import notebook_fragment
+
+        return notebook_fragment(self.document())

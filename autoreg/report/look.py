@@ -1,0 +1,91 @@
+"""The look that all figures share.
+
+Figures can be built as plotly's objects (`new_figure`, `add_band`) or as plain dicts (`layout`, `band`), which need
+neither plotly's import nor its validation.
+"""
+
+import html
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Json: TypeAlias = dict[str, Any]
+
+# Okabe and Ito's palette for colour-blind readers, without its yellow, which is faint on white.
+BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
+GREY, INK = "#8a929b", "#1f2933"
+COLORS = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, INK, GREY)
+"""For series, in order. Blue is the tuned or chosen model, and orange the user's own."""
+
+_AXIS = {"gridcolor": "#e8ebee", "linecolor": GREY, "zeroline": False, "automargin": True, "title": {"standoff": 8}}
+_TEMPLATE = {
+    "layout": {
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
+        "colorway": list(COLORS),
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "title": {"x": 0.01, "y": 0.98, "yanchor": "top", "font": {"size": 16}},
+        "margin": {"l": 10, "r": 16, "t": 48, "b": 10},
+        # Below the axis, where a legend that wraps on a narrow screen covers nothing.
+        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+        "hovermode": "closest",
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+    }
+}
+
+
+def as_text(text: object) -> str:
+    """Users' text for a figure, where plotly would otherwise obey its tags, its $LaTeX$ and its %{templates}."""
+    return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def layout(title: str, x: str, y: str, *, log_x: bool = False) -> Json:
+    """The title and the axes' labels are plain text: they are escaped here."""
+    return {
+        "template": _TEMPLATE,
+        "title": {"text": as_text(title)},
+        "xaxis": {"title": {"text": as_text(x)}} | ({"type": "log"} if log_x else {}),
+        "yaxis": {"title": {"text": as_text(y)}},
+    }
+
+
+def band(
+    x: Iterable[float], low: Iterable[float], high: Iterable[float], *, name: str | None = None, color: str = BLUE
+) -> Json:
+    """A trace that shades an interval. With a name, which is plain text, it appears in the legend."""
+    x = list(x)
+    return {
+        "type": "scatter",
+        "x": x + x[::-1],
+        "y": [*high, *list(low)[::-1]],
+        "mode": "lines",
+        "line": {"width": 0},
+        "fill": "toself",
+        "fillcolor": color,
+        "opacity": 0.18,
+        "name": as_text(name or ""),
+        "showlegend": name is not None,
+        "hoverinfo": "skip",
+    }
+
+
+def new_figure(title: str, x: str, y: str, *, log_x: bool = False) -> "Figure":
+    """An empty figure. The title and the axes' labels are plain text: they are escaped here."""
+    from plotly.graph_objects import Figure
+
+    return Figure(layout=layout(title, x, y, log_x=log_x))
+
+
+def add_band(
+    figure: "Figure",
+    x: Iterable[float],
+    low: Iterable[float],
+    high: Iterable[float],
+    *,
+    name: str | None = None,
+    color: str = BLUE,
+) -> None:
+    figure.add_trace(band(x, low, high, name=name, color=color))
