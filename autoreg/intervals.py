@@ -32,7 +32,8 @@ class Scored:
     metric: Metric
     value: float
     without: np.ndarray
-    n_rows: int
+    n_rows: float
+    """As `Metric.rows_that_count` counts them."""
 
     @classmethod
     def of(
@@ -48,7 +49,7 @@ class Scored:
             return metric.score(y[rows], outputs[rows], None if weight is None else weight[rows], threshold)
 
         without = [score(np.flatnonzero(blocks != block)) for block in range(blocks.max() + 1) if len(y) > 1]
-        return cls(metric, score(slice(None)), np.array(without), len(y))
+        return cls(metric, score(slice(None)), np.array(without), metric.rows_that_count(y))
 
     def estimate(self, level: float = LEVEL) -> Estimate:
         value, margin = self.value, _margin(self.without, level)
@@ -58,6 +59,8 @@ class Scored:
             # Losses are skewed: a few bad rows that these rows lack would raise one far more than luck lowers it.
             stretch = math.exp(min(margin / value, 50))
             low, high = value / stretch, value * stretch
+        elif not least <= value <= most:  # a scorer's options can change its range
+            least, most = -math.inf, math.inf
         elif (least, most) == (0, 1):
             # Near 0 or 1 the jackknife sees no spread, so cover Wilson's interval for a share of these rows too.
             z2 = float(stdtrit(1e9, (1 + level) / 2)) ** 2 / self.n_rows

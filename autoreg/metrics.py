@@ -1,5 +1,6 @@
 """Metrics in their natural units, computed from a model's outputs on all rows at once."""
 
+import copy
 import inspect
 import math
 import warnings
@@ -73,8 +74,11 @@ class Metric:
 
     @property
     def bounds(self) -> tuple[float, float]:
+        function = getattr(self.scorer, "_score_func", self.scorer)
+        if self.loss or (function and not getattr(function, "__module__", "").startswith("sklearn.")):
+            return (-math.inf, math.inf)
         if not self.greater_is_better:
-            return (-math.inf if self.loss else 0.0, math.inf)
+            return (0.0, math.inf)
         if any(word in self.name for word in _AT_MOST_ONE):
             return (-math.inf, 1.0)
         return (0.0, 1.0) if any(word in self.name for word in _SHARES) else (-math.inf, math.inf)
@@ -82,6 +86,17 @@ class Metric:
     @property
     def has_threshold(self) -> bool:
         return self.on_labels and (self.target.positive is not None or self.target.kind == "multilabel")
+
+    def rows_that_count(self, y: np.ndarray) -> float:
+        """How many rows a share such as recall rests on: with a rare class, far fewer than there are."""
+        if self.target.kind != "classes" or self.scorer is None:
+            return len(y)
+        counts = np.bincount(y, minlength=self.target.n_outputs)
+        if self.target.positive is not None and "auc" not in self.name and self._is_about_one_class():
+            return max(1, counts[self.target.positive])
+        if self.name == "accuracy" or getattr(self.scorer, "_kwargs", {}).get("average") in ("micro", "weighted"):
+            return len(y)
+        return np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum()
 
     def score(
         self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None = None, threshold: float | None = None
@@ -111,9 +126,11 @@ class Metric:
         if not self.has_threshold:
             return None
         chances, truth = (outputs, y) if y.ndim > 1 else (outputs[:, self.target.positive], y == self.target.positive)
-        # Candidates predict the positive class more and less often than it occurs, evenly in log odds.
+        # Candidates predict the positive class more and less often than it occurs, evenly in log odds. They reach
+        # further towards even odds, where a metric that weighs the classes alike is best.
         share = np.clip(truth.mean(), 1e-3, 1 - 1e-3)
-        odds = share / (1 - share) * np.exp(np.linspace(-2.5, 2.5, tries) if tries > 1 else np.zeros(1))
+        own = math.log(share / (1 - share))
+        odds = np.exp(np.linspace(min(own - 2.5, 0), max(own + 2.5, 0), tries) if tries > 1 else [own])
         candidates = np.quantile(chances, 1 / (1 + odds))
         costs = np.array([self.sign * self.score(y, outputs, weight, cut) for cut in candidates])
         # Neighbours vote, so that one lucky row does not set the threshold.
@@ -131,22 +148,26 @@ class Metric:
 
     def _call_scorer(self, y: np.ndarray, outputs: np.ndarray, weight: Any, threshold: float | None) -> float:
         target, said = self.target, self.target.decide(outputs, threshold)
-        classes = target.classes
-        if target.positive is not None and self._is_about_one_class():
+        classes, scorer = target.classes, self.scorer
+        if target.kind == "multilabel":
+            classes = np.tile([0, 1], (target.n_outputs, 1))  # two labels would otherwise pass for two classes
+        elif target.positive is not None and self._is_about_one_class():
             chance = outputs[:, target.positive]
             y, said = (y == target.positive).astype(int), (said == target.positive).astype(int)
             outputs, classes = np.column_stack([1 - chance, chance]), np.arange(2)
         elif target.kind == "classes" and classes is not None:
-            seen = np.unique(y)
-            if len(seen) < len(classes) and len(classes) > 2 and not self.on_labels:
-                # Metrics of probabilities refuse columns for classes that these rows lack.
-                kept = outputs[:, seen] + _TINY
-                outputs, y, said, classes = kept / kept.sum(1, keepdims=True), classes[y], classes[said], classes[seen]
-            else:
-                y, said = classes[y], classes[said]
+            seen, y, said = np.unique(y), classes[y], classes[said]
+            # Metrics of probabilities refuse columns for classes that these rows lack, unless told of them.
+            if len(seen) < len(classes) and not self.on_labels:
+                if "auc" not in self.name and "labels" in inspect.signature(scorer._score_func).parameters:
+                    scorer = copy.copy(scorer)
+                    scorer._kwargs = {"labels": classes} | scorer._kwargs
+                elif len(classes) > 2:
+                    kept = outputs[:, seen] + _TINY
+                    outputs, classes = kept / kept.sum(1, keepdims=True), classes[seen]
         extra = {} if weight is None else {"sample_weight": weight}
         with warnings.catch_warnings(action="ignore"):
-            value = self.scorer(_replay_class()(said, outputs, classes), np.arange(len(y))[:, None], y, **extra)
+            value = scorer(_replay_class()(said, outputs, classes), np.arange(len(y))[:, None], y, **extra)
         return -self.sign * float(value)
 
     def _is_about_one_class(self) -> bool:
@@ -227,9 +248,9 @@ def check_metric(metric: Metric, y: np.ndarray, weight: np.ndarray | None) -> No
     try:
         metric._call_scorer(y, np.broadcast_to(guess, (len(y), *guess.shape)).copy(), weight, None)
     except Exception as error:
-        several = metric.target.kind == "classes" and metric.target.n_outputs > 2
-        remedy = "Name a class with Data(positive=...), or use an average such as f1_macro or roc_auc_ovr."
-        remedy = remedy if several else "Choose another."
+        remedy = "Use an average such as f1_macro." if metric.target.kind == "multilabel" else "Choose another."
+        if metric.target.kind == "classes" and metric.target.n_outputs > 2:
+            remedy = "Name a class with Data(positive=...), or use an average such as f1_macro or roc_auc_ovr."
         raise InputError(f"The metric {metric.label} cannot score {metric.target}: {error} {remedy}") from error
 
 

@@ -44,6 +44,8 @@ class Predictor:
             x = read_table(os.fspath(x), text_columns=as_text)
         elif isinstance(x, dict) or (isinstance(x, list) and x and isinstance(x[0], dict)):
             x = pd.DataFrame(x if isinstance(x, list) or np.ndim(next(iter(x.values()))) else [x])
+        elif isinstance(x, pd.Series):
+            x = pd.DataFrame([x.to_dict()]) if len(columns) > 1 else x.to_frame(columns[0])
         elif not is_frame(x := as_inputs(x)):
             array = as_array(x)
             if array.shape[1:] != (len(columns),):

@@ -41,10 +41,9 @@ def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) ->
     table = frame.set_axis(names, axis=1)
     day_first, table.attrs = table.attrs.get(DAY_FIRST, {}), {}
     columns = [describe(values.iloc[rows], day_first.get(name)) for name, values in table.items()]
-    notes = []
+    notes, ids = [], [column.name for column in columns if column.kind == "id"]
     if all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(values.hasnans for _, values in table.items()):
         # The user's network may be built for exactly these columns.
-        ids = [column.name for column in columns if column.kind == "id"]
         notes = [
             f"{name!r} looks like an id but is used as a feature; pass id={name!r} to leave it out." for name in ids
         ]
@@ -68,6 +67,7 @@ def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) ->
                 step.fit(sample)
     # Plain values on the stock object, so that they are saved with it.
     encoder.table_columns_ = [{slot: getattr(column, slot) for slot in Column.__slots__} for column in used]
+    encoder.table_ids_ = ids
     encoder.table_notes_ = notes + (_outlier_notes(transformer, sample) if scale else [])
     return encoder
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,8 @@ class Gathered:
     """Those of id, groups, time and weight that were given."""
     sizes: dict[str, int] = field(default_factory=dict)
     """How many rows each given part has."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The table's columns that serve as the target and in each role."""
     places: np.ndarray | None = None
     """Where each row of `train` stands in the user's dataset, if they were not read in order."""
     batch_size: int | None = None
@@ -100,10 +104,11 @@ def _read(name: str, part: Any, data: Data) -> Gathered:
             'or autoreg.Data(table, target="column") with a DataFrame or the path of a CSV or Parquet file.'
         )
     named: dict[str, Any] = {}
+    names: dict[str, tuple[str, ...]] = {}
     if is_frame(x):
-        x, named = _take_named_columns(x, data, with_target=y is None)
+        x, named, names = _take_named_columns(x, data, with_target=y is None)
     if y is None:
-        y = named.pop("target", None if name != "train" or _is_name(data.target) else data.target)
+        y = named.pop("target", data.target if name == "train" and np.ndim(data.target) else None)
     if y is None:
         raise InputError(f'The {name} data has no target. Pass (x, y), or autoreg.Data(table, target="column").')
     y = _labels(y)
@@ -116,15 +121,22 @@ def _read(name: str, part: Any, data: Data) -> Gathered:
             )
         if 0 in array.shape:
             raise InputError(f"The {name} data has no feature columns. Keep at least one beside the target.")
-    return Gathered(x, y, row_keys(x), named, {name: len(y)})
+    return Gathered(x, y, row_keys(x), named, {name: len(y)}, names)
 
 
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str | int) or (isinstance(value, list | tuple) and all(isinstance(v, str) for v in value))
+def _target_names(target: Any, frame: Any) -> list[Any]:
+    """The columns that `target` names: none, if it holds the labels themselves."""
+    import pandas as pd
+
+    if isinstance(target, str | Integral):
+        return [target]
+    if isinstance(target, list | tuple | pd.Index) and len(target) < frame.shape[1]:
+        return [] if len(target) == len(frame) and not frame.columns.isin(target).any() else list(target)
+    return []
 
 
-def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[Any, dict[str, Any]]:
-    """Split a table into its features and the columns that `data` names, which are never features."""
+def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Split a table into its features, the columns that `data` names, which are never features, and their names."""
     from autoreg.data.files import as_times, find_column
 
     if frame.columns.has_duplicates:
@@ -132,18 +144,22 @@ def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[A
             f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
         )
     named: dict[str, Any] = {}
-    used = []
-    if with_target and _is_name(data.target):
-        wanted = data.target if isinstance(data.target, list | tuple) else [data.target]
-        used = [find_column(frame, each, "target") for each in wanted]
-        named["target"] = frame[used]
+    names: dict[str, list[Any]] = {}
+    wanted = _target_names(data.target, frame)
+    if wanted and with_target:
+        names["target"] = [find_column(frame, each, "target") for each in wanted]
+        named["target"] = frame[names["target"]]
+    elif wanted:
+        names["target"] = [each for each in wanted if each in frame.columns]
     for role in _ROLES:
-        if isinstance(name := getattr(data, role), str | int):
+        if isinstance(name := getattr(data, role), str | Integral):
             in_index = name not in frame.columns and name in frame.index.names
             column = frame.index.to_frame()[name] if in_index else frame[find_column(frame, name, role)]
-            used += [] if in_index else [column.name]
+            names[role] = [] if in_index else [column.name]
             named[role] = as_times(column, str(name)) if role == "time" else column.to_numpy()
-    return (frame.drop(columns=used) if used else frame), named
+    used = [name for each in names.values() for name in each]
+    spelt = {role: tuple(map(str, each)) for role, each in names.items() if each}
+    return (frame.drop(columns=used) if used else frame), named, spelt
 
 
 def _labels(y: Any) -> np.ndarray:
@@ -154,23 +170,35 @@ def _labels(y: Any) -> np.ndarray:
         labels = labels.toarray()
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    if labels.dtype.kind == "O":
+
+    def refuse(bad: np.ndarray, found: str, remedy: str = "Drop those rows or fill in their targets.") -> None:
+        if bad.any():
+            place = np.unravel_index(bad.argmax(), bad.shape)
+            name = names[place[1] if len(place) > 1 else 0] if names else None
+            raise InputError(
+                f"The target {'y' if name is None else repr(name)} is {found} at row {place[0]}, counting from 0 "
+                f"({bad.sum():,} of {bad.size:,} cells). {remedy}"
+            )
+
+    if labels.dtype.kind == "O" and labels.size:
         import pandas as pd
 
-        bad = pd.isna(labels)
-        if not bad.any() and len({isinstance(label, str) for label in labels.flat}) > 1:
-            raise InputError("The target mixes text with numbers. Give all of its labels one type.")
-        if labels.size and not bad.any() and not isinstance(labels.flat[0], str):
-            labels = as_array(labels.tolist(), "y")
-    if labels.dtype.kind != "O":
-        bad = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(labels.shape, bool)
-    if bad.any():
-        place = np.unravel_index(bad.argmax(), bad.shape)
-        name = names[place[1] if len(place) > 1 else 0] if names else None
-        found = "infinite" if labels.dtype.kind == "f" and np.isinf(labels[place]) else "empty (NaN)"
-        raise InputError(
-            f"The target {'y' if name is None else repr(name)} is {found} at row {place[0]}, counting from 0 "
-            f"({bad.sum():,} of {bad.size:,} cells). Drop those rows or fill in their targets."
+        refuse(pd.isna(labels), "empty (NaN)")
+        text = np.array([isinstance(label, str | bytes) for label in labels.flat]).reshape(labels.shape)
+        if not text.any():
+            # NumPy has no type for a Decimal, which is how Parquet files and databases give money.
+            labels = labels.astype(float) if isinstance(labels.flat[0], Decimal) else np.array(labels.tolist())
+        elif not text.all():
+            odd, found = (text, "text among numbers") if text.mean() < 0.5 else (~text, "a number among text")
+            refuse(odd, found, "Give all of its labels one type.")
+    if labels.dtype.kind == "f":
+        refuse(np.isnan(labels), "empty (NaN)")
+        refuse(np.isinf(labels), "infinite")
+    elif labels.dtype.kind in "OU":
+        refuse(labels == "", "empty")
+    if labels.dtype.kind in "mMc" or (labels.dtype.kind == "O" and labels.size and not text.all()):
+        refuse(
+            np.ones(labels.shape, bool), f"of type {type(labels.flat[0]).__name__}", "Convert it to numbers or text."
         )
     return labels
 
@@ -180,6 +208,12 @@ def _join(parts: list[Gathered]) -> Gathered:
     if len(parts) == 1:
         return first
     sizes = {name: size for part in parts for name, size in part.sizes.items()}
+    for name, part in zip(sizes, parts, strict=True):
+        if (part.y.dtype.kind in "biuf") != (first.y.dtype.kind in "biuf"):
+            raise InputError(
+                f"The train data has labels such as {first.y.item(0)!r}, but the {name} data has {part.y.item(0)!r}. "
+                "Give them one type."
+            )
     try:
         if is_frame(first.x):
             import pandas as pd
@@ -190,6 +224,7 @@ def _join(parts: list[Gathered]) -> Gathered:
         else:
             x = each(_stack, *(part.x for part in parts))
         y = np.concatenate([part.y for part in parts])
+        roles = {role: np.concatenate([part.roles[role] for part in parts]) for role in first.roles}
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -198,8 +233,7 @@ def _join(parts: list[Gathered]) -> Gathered:
             for name, part in zip(sizes, parts, strict=True)
         )
         raise InputError(f"The parts of the data do not match: {shapes}. Give them the same form.") from error
-    roles = {role: np.concatenate([part.roles[role] for part in parts]) for role in first.roles}
-    return Gathered(x, y, row_keys(x), roles, sizes)
+    return Gathered(x, y, row_keys(x), roles, sizes, first.names)
 
 
 def _stack(*arrays: Any) -> Any:
@@ -229,7 +263,7 @@ def _beside(role: str, value: Any, gathered: Gathered) -> np.ndarray:
     if len(later) == 0:
         return values
     if role == "weight":
-        return np.r_[values, np.ones(len(later))]
+        return np.r_[_checked(role, values), np.ones(len(later))]
     if role == "time":
         return np.concatenate([values, values.max() + later])
     return np.concatenate([values.astype(object), [f"row {i} of val and test" for i in later]])

@@ -29,7 +29,7 @@ def row_keys(inputs: Any) -> np.ndarray:
 
 
 def value_keys(values: Any) -> np.ndarray:
-    """Keys for one column. 7 and 7.0 agree, since one empty cell turns a column of integers into floats."""
+    """Keys for one column. 7, 7.0 and "7" agree, since one new cell can change the type of a whole column."""
     import pandas as pd
 
     column = pd.Series(values, copy=False)
@@ -39,8 +39,18 @@ def value_keys(values: Any) -> np.ndarray:
         if column.dtype.kind in "iu" and not column.hasnans:  # long ids differ in digits that a float drops
             keys = np.where(np.abs(numbers) < 2**53, keys, column.to_numpy().astype(np.uint64))
         return mix(keys)
-    codes, levels = pd.factorize(column, use_na_sentinel=False)
-    return pd.util.hash_array(np.array([str(level) for level in levels], dtype=object))[codes]
+    if column.dtype.kind in "mM":
+        return value_keys(column.to_numpy(f"{column.dtype.kind}8[us]").view(np.int64))
+    try:
+        codes, levels = pd.factorize(column)
+    except TypeError:  # cells that hold lists or dicts
+        codes, levels = pd.factorize(column.map(repr))
+    levels = np.r_[np.asarray(levels, dtype=object), np.nan]  # an empty cell has the code -1
+    numbers = pd.to_numeric(levels, errors="coerce").astype(np.float64)
+    is_text = np.r_[~(np.abs(numbers[:-1]) < 2**53), False]
+    keys = value_keys(numbers)
+    keys[is_text] = pd.util.hash_array(np.array([str(level) for level in levels[is_text]], dtype=object))
+    return keys[codes]
 
 
 def _array_keys(array: Any) -> np.ndarray:
@@ -57,4 +67,5 @@ def _array_keys(array: Any) -> np.ndarray:
 
 def _words(numbers: np.ndarray) -> np.ndarray:
     # Adding zero turns -0.0 into 0.0. Single precision is all that a network sees.
-    return np.add(numbers, 0, dtype=np.float32, order="C").view(np.uint32).astype(np.uint64)
+    with np.errstate(over="ignore"):
+        return np.add(numbers, 0, dtype=np.float32, order="C").view(np.uint32).astype(np.uint64)

@@ -62,8 +62,10 @@ def as_array(value: Any, name: str = "x") -> Any:
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
     try:
         array = np.asarray(value)
+        if array.dtype == object and array.ndim == 1 and len(array) and isinstance(array[0], np.ndarray | list):
+            array = np.asarray(array.tolist())  # a Series with a vector in each cell
     except ValueError as error:
-        lengths = [np.shape(row) for row in value]
+        lengths = [np.asarray(row, dtype=object).shape for row in value]
         row = next((i for i, shape in enumerate(lengths) if shape != lengths[0]), 0)
         raise InputError(
             f"{name} is ragged: row {row} has shape {lengths[row]} but row 0 has {lengths[0]}. "

@@ -49,6 +49,8 @@ class Problem:
     preprocessor: Any
     columns: tuple[Any, ...] | None
     """The table's feature columns, before encoding."""
+    names: dict[str, tuple[str, ...]]
+    """The table's columns for "target", "id", "groups", "time" and "weight". With no id, those that look like one."""
     batch_size: int | None
     """Of the user's DataLoader."""
     notes: tuple[str, ...]
@@ -69,11 +71,13 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
         if (preprocessor := reader.fit_preprocessor(inputs, split.train)) is not None:
             inputs = encode(preprocessor, inputs)
             notes += column_notes(preprocessor)
+            if preprocessor.table_ids_:
+                gathered.names.setdefault("id", tuple(preprocessor.table_ids_))
     inputs, labels, hint = reader.inspect(inputs, gathered.y, split.train, encoded=preprocessor is not None)
     target = infer_target(labels, data.task, data.positive, hint)
     y = target.encode(labels)
     if target.kind == "classes":
-        split = with_every_class(split, y, movable=gathered.rows("train"))
+        split = with_every_class(split, y, n_movable=gathered.sizes["train"])
         if (y[split.train] == y[split.train[0]]).all():
             raise InputError(
                 f"The training rows hold only one class ({split}). Add rows of the others to train, "
@@ -94,6 +98,7 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
         table=None if columns is None else gathered.x,
         preprocessor=preprocessor,
         columns=columns,
+        names=gathered.names,
         batch_size=gathered.batch_size,
         notes=tuple(notes),
     )

@@ -5,8 +5,9 @@ share never grows with the data, and rows that must stay together take their hig
 settings never becomes a scoring row.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,24 +68,19 @@ def split_rows(gathered: Gathered, gap: Any = 0) -> Split:
         cutter: _ByTime | _ByHash = _ByTime(gathered.roles["time"], gap)
     else:
         cutter = _ByHash(gathered)
-    if given_val and not given_test:
+    if given_test:
+        train, val = cutter.apart(train, test), cutter.apart(val, test)
+    elif given_val:
         val, test = cutter.cut(val, 0.5)
-    elif not given_test:
+    else:
         train, test = cutter.cut(train, TEST_SHARE)
+    train = cutter.apart(train, val)
     folds = (Fold(train, val),) if given_val else cutter.folds(train)
     how = "as given" if given_val and given_test else cutter.how
     if isinstance(cutter, _ByHash):
         return Split(folds, test, refit, cutter.units, how)
-    skipped = 0 if given_test else int(cutter.units[test].min() - cutter.units[folds[0].val].max() - 1)
-    return Split(
-        folds,
-        test,
-        refit,
-        cutter.units,
-        how,
-        in_order=True,
-        gap_steps=int(gap) if isinstance(gap, Integral) else skipped,
-    )
+    skipped = int(cutter.units[test].min() - cutter.units[folds[0].val].max() - 1)
+    return Split(folds, test, refit, cutter.units, how, in_order=True, gap_steps=max(0, skipped) if gap else 0)
 
 
 class _ByHash:
@@ -93,14 +89,20 @@ class _ByHash:
         role = next((role for role in ("groups", "id") if role in roles), None)
         self.how = {"groups": "split by group", "id": "split by id", None: "split by content"}[role]
         distinct, copies = np.unique(content, return_inverse=True)
+        repeats = len(distinct) < min(_MIN_DISTINCT, len(content) / 2)
         if role is None:
-            repeats = len(distinct) < min(_MIN_DISTINCT, len(content))
-            self.units = mix(content + _occurrence(copies)) if repeats else content
-        elif len(distinct) == len(content):
+            self.units = content + mix(_occurrence(copies)) - mix(np.zeros(1)) if repeats else content
+        elif repeats or len(distinct) == len(content):
             self.units = roles[role]
+        elif role == "id" and 2 * len(distinct) < len(np.unique(roles[role])):
+            # The highest of many ids' places is never low, so nearly no row would be scored.
+            self.units, self.how = _merged(content, roles[role]), "split by content"
         else:
-            self.units = _merged(roles[role], copies)
+            self.units = _merged(roles[role], content)
         self.place = self.units / 2.0**64
+
+    def apart(self, rows: Rows, later: Rows) -> Rows:
+        return rows
 
     def cut(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
         """The rows that stay, and the scoring rows."""
@@ -128,20 +130,19 @@ class _ByTime:
     def __init__(self, time: np.ndarray, gap: Any) -> None:
         self.units = np.unique(time, return_inverse=True)[1]
         self.how = "split in time order" + (f" with a gap of {gap}" if gap else "")
-        self.clock = self.units
-        self.gap: Any = gap or 0
-        if gap and not isinstance(gap, Integral):
-            import pandas as pd
-
-            try:
-                self.clock, self.gap = (
-                    time,
-                    pd.Timedelta(gap).to_timedelta64() if time.dtype.kind == "M" else float(gap),
-                )
-            except (ValueError, TypeError) as error:
-                raise InputError(f'gap={gap!r} is not a number of steps, or a duration such as "7D".') from error
-        if self.gap < 0 * self.gap:
+        in_steps = not gap or (isinstance(gap, Integral) and not isinstance(gap, np.timedelta64))
+        self.clock, self.gap = (self.units, gap or 0) if in_steps else (time, _duration(gap, time))
+        if not self.gap >= 0 * self.gap:
             raise InputError(f"gap must not be negative, got {gap!r}.")
+
+    def apart(self, rows: Rows, later: Rows) -> Rows:
+        """`rows` without those that lie within the gap before a part that the user gave."""
+        if not (self.gap and len(rows) and len(later)):
+            return rows
+        clock, start = self.clock[rows], self.clock[later].min()
+        rows = rows[(clock < start - self.gap) | (clock > start)]
+        _need_rows(rows)
+        return rows
 
     def cut(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
         earlier, later = self._latest(rows, min(share * len(rows), MAX_HELD_OUT))
@@ -165,6 +166,22 @@ class _ByTime:
         return rows[clock < start - self.gap], rows[clock >= start]
 
 
+def _duration(gap: Any, time: np.ndarray) -> Any:
+    """`gap` in the units of `time`."""
+    import pandas as pd
+
+    is_number = isinstance(gap, Real) and not isinstance(gap, np.timedelta64)
+    if is_number and time.dtype.kind != "M":
+        return float(gap)
+    # pandas would take a bare number for nanoseconds.
+    if time.dtype.kind == "M" and not is_number and not str(gap).isdigit():
+        with suppress(ValueError, TypeError):
+            return pd.Timedelta(gap).to_timedelta64()
+    raise InputError(
+        f'gap={gap!r} is not a whole number of time steps or, where time holds dates, a duration like "7D".'
+    )
+
+
 def _need_rows(rows: Rows) -> None:
     if len(rows) == 0:
         raise InputError(
@@ -181,12 +198,13 @@ def _occurrence(codes: np.ndarray) -> np.ndarray:
     return seen
 
 
-def _merged(keys: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """Join groups that share a duplicate row, unless that would chain most of the data into one."""
+def _merged(keys: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    """Join groups of equal `keys` that have a value of `shared` in common, unless that chains most rows into one."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     distinct, groups = np.unique(keys, return_inverse=True)
+    copies = np.unique(shared, return_inverse=True)[1]
     nodes = len(distinct) + copies.max() + 1
     links = coo_array((np.ones(len(keys), bool), (groups, len(distinct) + copies)), shape=(nodes, nodes))
     total, component = connected_components(links, directed=False)
@@ -198,15 +216,21 @@ def _merged(keys: np.ndarray, copies: np.ndarray) -> np.ndarray:
     return highest[joined]
 
 
-def with_every_class(split: Split, labels: np.ndarray, *, movable: Rows) -> Split:
-    """Move held-out rows into training where a class would otherwise have none. Time order is never broken."""
+def with_every_class(split: Split, labels: np.ndarray, *, n_movable: int) -> Split:
+    """Move some of the first `n_movable` rows into training where a class has none. Time order is never broken."""
     if split.in_order:
         return split
 
     def complete(kept: Rows, held: Rows) -> tuple[Rows, Rows]:
-        for label in np.setdiff1d(labels[held], labels[kept]):
-            candidates = held[(labels[held] == label) & np.isin(held, movable)]
-            if len(candidates) and not (moved := split.units[held] == split.units[candidates].max()).all():
+        present = np.bincount(labels[kept], minlength=labels.max() + 1) > 0
+        for label in np.unique(labels[held][~present[labels[held]]]):
+            candidates = held[(labels[held] == label) & (held < n_movable)]
+            if (
+                len(candidates)
+                and not present[label]
+                and not (moved := split.units[held] == split.units[candidates].max()).all()
+            ):
+                present[labels[held[moved]]] = True
                 kept, held = np.r_[kept, held[moved]], held[~moved]
         return kept, held
 

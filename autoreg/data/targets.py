@@ -51,7 +51,11 @@ class Target:
     def encode(self, labels: np.ndarray) -> np.ndarray:
         if self.kind == "classes":
             assert self.classes is not None
-            codes = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1)
+            if labels.dtype == object:  # a search that compares Python strings is ten times slower
+                code_of = {label: code for code, label in enumerate(self.classes.tolist())}
+                codes = np.array([code_of.get(label, 0) for label in labels], dtype=np.int64)
+            else:
+                codes = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1)
             if (unknown := self.classes[codes] != labels).any():
                 raise InputError(f"The label {labels[unknown].tolist()[0]!r} is not among the model's classes.")
             return codes
@@ -121,7 +125,7 @@ class _Mismatch(InputError):
 
 
 def _one_column(labels: np.ndarray, task: str | None, hint: Hint) -> Target:
-    distinct = np.unique(labels)
+    distinct = np.array(sorted(set(labels)), dtype=object) if labels.dtype == object else np.unique(labels)
     numeric = labels.dtype.kind in "biuf"
     whole = labels.dtype.kind != "f" or bool((distinct == distinct.round()).all())
     width = None if hint.shape is None else int(np.prod(hint.shape))
@@ -131,7 +135,13 @@ def _one_column(labels: np.ndarray, task: str | None, hint: Hint) -> Target:
             "Pool or flatten them before the last layer."
         )
     if task is None:
-        task = "classification" if not numeric or len(distinct) == 2 else _numeric_task(distinct, labels, whole, width)
+        fits = len(distinct) in (2, width) and len(distinct) > 1
+        task = "classification" if not numeric or fits else _numeric_task(distinct, labels, whole, width)
+        if not fits and not numeric and len(distinct) > max(_SURELY_CLASSES, len(labels) // 2):
+            raise InputError(
+                f"The target is text with {len(distinct):,} values in {len(labels):,} rows, such as {labels.item(0)!r}. "
+                'If it is a quantity, convert it to numbers. If these are classes, pass task="classification".'
+            )
     if task == "regression":
         if width not in (None, 1):
             raise _Mismatch(
@@ -140,7 +150,7 @@ def _one_column(labels: np.ndarray, task: str | None, hint: Hint) -> Target:
         return Target("regression")
     if len(distinct) == 1:
         raise InputError(f"The target has only one class, {distinct.tolist()[0]!r}. Add rows of the other classes.")
-    if not whole and len(distinct) > min(_SURELY_CLASSES, len(labels) // 2):
+    if not whole and len(distinct) != width and len(distinct) > min(_SURELY_CLASSES, len(labels) // 2):
         raise InputError(
             f"Unknown label type: the target is continuous, with {len(distinct):,} values such as {distinct[0]:.4g}. "
             'For a quantity, use a regressor with task="regression".'
@@ -210,4 +220,4 @@ def _positive(classes: np.ndarray, labels: np.ndarray, positive: Any) -> int | N
         return matches[0]
     if len(names) != 2:
         return None
-    return 1 if names[1] == 1 else int((labels == classes[1]).mean() <= 0.5)
+    return names.index(1) if 1 in names else int((labels == classes[1]).mean() <= 0.5)
