@@ -1,0 +1,151 @@
+"""A result as plain data. autoreg's own classes go field by field, and each model to its learner's `storing`."""
+
+import dataclasses
+import sys
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from autoreg.errors import InputError
+from autoreg.saving.code import KeptCode, Sources
+from autoreg.saving.folder import Saved, Writer
+from autoreg.saving.values import Described, Node, Packer, Unpacker, name_of
+
+if TYPE_CHECKING:
+    from autoreg.learners.sklearn.storing import EstimatorPacker, EstimatorUnpacker
+    from autoreg.learners.torch.storing import NetworkPacker, NetworkUnpacker
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether this is one of autoreg's classes that are nothing but their fields."""
+    if not isinstance(kind, type) or not kind.__module__.startswith("autoreg."):
+        return False
+    return dataclasses.is_dataclass(kind) or issubclass(kind, list | tuple) or ".needs." in kind.__module__
+
+
+class ResultPacker(Packer):
+    def __init__(self) -> None:
+        super().__init__({})
+        self.code = KeptCode()
+
+    def writers(self) -> dict[str, Writer]:
+        """For the files that what was packed refers to."""
+        writers: dict[str, Writer] = {"npz": lambda file: np.savez(file, allow_pickle=False, **self.arrays)}
+        if "networks" in vars(self):
+            writers["pt"] = self.networks.write
+        if "estimators" in vars(self):
+            writers["skops"] = self.estimators.writer()
+        return writers | ({"pkl": self.code.write} if self.code.pickles else {})
+
+    @cached_property
+    def networks(self) -> "NetworkPacker":
+        from autoreg.learners.torch.storing import NetworkPacker
+
+        return NetworkPacker(self.arrays, self.code)
+
+    @cached_property
+    def estimators(self) -> "EstimatorPacker":
+        from autoreg.learners.sklearn.storing import EstimatorPacker
+
+        return EstimatorPacker(self.code)
+
+    def other(self, value: Any) -> Any:
+        if _is_plain(type(value)):
+            return self.once(value, self._plain)
+        if isinstance(value, sys.modules["optuna"].Study):
+            from autoreg.saving.study import study_as_data
+
+            return {"$": "study", "data": self.pack(study_as_data(value))}
+        if isinstance(value, dict):
+            return self.pack(dict(value))
+        return {"$": "described", "text": str(value) if isinstance(value, str) else repr(value)}
+
+    def _plain(self, value: Any) -> Node:
+        node: Node = {"$": "autoreg", "class": name_of(type(value))}
+        if isinstance(value, list | tuple):
+            return node | {"items": self.pack(list(value))}
+        names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else vars(value)
+        fields = {name: getattr(value, name) for name in names}
+        if name_of(type(value)).startswith("autoreg.learners.torch.") and "members" in fields:
+            members, step = fields.pop("members"), fields.pop("step")
+            node["networks"] = self.networks.members(members)
+            node["step"] = None if step is None else {"code": self.code.keep(step)}
+        return node | {"fields": {name: self._field(field, node["class"]) for name, field in fields.items()}}
+
+    def _field(self, value: Any, owner: str) -> Any:
+        """Estimators are kept whole where they predict. Elsewhere they are settings, and become text."""
+        if owner.startswith(("autoreg.predictor:", "autoreg.learners.sklearn.")):
+            if hasattr(value, "fit") and hasattr(value, "get_params"):
+                return self.once(value, lambda each: {"$": "estimator", "number": self.estimators.add(each)})
+            if type(value) in (list, tuple) and any(hasattr(each, "fit") for each in value):
+                return [self._field(each, owner) for each in value]
+        return self.pack(value)
+
+
+class ResultUnpacker(Unpacker):
+    def __init__(self, saved: Saved, model: Any, step: Any, *, trust: bool) -> None:
+        super().__init__(np.load(saved.files["npz"], allow_pickle=False))
+        self.sources, self.step = Sources(saved, model, trust=trust), step
+
+    @cached_property
+    def networks(self) -> "NetworkUnpacker":
+        from autoreg.learners.torch.storing import NetworkUnpacker
+
+        return NetworkUnpacker(self.arrays, self.sources)
+
+    @cached_property
+    def estimators(self) -> "EstimatorUnpacker":
+        from autoreg.learners.sklearn.storing import EstimatorUnpacker
+
+        return EstimatorUnpacker(self.sources)
+
+    def other(self, node: Node) -> Any:
+        if node["$"] == "described":
+            return Described(node["text"])
+        if node["$"] == "estimator":
+            return self.estimators.objects[node["number"]]
+        if node["$"] == "study":
+            from autoreg.saving.study import study_from_data
+
+            return study_from_data(self.unpack(node["data"]))
+        name = str(node.get("class", node["$"]))
+        kind: Any = self.sources.installed(name) if name.startswith("autoreg.") else None
+        if not _is_plain(kind):
+            raise InputError(f"The result holds a {name}, which this autoreg does not know. Upgrade autoreg.")
+        if "items" in node:
+            items = self.unpack(node["items"])
+            return kind(*items) if issubclass(kind, tuple) else kind(items)
+        fields = self.unpack(node["fields"])
+        if "networks" in node:
+            fields["members"] = self.networks.members(node["networks"], fields["structures"])
+            fields["step"] = node["step"] and self._step(node["step"]["code"])
+        return _filled(kind, fields)
+
+    def _step(self, code: int | None) -> Any:
+        if self.step is None and self.sources.trust and code is not None:
+            return self.sources.kept(code, "its step")
+        return self.step or partial(_no_step, str(self.sources.saved.folder))
+
+
+def _filled(kind: Any, fields: dict[str, Any]) -> Any:
+    """Fields that the class has gained since the save take their defaults, and those that it has lost are dropped."""
+    if dataclasses.is_dataclass(kind):
+        known = {}
+        for field in dataclasses.fields(kind):
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            known[field.name] = fields.get(field.name, default)
+            if known[field.name] is dataclasses.MISSING:
+                raise InputError(f"The saved result has no {field.name}. Load it with the autoreg that saved it.")
+        fields = known
+    value = object.__new__(kind)
+    for name, field in fields.items():
+        object.__setattr__(value, name, field)
+    return value
+
+
+def _no_step(folder: str, *_: Any) -> NoReturn:
+    raise InputError(
+        f"This model predicts through your Training(step=...). Load it with autoreg.load({folder!r}, step=your_step), "
+        "or with trust=True if you trust whoever made the folder."
+    )
