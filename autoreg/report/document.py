@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from autoreg.diagnosis.finding import Finding
+from autoreg.report.plot import Plot
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -19,8 +20,13 @@ class Table:
     """Floats and `Estimate`s are shown to four digits, and anything else by `str`."""
 
 
-Block: TypeAlias = "str | list[str] | Table | Finding | Figure | dict[str, Any]"
-"""A paragraph, a list of points, a table, a finding, or a plotly figure (which may be a plain dict)."""
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+Block: TypeAlias = "str | list[str] | Table | Code | Finding | Plot | Figure"
+"""A `str` is a paragraph, and a list is one of points."""
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,15 @@ GREY, INK = "#8a929b", "#1f2933"
 COLORS = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, INK, GREY)
 """For series, in order. Blue is the tuned or chosen model, and orange the user's own."""
 
-_AXIS = {"gridcolor": "#e8ebee", "linecolor": GREY, "zeroline": False, "automargin": True, "title": {"standoff": 8}}
+_AXIS = {
+    "gridcolor": "#e8ebee",
+    "zeroline": False,
+    "automargin": True,
+    "title": {"standoff": 8, "font": {"size": 12}},
+}
 _TEMPLATE = {
     "layout": {
-        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
+        "font": {"family": "system-ui, sans-serif", "size": 11, "color": INK},
         "colorway": list(COLORS),
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",

@@ -10,11 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoreg.diagnosis.finding import Finding
 from autoreg.errors import InputError
-from autoreg.report.document import Block, Document, Table
+from autoreg.report.document import Block, Code, Document, Table
 from autoreg.report.look import Json
+from autoreg.report.plot import PANEL_HEIGHT, Plot
 from autoreg.report.terminal import show
 
-_FIGURE_HEIGHT = 340
+_PHONE_CHARACTERS = 44
 
 
 def write_page(document: Document, path: str | os.PathLike[str]) -> Path:
@@ -49,26 +50,45 @@ def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("autoreg.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"kind": _kind, "show": show, "for_page": _for_page}
+    environment.filters |= {"kind": _kind, "show": show, "as_plot": _as_plot, "for_page": _for_page}
+    environment.tests["wide"] = _is_wide
     return environment
 
 
 def _kind(block: Block) -> str:
-    kinds = {str: "text", list: "list", Table: "table", Finding: "finding"}
+    kinds = {str: "text", list: "list", Table: "table", Code: "code", Finding: "finding"}
     return next((name for kind, name in kinds.items() if isinstance(block, kind)), "figure")
 
 
-def _for_page(figure: Any) -> Json:
+def _is_wide(table: Table) -> bool:
+    """Whether its columns would not fit side by side on a phone."""
+    widths = [max(len(show(cell)) for cell in column) for column in zip(table.columns, *table.rows, strict=False)]
+    return len(widths) > 2 and sum(widths) > _PHONE_CHARACTERS
+
+
+def _as_plot(figure: Any) -> Plot:
+    if isinstance(figure, Plot):
+        return figure
+    panel = figure.to_plotly_json()
+    title = panel["layout"].pop("title", {}).get("text", "")
+    return Plot(_plain(title), "", [panel])
+
+
+def _for_page(panel: Json) -> Json:
     """The title moves out into a caption, which wraps on a narrow screen as plotly's titles do not."""
     from plotly.io.json import to_json_plotly
 
-    spec = figure if isinstance(figure, dict) else figure.to_plotly_json()
-    layout = dict(spec["layout"])
-    title = layout.pop("title", {})
-    height = layout.pop("height", _FIGURE_HEIGHT)
-    layout["margin"] = layout.get("margin", {}) | {"t": 24}
+    layout = dict(panel["layout"])
+    title, height = layout.pop("title", {}), layout.pop("height", PANEL_HEIGHT)
+    layout.pop("width", None)
+    # Titles of subplots are annotations above the axes.
+    layout["margin"] = layout.get("margin", {}) | {"t": 28 if layout.get("annotations") else 10}
     return {
-        "title": html.unescape(title.get("text", "")),
+        "title": _plain(title.get("text", "")),
         "height": height,
-        "json": to_json_plotly({"data": spec["data"], "layout": layout}),
+        "json": to_json_plotly({"data": panel["data"], "layout": layout}),
     }
+
+
+def _plain(title: str) -> str:
+    return html.unescape(title.replace("<br>", " "))

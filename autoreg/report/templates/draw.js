@@ -3,3 +3,7 @@ for (const plot of document.querySelectorAll("[data-figure]")) {
   const { data, layout } = JSON.parse(plot.dataset.figure);
   Plotly.newPlot(plot, data, layout, config);
 }
+// Plotly follows the window's size on a timer, which printing does not wait for.
+matchMedia("print").addEventListener("change", () => {
+  for (const plot of document.querySelectorAll("[data-figure]")) Plotly.relayout(plot, { autosize: true });
+});

@@ -1,0 +1,41 @@
+"""The plots of a result, by name."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from autoreg.errors import InputError, did_you_mean
+from autoreg.report.plot import Plot
+from autoreg.report.plots import errors, parameters, search, training
+from autoreg.report.plots.outcomes import Outcomes
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+    from autoreg.result import Result
+
+PLOTS: dict[str, Callable[["Result"], Plot]] = {
+    "curves": lambda result: training.curves(result.record),
+    "trials": lambda result: search.trials(result.record, Outcomes.of(result.study)),
+    "effects": lambda result: parameters.effects(result.record, Outcomes.of(result.study)),
+    "importances": lambda result: parameters.importances(Outcomes.of(result.study)),
+    "history": lambda result: search.history(result.record, Outcomes.of(result.study)),
+    "patience": lambda result: training.patience(result.record),
+    "errors": lambda result: errors.errors(result.predictor.target, result.tested),
+}
+_UNMEASURED = Plot(
+    "How much data is needed",
+    "No learning curve was measured, and a loaded result has no data. Call result.data_needs() before saving.",
+)
+
+
+def plot_result(result: "Result", name: str) -> "Figure":
+    """Where there is nothing to draw, such as importances after one trial, the figure says why."""
+    from plotly.graph_objects import Figure
+
+    if name not in (names := [*PLOTS, "data_needs"]):
+        raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")
+    if name in PLOTS:
+        return Figure(PLOTS[name](result).as_one())
+    if result.needs is None and result.bench is None:
+        return Figure(_UNMEASURED.as_one())
+    return (result.needs or result.data_needs()).plot()

@@ -1,0 +1,65 @@
+"""A result as one page: the summary, then the figures, then what is needed to repeat the run."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autoreg.record import Record
+from autoreg.report.document import Block, Code, Section, Table
+from autoreg.report.figures import PLOTS
+from autoreg.report.markup import notebook_fragment, write_page
+from autoreg.report.summary import summarize
+
+if TYPE_CHECKING:
+    from autoreg.result import Result
+
+_SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble")
+
+
+def write_report(result: "Result", path: str | os.PathLike[str]) -> Path:
+    def plots(*names: str) -> list[Block]:
+        return [plot for name in names if (plot := PLOTS[name](result)).panels]
+
+    summary, needs = summarize(result), result.needs
+    searched = plots("history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
+    sections = [
+        *summary.sections,
+        Section("How much data is needed", [*needs.document().lead, needs.plot()] if needs else []),
+        Section("The model", plots("curves", "errors", "patience")),
+        Section("The search", searched),
+        Section("To repeat this run", _repeating(result)),
+    ]
+    return write_page(replace(summary, sections=sections), path)
+
+
+def notebook_html(result: "Result") -> str:
+    return notebook_fragment(summarize(result))
+
+
+def _repeating(result: "Result") -> list[Block]:
+    record = result.record
+    facts = [
+        ["Rows", record.split],
+        ["Search", f"{record.n_trials:,} trial{'s' * (record.n_trials != 1)} in {result.seconds:,.1f} s"],
+        ["Chosen", f"trial {record.winner} of the study {result.study.study_name!r}"],
+    ]
+    space = [[name, values, record.own_params[name], record.best_params[name]] for name, values in record.space.items()]
+    retraining = {name: text for name, text in record.call.items() if name not in _SEARCH_OPTIONS}
+    blocks: list[Block] = [
+        Table(["", ""], facts),
+        "The call, with the same model and data. Without a timeout it gives the same result:",
+        _call({"seed": "0"} | record.call),
+        "To train the chosen settings with no search:",
+        _call(retraining | {"space": repr(record.best_params)}),
+        Table(["Parameter", "Searched", "Yours", "Chosen"], space),
+    ]
+    return blocks + _not_searched(record)
+
+
+def _call(options: dict[str, str]) -> Code:
+    return Code(f"autoreg.tune(model, data, {', '.join(f'{name}={text}' for name, text in options.items())})")
+
+
+def _not_searched(record: Record) -> list[Block]:
+    return [Table(["Not searched", "Why"], list(record.left_out.items()))] if record.left_out else []

@@ -1,0 +1,1 @@
+"""The plots of a result. Each module computes its numbers apart from drawing them."""

@@ -1,0 +1,78 @@
+"""What became of each trial, as the plots of a search need it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from optuna import Study
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from autoreg.report.look import Json
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trial: FrozenTrial
+    curve: list[float]
+    """The validation score after each epoch."""
+    score: float
+    """The best that it reached, so that pruned trials count too. NaN if it failed or never trained."""
+
+    @property
+    def pruned(self) -> bool:
+        return self.trial.state == TrialState.PRUNED
+
+    @property
+    def is_baseline(self) -> bool:
+        return bool(self.trial.user_attrs.get("baseline"))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    every: list[Outcome]
+    sign: int
+    """Multiplies a score into something to minimise."""
+
+    @classmethod
+    def of(cls, study: Study) -> "Outcomes":
+        sign, every = -1 if study.direction == StudyDirection.MAXIMIZE else 1, []
+        for trial in study.get_trials(deepcopy=False):
+            curve = [value for _, value in sorted(trial.intermediate_values.items())]
+            reached = (value for value in (*curve, trial.value) if value is not None and math.isfinite(value))
+            score = (min if sign > 0 else max)(reached, default=math.nan)
+            every.append(Outcome(trial, curve, math.nan if trial.state == TrialState.FAIL else score))
+        return cls(every, sign)
+
+    @property
+    def scored(self) -> list[Outcome]:
+        return [each for each in self.every if math.isfinite(each.score)]
+
+    @property
+    def direction(self) -> str:
+        return "Lower is better." if self.sign > 0 else "Higher is better."
+
+    def window(self, also: Sequence[float] = ()) -> list[float]:
+        """A range for an axis of scores that holds the baseline and `also`, but not a few wild trials, which would
+        flatten the rest. The fence is Tukey's, for far outliers."""
+        costs = self.sign * np.array([each.score for each in self.scored] or [0.0])
+        lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
+        kept = costs[costs <= upper + max(3 * (upper - lower), 0.25 * abs(upper))] * self.sign
+        shown = [*kept.tolist(), *also, *(each.score for each in self.scored if each.is_baseline)]
+        margin = 0.07 * (max(shown) - min(shown)) or 0.1 * abs(shown[0]) or 1
+        return [min(shown) - margin, max(shown) + margin]
+
+    def left_out(self, window: Sequence[float]) -> str:
+        """A sentence on the trials that a plot with this range does not show, if there are any."""
+        unscored = len(self.every) - len(self.scored)
+        beyond = sum(not window[0] <= each.score <= window[1] for each in self.scored)
+        counts = {"with no score": unscored, "far worse than the rest": beyond}
+        parts = [f"{count:,} trial{'s' * (count != 1)} {why}" for why, count in counts.items() if count]
+        return f" Not shown: {' and '.join(parts)}." if parts else ""
+
+
+def numbered(trace: Json, outcomes: Sequence[Outcome]) -> Json:
+    """A trace with one point for each trial, which names its trial on hover."""
+    numbers = [each.trial.number for each in outcomes]
+    return trace | {"customdata": numbers, "hovertemplate": "trial %{customdata}: %{y:.4g}<extra></extra>"}

@@ -1,0 +1,92 @@
+"""The course of a search: every trial's curve, and the scores in the order that they came."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from autoreg.record import Record
+from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json
+from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
+from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered
+from autoreg.report.plots.training import step_name
+
+_MOST_POINTS = 60_000
+"""Over all curves. Beyond it each curve is thinned, so that the page stays small and quick."""
+_COLORS = {"pruned": GREY, "completed": GREEN, "untuned": ORANGE, "chosen": BLUE}
+_MARKERS: dict[str, Json] = {
+    "pruned": {"symbol": "x-thin-open", "size": 6},
+    "completed": {"size": 7},
+    "untuned": {"symbol": "square", "size": 10},
+    "chosen": {"symbol": "diamond", "size": 12},
+}
+
+
+def trials(record: Record, outcomes: Outcomes) -> Plot:
+    title, step = "Every trial's curve", step_name(record)
+    drawn = [each for each in outcomes.scored if any(map(math.isfinite, each.curve))]
+    if not drawn:
+        return Plot(title, "No trial has a curve.")
+    traces, ends_shown = [], []
+    for name, group in by_kind(drawn, record.winner).items():
+        steps, values, ends = joined_curves(group, most=max(2, _MOST_POINTS // len(drawn)))
+        many = name in ("pruned", "completed")
+        curves = line("", steps, values, _COLORS[name], width=1 if many else 2.5)
+        opacity = max(0.12, min(0.6, 3 / math.sqrt(len(group)))) if many else 1
+        last = points(name, *zip(*ends, strict=True), _COLORS[name], **_MARKERS[name])
+        traces += [curves | {"opacity": opacity, "legendgroup": name}, numbered(last, group) | {"legendgroup": name}]
+        ends_shown += [] if many else [value for _, value in ends]
+    # Where a typical curve is after a few epochs, so that the descent shows and does not fill the plot.
+    early = [value for each in drawn if math.isfinite(value := each.curve[len(each.curve) // 5])]
+    window = outcomes.window([*ends_shown, *([float(np.median(early))] if early else [])])
+    axes = {"xaxis": whole_ticks(max(len(each.curve) for each in drawn)), "yaxis": {"range": window}}
+    note = f"Validation score. {outcomes.direction} A cross marks where a trial was pruned: stopped as unpromising."
+    return Plot(title, note + outcomes.left_out(window), [panel("", step, with_unit(record.objective), traces, **axes)])
+
+
+def history(record: Record, outcomes: Outcomes) -> Plot:
+    title, scored, sign = "The search, trial by trial", outcomes.scored, outcomes.sign
+    if not scored:
+        return Plot(title, "No trial has a score.")
+    best = sign * np.minimum.accumulate([sign * each.score for each in scored])
+    traces = [line("best so far", [each.trial.number for each in scored], best, INK, width=1.5, shape="hv")]
+    for name, group in by_kind(scored, record.winner).items():
+        numbers, scores = [each.trial.number for each in group], [each.score for each in group]
+        traces.append(numbered(points(name, numbers, scores, _COLORS[name], **_MARKERS[name]), group))
+    chosen = [each.score for each in scored if each.trial.number == record.winner]
+    window = outcomes.window(chosen)
+    note = f"Each trial's best validation score. {outcomes.direction}"
+    if chosen and chosen[0] != best[-1]:
+        note += " The lead on these rows can be luck, so the choice also rests on training the finalists again."
+    axes = {"xaxis": whole_ticks(len(outcomes.every)), "yaxis": {"range": window}}
+    panels = [panel("", "trial", with_unit(record.objective), traces, **axes)]
+    return Plot(title, note + outcomes.left_out(window), panels)
+
+
+def by_kind(outcomes: Sequence[Outcome], winner: int) -> dict[str, list[Outcome]]:
+    """In the order of drawing, so that the chosen trial lies on top."""
+    kinds: dict[str, list[Outcome]] = {name: [] for name in _COLORS}
+    for each in outcomes:
+        if each.is_baseline:
+            kinds["untuned"].append(each)
+        elif each.trial.number == winner:
+            kinds["chosen"].append(each)
+        else:
+            kinds["pruned" if each.pruned else "completed"].append(each)
+    return {name: group for name, group in kinds.items() if group}
+
+
+def joined_curves(
+    outcomes: Sequence[Outcome], *, most: int
+) -> tuple[list[float], list[float], list[tuple[int, float]]]:
+    """Many curves as one line with gaps, which draws far faster than a line each; and where each one ends."""
+    steps: list[float] = []
+    values: list[float] = []
+    ends = []
+    for each in outcomes:
+        finite = [(step, value) for step, value in enumerate(each.curve, 1) if math.isfinite(value)]
+        kept = [*finite[: -1 : math.ceil(len(finite) / most)], finite[-1]]
+        steps += [*(step for step, _ in kept), math.nan]
+        values += [*(value for _, value in kept), math.nan]
+        ends.append(finite[-1])
+    return steps, values, ends

@@ -1,0 +1,98 @@
+"""How the untuned and the tuned model trained, and where each patience would have stopped."""
+
+import math
+from collections.abc import Sequence
+
+from autoreg.record import Curves, Record
+from autoreg.report.look import BLUE, GREY, INK, ORANGE, Json
+from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
+
+_STOPS = {"plateau": "patience ran out", "done": "finished", "diverged": "diverged", "failed": "failed"}
+_LOG_FROM_RATIO = 30
+
+
+def step_name(record: Record) -> str:
+    return "epoch" if record.has_epochs else "stage"
+
+
+def curves(record: Record) -> Plot:
+    step, both = step_name(record), (record.untuned, record.tuned)
+    longest = max(len(each.val_loss) for each in both)
+    axes = {
+        "xaxis": {"range": [0.5, 1.03 * longest + 0.5]} | whole_ticks(longest),
+        "yaxis": _shared_axis([loss for each in both for loss in (*each.train_loss, *each.val_loss)]),
+    }
+    panels = [
+        panel(f"{name}: {_ending(each, step)}", step, with_unit(record.loss), _traces(each, color, step), **axes)
+        for name, each, color in (("Untuned", record.untuned, ORANGE), ("Tuned", record.tuned, BLUE))
+    ]
+    note = "Lower is better. Validation loss that rises while training loss falls means overfitting. "
+    note += (
+        "Training loss is measured with dropout and noise switched on, so it can be the higher of the two."
+        if record.has_epochs
+        else "Each stage fits the model on more of the rows, or for more iterations."
+    )
+    return Plot("Training and validation loss", note, panels)
+
+
+def patience(record: Record) -> Plot:
+    title = "What each patience would have done"
+    if not record.stopping:
+        return Plot(title, "Patience does not apply, since this model does not train in epochs.")
+    stops, chosen = record.stopping, record.best_params.get("patience")
+    names = [str(each.patience) for each in stops]
+    kinds = (
+        ("stops", GREY, "circle", lambda each: each.reached),
+        ("curve ended first", GREY, "circle-open", lambda each: not each.reached),
+    )
+
+    def one(heading: str, label: str, values: Sequence[float], **more: Json) -> Json:
+        traces = [line("", range(len(stops)), values, GREY, width=1) | {"hoverinfo": "skip"}]
+        for name, color, symbol, belongs in kinds:
+            if places := [place for place, each in enumerate(stops) if belongs(each)]:
+                traces.append(points(name, places, [values[at] for at in places], color, symbol=symbol, size=9))
+        if str(chosen) in names:
+            at = names.index(str(chosen))
+            traces.append(points("chosen", [at], [values[at]], BLUE, symbol="diamond-open", size=17, line={"width": 2}))
+        ticks = {"tickvals": list(range(len(stops))), "ticktext": names}
+        return panel(heading, "patience (epochs)", label, traces, xaxis=ticks, height=270, **more)
+
+    panels = [
+        one("When it stops", "epoch", [each.epoch for each in stops], yaxis={"rangemode": "tozero"}),
+        one("Best validation score by then", with_unit(record.objective), [each.value for each in stops]),
+    ]
+    note = "Replayed on the tuned model's validation curve, averaged over its folds if it had several."
+    return Plot(title, note, panels)
+
+
+def _ending(run: Curves, step: str) -> str:
+    if not run.val_loss:
+        return "failed" if run.stop else "had no time to train"
+    if run.stop in ("diverged", "failed"):
+        return f"{run.stop} at {step} {len(run.val_loss)}"
+    return f"best at {step} {run.best_epoch} of {len(run.val_loss)}"
+
+
+def _traces(run: Curves, color: str, step: str) -> list[Json]:
+    steps = range(1, len(run.val_loss) + 1)
+    traces = [line("validation", steps, run.val_loss, color)]
+    if any(map(math.isfinite, run.train_loss)):
+        traces.insert(0, line("training", steps, run.train_loss, GREY, dash="dot"))
+    if run.best_epoch:
+        best = run.val_loss[run.best_epoch - 1]
+        traces.append(points(f"best {step}", [run.best_epoch], [best], INK, symbol="circle-open", size=13))
+    if finite := [at for at in steps if math.isfinite(run.val_loss[at - 1])]:
+        why = _STOPS.get(run.stop or "", f"ran out of {step}s or of time")
+        stop = points("stop", finite[-1:], [run.val_loss[finite[-1] - 1]], INK, symbol="square", size=7)
+        traces.append(stop | {"hovertext": why})
+    return traces
+
+
+def _shared_axis(losses: Sequence[float]) -> Json:
+    """One scale for both panels. It is logarithmic where a linear one would flatten the end of training."""
+    finite = [loss for loss in losses if math.isfinite(loss)] or [0.0]
+    low, high, axis = min(finite), max(finite), {}
+    if low > 0 and high > _LOG_FROM_RATIO * low:
+        low, high, axis = math.log10(low), math.log10(high), {"type": "log", "minorloglabels": "none"}
+    margin = 0.06 * (high - low) or 0.1 * abs(high) or 1
+    return axis | {"range": [low - margin, high + margin]}
