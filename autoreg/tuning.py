@@ -74,12 +74,12 @@ def tune(
         progress: Whether to show progress on standard error.
     """
     options = Options.of({name: value for name, value in locals().items() if name not in ("model", "data")})
-    return _tune(set_up(model, data, options))
+    bench = set_up(model, data, options)
+    return _tune(bench, open_incumbent(bench, model))
 
 
-def _tune(bench: Workbench) -> Result:
+def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
     space, sampler = plan_search(bench)
-    incumbent = open_incumbent(bench)
     with (
         open_ledger(bench, space, sampler) as ledger,
         bench.staffed(),

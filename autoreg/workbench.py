@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
-from joblib import cpu_count
+from joblib import cpu_count, effective_n_jobs
 
 from autoreg.cohort import Judge, Order, Trainer
+from autoreg.crew import cluster
 from autoreg.crew.local import LocalCrew
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem, prepare
@@ -63,6 +64,8 @@ class Workbench:
 
     @property
     def cores(self) -> int:
+        if cluster.is_configured():
+            return effective_n_jobs(self.options.n_jobs or -1)
         return cpu_count() if self.options.n_jobs in (None, -1) else self.options.n_jobs
 
     @contextmanager
@@ -71,7 +74,10 @@ class Workbench:
         trainer = Trainer(self.learner, self.judge)
         shared = self.learner.in_workers
         with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
-            self.crew = LocalCrew(trainer, self.cores if shared and not alone else 1)
+            if cluster.is_configured() and not alone:
+                self.crew = cluster.ClusterCrew(trainer, self.options.n_jobs)
+            else:
+                self.crew = LocalCrew(trainer, self.cores if shared and not alone else 1)
             try:
                 yield self
             finally:

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 
@@ -11,3 +12,23 @@ def postgres_url():
         pytest.skip("needs PostgreSQL: set AUTOREG_TEST_POSTGRES to the URL that `.ci/postgres start DIR` prints")
     pytest.importorskip("psycopg")
     return url
+
+
+@pytest.fixture(scope="session")
+def rings():
+    """Rows that a small network learns in a few epochs, with some noise in the labels."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(700, 6)).astype(np.float32)
+    return x, (x[:, 0] ** 2 + x[:, 1] ** 2 + rng.normal(0, 0.3, len(x)) > 1.4).astype(np.int64)
+
+
+@pytest.fixture
+def network():
+    """A fresh network for `rings`, with the same weights each time."""
+    import torch
+    from torch import nn
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        hidden = [nn.Linear(6, 24), nn.ReLU(), nn.Dropout(0.3), nn.Linear(24, 24), nn.ReLU(), nn.Dropout(0.3)]
+        return nn.Sequential(*hidden, nn.Linear(24, 2))

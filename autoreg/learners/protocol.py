@@ -13,6 +13,8 @@ from autoreg.data.splits import Fold
 
 if TYPE_CHECKING:
     from autoreg.data.problem import Problem, Reader
+    from autoreg.learners.examiner import Examiner
+    from autoreg.options import Options
 
 Params = Mapping[str, Any]
 OwnLoss = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
@@ -174,6 +176,9 @@ class Learner(Protocol):
 
     def recipe(self, run: Run) -> Sequence[str]:
         """What else the run's model owes to how it was trained, in a few words each."""
+
+    def examiner(self, problem: "Problem", options: "Options") -> "Examiner":
+        """Looks inside the model, for diagnosis."""
 
     def identity(self) -> dict[str, str]:
         """Digests of the model and of its training: scores are comparable only while these stay the same."""

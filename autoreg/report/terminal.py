@@ -1,13 +1,17 @@
 """A result in one screen of text."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autoreg.diagnosis.finding import Finding
-from autoreg.incumbent import Comparison
-from autoreg.record import Record
-from autoreg.scoring import Scores
+
+if TYPE_CHECKING:  # findings print through here too, and need no Optuna
+    from autoreg.incumbent import Comparison
+    from autoreg.record import Record
+    from autoreg.scoring import Scores
 
 WIDTH = 110
 _FINDINGS_SHOWN = 3

@@ -7,6 +7,7 @@ from autoreg.learners.torch.blueprint import Blueprint
 from autoreg.learners.torch.capacity import size_out
 from autoreg.learners.torch.dropout import DropoutPlan, few
 from autoreg.learners.torch.survey import Survey
+from autoreg.learners.torch.weights import input_readers
 
 _AUGMENTS = {"crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip about every axis"}
 
@@ -23,7 +24,7 @@ def advise(
             sizes = [size for module in blueprint.build(changed).modules() if (size := size_out(module))]
             shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
             return "add BatchNorm after each hidden layer" if name == "batch_norm" else shape
-        first = [path for path, origin in survey.layers.items() if origin.kind == "input"]
+        first = input_readers(blueprint.template, survey)
         return {
             "lr": lambda: f"optimizer(..., lr={value:g})",
             "weight_decay": lambda: f"optimizer(..., weight_decay={value:g}), sparing biases and norms",

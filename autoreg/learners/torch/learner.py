@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.augment import Augmentation
 from autoreg.learners.torch.blueprint import Blueprint, Builder
 from autoreg.learners.torch.capacity import Chain, freeze_below, stages
+from autoreg.learners.torch.checkup import TorchExaminer
 from autoreg.learners.torch.dropout import DropoutPlan
 from autoreg.learners.torch.engine import WARM_UP_STEPS, Engine, Recipe, Session, Task
 from autoreg.learners.torch.feed import Feed
@@ -31,6 +32,7 @@ from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.guesses import first_guesses
 from autoreg.learners.torch.origin import clone, reshuffle
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled
+from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, frozen_norms, head_of
 from autoreg.learners.torch.updates import TUNED_BETAS
 from autoreg.learners.torch.weights import BEST
@@ -40,8 +42,6 @@ from autoreg.randomness import derive, seed_all
 _SHARED_UP_TO = 5_000_000
 """A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""
 _ENGINE_PARAMETERS = 20_000_000
-_HALF_PRECISION_WORK = 12_000_000
-"""Multiplications in one layer and batch from which bfloat16 repays its conversions on a CPU."""
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def torch_scope(cores: int) -> Iterator[None]:
 
 
 class TorchLearner:
-    has_epochs = True
+    has_epochs: bool = True
 
     def __init__(
         self,
@@ -90,7 +90,8 @@ class TorchLearner:
         self.left_out: Mapping[str, str] = found.left_out
         self._lr, self._adamw = central_lr(probe, options), is_adam(options) and is_decoupled(options)
         self.notes: Sequence[str] = ["Every trial starts from the supplied weights."] if probe.pretrained else []
-        self.max_epochs, self.may_train_on = self.training.max_epochs, self.training.scheduler is None
+        self.max_epochs = self.training.max_epochs
+        self.may_train_on = self.training.scheduler is None
         size = sum(p.numel() for p in probe.model.parameters())
         self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO
         self.state_bytes = 20 * sum(p.numel() for p in probe.model.parameters() if p.requires_grad)
@@ -172,7 +173,8 @@ class TorchLearner:
         convention = replace(
             self.probe.loss.convention, shift=[], scale=[], dtype=str(self.home[1]).removeprefix("torch.")
         )
-        structures = [self.blueprint.structure(run.params) for run in runs]
+        sizes = self.blueprint.builder.sizes if self.blueprint.builder else {}
+        structures = [sizes | self.blueprint.structure(run.params) for run in runs]
         members = [self._plain_model(run) for run in runs]
         return FittedNetwork(
             members, structures, convention, self.probe.loss.target, self.probe.form, self.training.step
@@ -201,6 +203,9 @@ class TorchLearner:
             ),
         }
         return [text for text, holds in facts.items() if holds]
+
+    def examiner(self, problem: Problem, options: Options) -> TorchExaminer:
+        return TorchExaminer(self, problem, options)
 
     def identity(self) -> dict[str, str]:
         model = self.probe.model
@@ -238,7 +243,7 @@ class TorchLearner:
         """Why this change of structure does not work, found by making it and running the result."""
         try:
             model = self.blueprint.build(params).eval()
-        except ValueError as error:
+        except Exception as error:
             return str(error)
         try:
             with torch.no_grad():
@@ -306,27 +311,14 @@ class TorchLearner:
             values.get("input_noise", 0.0),
             self.probe.spread,
         )
-        half = not run.plain and self._half_precision_pays(engine, batch_size)
         return Recipe(
             lr=float(values.get("lr") or self.training.lr or 0),
             weight_decay=values.get("weight_decay", 0.0),
             batch_size=batch_size,
             dropout=dropout,
             augmentation=augmentation,
-            precision=partial(torch.autocast, self.device.type, torch.bfloat16) if half else nullcontext,
+            precision=nullcontext if run.plain else choose_precision(self.probe, engine, batch_size, self.device.type),
             **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
-        )
-
-    def _half_precision_pays(self, engine: Engine, batch_size: int) -> bool:
-        """Weights and updates stay in single precision, and so does every score."""
-        probe = self.probe
-        if probe.loss.convention.dtype != "float32" or not probe.well_scaled or not _has_bfloat16(self.device.type):
-            return False
-        if probe.loss.convention.link != "none" or (probe.loss.unit != 1 and not probe.loss.convention.scale):
-            return False  # probabilities near 1 and outputs far from 0 lose their detail
-        work = max(engine.survey.work.values(), default=0) * batch_size / probe.example.shape[0]
-        return work >= _HALF_PRECISION_WORK and engine.runs_under(
-            torch.autocast(self.device.type, torch.bfloat16), probe.example
         )
 
     def _at_best(self, run: Run) -> Engine:
@@ -349,10 +341,3 @@ class TorchLearner:
                     head.bias.mul_(scale).add_(shift)
         model.zero_grad()
         return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()
-
-
-@cache
-def _has_bfloat16(device: str) -> bool:
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -50,8 +50,7 @@ class FlatWeights:
         """Without `aliased` the model keeps its own storage, which `push` and `pull` copy to and from `values`."""
         norms = [m for m in model.modules() if isinstance(m, BatchNorm | nn.LayerNorm | nn.GroupNorm)]
         exempt = {id(p) for norm in norms for p in norm.parameters()}
-        readers = [model.get_submodule(path) for path, origin in survey.layers.items() if origin.kind == "input"]
-        first = {id(p) for layer in readers for p in layer.parameters(recurse=False)}
+        first = {id(p) for path in input_readers(model, survey) for p in model.get_submodule(path).parameters(False)}
 
         def group(parameter: Tensor) -> int:
             return 2 if parameter.ndim < 2 or id(parameter) in exempt else int(id(parameter) not in first)
@@ -98,6 +97,14 @@ class FlatWeights:
         vectors = self.values.new_zeros(5, len(self.values))
         vectors[CURRENT] = vectors[MEAN] = vectors[BEST] = self.values
         return State(vectors, buffers := self.buffers(), buffers)
+
+
+def input_readers(model: nn.Module, survey: Survey) -> list[str]:
+    """The first layers that learn: those that read the inputs, or a frozen encoding of them."""
+    layers = {path: model.get_submodule(path) for path in survey.layers}
+    learns = {path: any(p.requires_grad and p.ndim > 1 for p in each.parameters()) for path, each in layers.items()}
+    depth = min((origin.depth for path, origin in survey.layers.items() if learns[path]), default=0)
+    return [path for path, origin in survey.layers.items() if learns[path] and origin.depth == depth]
 
 
 def _views(flat: Tensor, tensors: list[Any]) -> list[Tensor]:

@@ -1,0 +1,92 @@
+"""Train on a cluster, through the joblib backend that the user chose with `joblib.parallel_config`."""
+
+import pickle
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
+
+from autoreg.cohort import Order, Trainer
+from autoreg.crew.parcel import pack
+from autoreg.learners.protocol import Run
+from autoreg.randomness import private_randomness
+
+_held: dict[str, Trainer] = {}
+_CALLS_HELD = 2
+# Threads of one worker share its random generators and its copy of the model.
+_one_at_a_time = threading.Lock()
+
+
+def is_configured() -> bool:
+    """Whether a backend other than joblib's own local ones is active, such as Dask's or Ray's."""
+    return type(get_active_backend()[0]).__module__ not in ("joblib._parallel_backends", "joblib.parallel")
+
+
+class ClusterCrew:
+    def __init__(self, trainer: Trainer, n_jobs: int | None) -> None:
+        self.trainer, self.token = trainer, uuid.uuid4().hex
+        self.trouble: str | None = None
+        self.hands = effective_n_jobs(n_jobs or -1)
+        # An array, because Dask and Ray send an array that many tasks share to each worker only once.
+        self._parcel = np.frombuffer(pack(trainer), np.uint8)
+        self._delivered, self._closed, self._stack = False, False, ExitStack()
+        streams = get_active_backend()[0].supports_return_generator
+        parallel = Parallel(
+            n_jobs or -1, batch_size=1, pre_dispatch="all", return_as="generator_unordered" if streams else "list"
+        )
+        self._parallel = self._stack.enter_context(parallel)
+
+    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
+        waiting = [order for order in orders if order.is_open]
+        if self._closed:
+            for order in waiting:
+                self.trainer.fill(order)
+            return
+        # Orders that reach a worker without the data come back, and go out again with it.
+        for with_data in (True,) if not self._delivered else (False, True):
+            self._send(waiting, filled, with_data=with_data)
+        self._delivered = True
+        # What is left was out when a worker was lost. One at a time, a trial that kills its worker fails alone.
+        for order in waiting:
+            if cause := self._send([order], filled, with_data=True):
+                order.run.stop, order.run.error = "failed", f"The worker was lost ({cause})."
+
+    def close(self) -> None:
+        self._closed = True
+        self._stack.close()
+
+    def _send(self, waiting: list[Order], filled: Callable[[], None], *, with_data: bool) -> str | None:
+        """Remove from `waiting` each order that is filled. Returns what went wrong, if anything did."""
+        sent, lead = list(waiting), time.time() - time.monotonic()  # machines share the wall clock only
+        parcel = self._parcel if with_data else None
+        orders = (pack(replace(order, deadline=order.deadline + lead)) for order in sent)
+        try:
+            for number, run in (
+                self._parallel(delayed(_fill)(self.token, parcel, *each) for each in enumerate(orders)) if sent else ()
+            ):
+                if run is not None:
+                    vars(sent[number].run).update(vars(run))
+                    waiting.remove(sent[number])
+                    filled()
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+
+def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, Run | None]:
+    with _one_at_a_time:
+        if token not in _held:
+            if parcel is None:
+                return number, None
+            for old in list(_held)[: 1 - _CALLS_HELD]:
+                del _held[old]
+            _held[token] = pickle.loads(parcel.data)
+        trainer, order = _held[token], pickle.loads(packed)
+        with private_randomness(0), trainer.learner.scope(1):
+            return number, trainer.fill(replace(order, deadline=order.deadline - time.time() + time.monotonic()))
