@@ -1,5 +1,6 @@
 """What a search did and found, as plain data: enough to print, plot and report without the model or the rows."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,9 @@ class Record:
     goal: float | None
     call: dict[str, str]
     """The options, as text."""
+    model: str
+    """The user's model, in a few words."""
+    versions: dict[str, str]
 
 
 def make_record(bench: Workbench, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
@@ -107,11 +111,18 @@ def make_record(bench: Workbench, search: Search, members: list[Candidate], fina
         interrupted=search.interrupted,
         goal=options.goal,
         call=options.describe(),
+        model=bench.model_name + (f", {size:,} parameters" if (size := learner.n_parameters({})) else ""),
+        versions=_versions(),
     )
 
 
 def describe_split(bench: Workbench, folds: int) -> str:
     return f"{bench.problem.split}" + (f"; {folds}-fold cross-validation" if folds > 1 else "")
+
+
+def _versions() -> dict[str, str]:
+    loaded = (name for name in ("autoreg", "optuna", "numpy", "torch", "sklearn") if name in sys.modules)
+    return {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in loaded}
 
 
 def _recipe(bench: Workbench, members: list[Candidate], final: list[Run] | None) -> list[str]:

@@ -49,6 +49,7 @@ class Workbench:
     """What is reported. The search steers by `judge.objective`, which differs only under the user's own loss."""
     judge: Judge
     options: Options
+    model_name: str
     started: float
     """On `time.monotonic`."""
     crew: Crew = field(init=False, repr=False)
@@ -135,7 +136,10 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
         metric = loss if target.kind == "custom" else default_metric(target)
         objective = loss if learner.own_loss else metric
     metric.check_goal(options.goal)
-    return Workbench(problem, learner, metric, Judge(problem.y, problem.weight, objective, loss), options, started)
+    name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
+    return Workbench(
+        problem, learner, metric, Judge(problem.y, problem.weight, objective, loss), options, name, started
+    )
 
 
 def _affordable(problem: Problem, learner: Learner, timeout: float | None) -> Problem:

@@ -34,6 +34,16 @@ def verdict(scores: Scores) -> str:
     return "The gain is within noise: the tuned model is not clearly better than your settings."
 
 
+def goal_is_met(record: Record, scores: Scores) -> bool:
+    return record.goal is not None and (scores.score.value - record.goal) * (1 if scores.greater_is_better else -1) >= 0
+
+
+def recipe(record: Record, threshold: float | None) -> list[str]:
+    """What the returned model owes to autoreg besides its settings."""
+    cut = [] if threshold is None else [f"the positive class is predicted from probability {threshold:.3g}"]
+    return [*record.recipe, *cut]
+
+
 def describe_result(
     record: Record,
     scores: Scores,
@@ -61,7 +71,7 @@ def describe_result(
             )
             lines.append(f"  {name:9}{estimate!s:36}{extra}".rstrip())
     if record.goal is not None:
-        met = (scores.score.value - record.goal) * (1 if scores.greater_is_better else -1) >= 0
+        met = goal_is_met(record, scores)
         lines.append(f"  goal     {record.goal:g} is {'met' if met else 'not met: see result.data_needs()'}")
     if comparison:
         lines += _wrapped(
@@ -70,11 +80,7 @@ def describe_result(
     lines += ["", "What changed" if record.changes else "Your own settings won."]
     for name, how in record.changes.items():
         lines.append(f"  {name:18} {f'{show(record.own_params[name])} -> {show(record.best_params[name])}':17} {how}")
-    recipe = [
-        *record.recipe,
-        *([f"the positive class is predicted from probability {threshold:.3g}"] if threshold else []),
-    ]
-    lines += _wrapped(f"Also: {'; '.join(recipe)}.") if recipe else []
+    lines += _wrapped(f"Also: {'; '.join(also)}.") if (also := recipe(record, threshold)) else []
     if findings:
         lines += ["", "What to do next", *describe_findings(findings[:_FINDINGS_SHOWN], actions=1)]
         lines += [f"  ...and {len(findings) - _FINDINGS_SHOWN} more in result.findings"] * (
