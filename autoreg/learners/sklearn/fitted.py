@@ -1,0 +1,101 @@
+"""A trained estimator apart from any data, and how its predictions become outputs (see `Target`)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, softmax
+from sklearn.ensemble import VotingClassifier, VotingRegressor
+from sklearn.preprocessing import LabelEncoder
+from sklearn.utils import Bunch
+
+from autoreg.data.inputs import as_inputs
+from autoreg.data.targets import Target
+from autoreg.errors import InputError
+from autoreg.learners.sklearn.anatomy import as_taken
+
+
+@dataclass(frozen=True)
+class FittedEstimator:
+    model: Any
+    target: Target
+    seen: list[int]
+    """Which of the target's classes were among its training rows."""
+    sharpness: float | None
+    """The factor that turns its margins into logits. None if it has probabilities of its own, or is a regressor."""
+
+    def outputs(self, inputs: Any) -> np.ndarray:
+        try:
+            said = respond(self.model, as_taken(self.model, as_inputs(inputs)), self.target)
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"The model cannot take these inputs: {error} Give them as they were in training."
+            ) from error
+        return as_outputs(said, self.target, self.seen, self.sharpness)
+
+
+def gives_margins(model: Any, target: Target) -> bool:
+    return target.is_classification and not hasattr(model, "predict_proba")
+
+
+def respond(model: Any, x: Any, target: Target) -> np.ndarray:
+    """Values, probabilities or else margins. A classifier's have a column for each class or label that it knows."""
+    if not target.is_classification:
+        return np.asarray(model.predict(x), np.float64).reshape(-1, *target.shape)
+    if hasattr(model, "predict_proba"):
+        said = model.predict_proba(x)
+        if isinstance(said, list):  # a table for each label, of one column if the label never varied
+            said = np.column_stack([each @ (known == 1) for each, known in zip(said, model.classes_, strict=True)])
+        return np.asarray(said, np.float64)
+    if not hasattr(model, "decision_function"):
+        said = np.asarray(model.predict(x))
+        return (said if target.kind == "multilabel" else said[:, None] == model.classes_) - 0.5
+    margins = np.asarray(model.decision_function(x), np.float64)
+    return np.column_stack([-margins, margins]) / 2 if margins.ndim == 1 else margins
+
+
+def as_outputs(said: np.ndarray, target: Target, seen: Sequence[int], sharpness: float | None) -> np.ndarray:
+    if sharpness is not None:
+        said = expit(sharpness * said) if target.kind == "multilabel" else softmax(sharpness * said, axis=1)
+    if target.kind != "classes" or len(seen) == target.n_outputs:
+        return said
+    outputs = np.zeros((len(said), target.n_outputs))
+    outputs[:, seen] = said
+    return outputs
+
+
+def fit_margin_sharpness(margins: np.ndarray, truth: np.ndarray, weight: np.ndarray | None, target: Target) -> float:
+    """The factor that minimises log loss, for `truth` of 0 and 1 in the shape of `margins`.
+
+    The truth is softened by one row's worth (after Platt, 1999), so that rows with no mistake give a finite factor.
+    """
+    unit, doubt = float(np.abs(margins).mean()) or 1.0, 1 / (len(margins) + 2)
+    if target.kind == "multilabel":
+        margins, truth = np.stack([0 * margins, margins], -1), np.stack([1 - truth, truth], -1)
+    soft = truth * (1 - doubt) + doubt / truth.shape[-1]
+    centred = margins - margins.max(-1, keepdims=True)
+    hit, mass = (soft * centred).sum(-1), soft.sum(-1)
+
+    def loss(log_factor: float) -> float:
+        factor = np.exp(log_factor) / unit
+        each = mass * np.log(np.exp(factor * centred).sum(-1)) - factor * hit
+        return float(np.average(each, axis=0, weights=weight if weight is None or weight.any() else None).mean())
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-6, 6), method="bounded", options={"xatol": 0.01}).x) / unit)
+
+
+def vote(members: Sequence[Any], classes: np.ndarray | None) -> Any:
+    """A stock estimator that averages members which are trained already, and predicts `classes`."""
+    estimators = [(f"member_{number}", member) for number, member in enumerate(members)]
+    if classes is None:
+        blend = VotingRegressor(estimators)
+    else:
+        blend = VotingClassifier(estimators, voting="soft")
+        blend.le_ = LabelEncoder().fit(classes)
+        blend.classes_ = blend.le_.classes_
+    blend.estimators_, blend.named_estimators_ = list(members), Bunch(**dict(estimators))
+    return blend

@@ -1,0 +1,112 @@
+"""Fit the estimator once on a few rows, to find mistakes before the first trial and to learn what it costs."""
+
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from autoreg.data.inputs import Rows, is_frame, is_sparse
+from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_keyword
+from autoreg.learners.sklearn.growth import growth_of
+from autoreg.learners.sklearn.timing import Pace
+
+PROBE_ROWS = 300
+_ITERATIONS = 3
+_ROWS_OF_A_CLASS = 5
+"""Enough for an estimator that cross-validates within its fit."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    rows: int
+    seconds: float
+    """Of the last step's fit."""
+    share: float
+    """Of its own number of iterations that it was given."""
+    iterations: int
+    head_seconds: float
+    seconds_per_row: float
+    """To predict."""
+    n_features: int
+    variance: float
+    """Of all cells that the last step is given."""
+    is_kernel: bool
+
+    def row_pace(self) -> Pace:
+        """A cautious one: some fits are quadratic in the rows."""
+        return Pace(self.rows, self.seconds / self.share, 2.0)
+
+    def iteration_pace(self, rows: int) -> Pace:
+        """Also cautious: most of so small a fit is fixed costs."""
+        return Pace(self.iterations, self.seconds * max(1.0, rows / self.rows))
+
+    def likely_seconds(self, rows: int) -> float:
+        """Of the user's estimator on so many rows."""
+        times = max(1.0, rows / self.rows)
+        growth = times**1.6 if self.is_kernel else 0.5 * times**0.5 + 0.05 * times
+        return self.head_seconds * times + self.seconds / self.share * growth
+
+
+def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size: int = PROBE_ROWS) -> Rows:
+    """A few of `rows` that show every class, and every column's empty or infinite cells wherever those are."""
+    chosen = [rows[np.linspace(0, len(rows) - 1, min(len(rows), size), dtype=int)], odd_rows(inputs)]
+    if classes is not None:
+        chosen.append(rows[pd.Series(classes[rows]).groupby(classes[rows]).cumcount().to_numpy() < _ROWS_OF_A_CLASS])
+    return np.unique(np.concatenate(chosen))
+
+
+def odd_rows(inputs: Any) -> Rows:
+    """The first row with an empty cell and the first with an infinite one, for each column of a table."""
+    if is_frame(inputs):
+        masks = (
+            mask
+            for _, column in inputs.items()
+            for mask in (column.isna(), *([column.abs() == np.inf] if column.dtype.kind == "f" else []))
+        )
+        return np.array([mask.argmax() for mask in masks if mask.any()], int)
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f":
+        sums = inputs.reshape(len(inputs), -1).sum(1)
+        return np.r_[np.flatnonzero(np.isnan(sums))[:1], np.flatnonzero(np.isinf(sums))[:1]]
+    return np.zeros(0, int)
+
+
+def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = None) -> Probe:
+    """Fit a copy briefly and predict with it. Whatever the estimator raises passes through."""
+    estimator = clone(estimator).set_params(**dict.fromkeys(named(estimator, "n_jobs"), 1))
+    core, share, iterations = innermost(estimator)[1], 1.0, 1
+    if growth := growth_of(core):
+        iterations = min(_ITERATIONS, own := growth.own_count(core))
+        core.set_params(**{growth.count: iterations})
+        share = iterations / own
+    head, last = take_apart(estimator)
+    with warnings.catch_warnings(action="ignore"):
+        start = time.monotonic()
+        features = head.fit_transform(x, y) if head else x
+        transformed = time.monotonic()
+        last.fit(features, y, **({} if weight is None else {weight_keyword(last): weight}))
+        fitted = time.monotonic()
+        last.predict(features)
+        predicting = time.monotonic() - fitted + (transformed - start) / 2
+    return Probe(
+        rows=len(y),
+        seconds=fitted - transformed,
+        share=share,
+        iterations=iterations,
+        head_seconds=transformed - start,
+        seconds_per_row=predicting / len(y),
+        n_features=np.shape(features)[1] if np.ndim(features) == 2 else 1,
+        variance=_variance(features),
+        is_kernel=kind_of(core, ("BaseLibSVM", "KernelRidge")) is not None,
+    )
+
+
+def _variance(features: Any) -> float:
+    if is_sparse(features):
+        return float(features.multiply(features).mean() - features.mean() ** 2) or 1.0
+    cells = np.asarray(features.select_dtypes(["number", "bool"]).astype(float) if is_frame(features) else features)
+    cells = cells[np.isfinite(cells)] if cells.dtype.kind in "biuf" else np.zeros(0)
+    return (float(cells.var()) if cells.size else 0.0) or 1.0

@@ -1,0 +1,152 @@
+"""Meet the user's estimator: copy it, find out what form of table it takes, and check that it fits the data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from sklearn.base import clone, is_classifier
+from sklearn.utils import get_tags
+from threadpoolctl import threadpool_limits
+
+from autoreg.data.inputs import Rows, check_finite, take
+from autoreg.data.problem import Problem
+from autoreg.data.targets import Hint
+from autoreg.errors import InputError
+from autoreg.learners.sklearn.anatomy import as_taken, innermost, kind_of, named, reads_text, take_apart
+from autoreg.learners.sklearn.fitted import gives_margins
+from autoreg.learners.sklearn.learner import SklearnLearner, labels_for
+from autoreg.learners.sklearn.probe import PROBE_ROWS, Probe, odd_rows, probe_rows, try_fit
+from autoreg.learners.sklearn.spaces import is_made_of_trees
+from autoreg.options import OFF, Options, Training
+
+
+class SklearnSubject:
+    own_step = False
+    ignore_index = -100
+
+    def __init__(self, model: Any, options: Options) -> None:
+        if isinstance(model, type):
+            raise InputError(f"model is the class {model.__name__}. Pass an instance: {model.__name__}().")
+        self.name = type(innermost(model)[1]).__name__
+        kind = get_tags(model).estimator_type if hasattr(model, "__sklearn_tags__") else None
+        if kind not in ("classifier", "regressor"):
+            raise InputError(
+                f"{self.name} is neither a classifier nor a regressor. Pass one, or a Pipeline that ends in one. "
+                "Your own class must inherit from ClassifierMixin or RegressorMixin, and then from BaseEstimator."
+            )
+        _refuse_torch_options(options, self.name)
+        self.options, self.estimator = options, clone(model)
+        unseeded = [name for name, value in named(self.estimator, "random_state").items() if value is None]
+        self.estimator.set_params(**dict.fromkeys(unseeded, options.seed % 2**32))
+        core = innermost(self.estimator)[1]
+        if kind_of(core, ("LGBMModel",)) and not {"verbose", "verbosity"} & core.get_params().keys():
+            core.set_params(verbose=-1)  # it would print several lines for every fit
+        _check_space(self.estimator, options)
+
+    @contextmanager
+    def scope(self, cores: int) -> Iterator[None]:
+        with threadpool_limits(cores):
+            yield
+
+    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+        from autoreg.data.encoding import encode, fit_encoder
+
+        is_plain = all(dtype.kind in "biuf" for dtype in frame.dtypes) and not len(odd_rows(frame))
+        sample = frame.iloc[probe_rows(frame, rows)]
+        if is_plain or reads_text(self.estimator) or self._takes(sample):
+            return None
+        encoder = fit_encoder(frame, rows, scale=not is_made_of_trees(innermost(self.estimator)[1]))
+        # If encoding does not help, the fault lies elsewhere, and the error on the user's own table tells more.
+        return encoder if self._takes(encode(encoder, sample)) or not self.estimator_has_parts else None
+
+    @property
+    def estimator_has_parts(self) -> bool:
+        return any("__" in name for name in self.estimator.get_params())
+
+    def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
+        if not hasattr(inputs, "shape"):
+            raise InputError(
+                f"{self.name} learns from one array or table in memory, not from a Dataset or several inputs. "
+                "Pass (x, y), a DataFrame or the path of a table."
+            )
+        return inputs, labels, Hint("classification" if is_classifier(self.estimator) else "regression")
+
+    def learner(self, problem: Problem) -> SklearnLearner:
+        target, last = problem.target, take_apart(self.estimator)[1]
+        if self.options.ensemble > 1 and (target.shape or gives_margins(last, target)):
+            raise InputError(
+                "scikit-learn's voting estimators cannot blend several outputs. Leave ensemble out."
+                if target.shape
+                else f"A blend averages probabilities, and this {self.name} has no predict_proba. "
+                "Wrap it in CalibratedClassifierCV, or leave ensemble out."
+            )
+        return SklearnLearner(self.estimator, self._probe(problem), problem, self.options)
+
+    def _takes(self, sample: Any) -> bool:
+        """Whether the estimator can be fitted on these rows. Their labels are not known yet, so any will do."""
+        estimator = clone(self.estimator).set_params(**dict.fromkeys(named(self.estimator, "class_weight")))
+        labels = np.arange(len(sample)) % 2 if is_classifier(estimator) else np.linspace(1, 2, len(sample))
+        if not get_tags(take_apart(estimator)[1]).target_tags.single_output:
+            labels = np.column_stack([labels, labels[::-1]])
+        try:
+            try_fit(estimator, sample, labels)
+        except Exception:
+            return False
+        return True
+
+    def _probe(self, problem: Problem) -> Probe:
+        inputs, train, target = as_taken(self.estimator, problem.inputs), problem.split.train, problem.target
+        # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
+        for size in (PROBE_ROWS, 10 * PROBE_ROWS)[: 1 + (len(train) > PROBE_ROWS)]:
+            rows = probe_rows(inputs, train, problem.y if target.kind == "classes" else None, size)
+            labels = labels_for(self.estimator, target, problem.y[rows])
+            try:
+                return try_fit(self.estimator, take(inputs, rows), labels, problem.weights(rows))
+            except Exception as error:
+                failure = error
+        cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
+        if "NaN" in cause or "inf" in cause:
+            check_finite(inputs, allow_nan="NaN" not in cause)
+        if problem.weight is not None and "sample_weight" in cause:
+            remedy = "Leave weight out, or choose an estimator whose fit takes sample_weight."
+        elif target.shape:
+            remedy = "If it takes one output only, wrap it in MultiOutputRegressor or MultiOutputClassifier."
+        else:
+            remedy = "Check that model.fit(x, y) works on this data."
+        raise InputError(f"{self.name} could not be fitted on {len(rows)} of the rows. {cause}. {remedy}") from failure
+
+
+def _refuse_torch_options(options: Options, name: str) -> None:
+    remedies = {
+        "training": (options.training != Training(), "Set the estimator's own parameters, or name them in space."),
+        "weights": (options.weights == "keep", "Every trial fits a fresh copy, so leave it out."),
+        "max_parameters": (options.max_parameters is not None, "Limit the estimator's size through space."),
+        "device": (str(options.device or "cpu") != "cpu", "Leave it out, and set the estimator's own if it has one."),
+    }
+    for option, (is_given, remedy) in remedies.items():
+        if is_given:
+            raise InputError(f"{option}= is for PyTorch models, and cannot apply to {name}. {remedy}")
+
+
+def _check_space(estimator: Any, options: Options) -> None:
+    """Refuse values that the estimator would refuse only once a trial fits it."""
+    own = estimator.get_params()
+    for name, given in options.space.items():
+        if name not in own or given is OFF:
+            continue
+        if isinstance(given, BaseDistribution):
+            values = given.choices if isinstance(given, CategoricalDistribution) else (given.low, given.high)  # type: ignore[attr-defined]
+        else:
+            values = (given,)
+        path, _, parameter = name.rpartition("__")
+        for value in values:
+            owner = clone(own[path] if path else estimator).set_params(**{parameter: value})
+            try:
+                if hasattr(owner, "_parameter_constraints"):
+                    owner._validate_params()
+            except ValueError as error:
+                is_list = isinstance(given, list | tuple | range)
+                remedy = " To search values, pass an Optuna distribution, such as CategoricalDistribution." * is_list
+                raise InputError(f"space gives {name}={value!r}. {error}{remedy}") from error
