@@ -38,13 +38,20 @@ class RowsNeeded:
 class LearningCurve:
     """Error against training rows. `extrapolate` makes one.
 
-    `sizes`, `errors`, `train_errors` and `chance` are the inputs, and the same inputs always give the same curve.
+    It keeps that call's arguments under their own names, and the same arguments always give the same curve.
     `reason` says why `rows_for` can only answer "unknown", and is empty where it can do better.
     """
 
     def __init__(
-        self, sizes: Array, errors: Array, train_errors: Array | None, chance: float | None, forecaster: Forecaster
+        self,
+        sizes: Array,
+        errors: Array,
+        train_errors: Array | None,
+        chance: float | None,
+        forecaster: Forecaster,
+        standard_error: float = 0.0,
     ) -> None:
+        self.standard_error = standard_error
         self.sizes, self.errors, self.train_errors, self.chance = sizes, errors, train_errors, chance
         trend = Trend(sizes, errors)
         self.reason = _why_unknown(trend, chance)
@@ -56,6 +63,9 @@ class LearningCurve:
         smooth, doubt = trend.at(back)
         measured = smooth + np.outer([1, 0, -1], width * doubt)
         knots, levels = top + np.r_[-back[:-1], AHEAD], np.c_[measured[:, :-1], smooth[-1] - falls]
+        if standard_error:
+            shared = math.log1p(ndtri(QUANTILES[0]) * standard_error / math.exp(smooth[-1]))
+            levels = levels[1] + np.array([[1], [0], [-1]]) * np.hypot(levels - levels[1], shared)
         # Where the measurements disagree with "more rows never hurt", the larger sizes are believed.
         levels = np.maximum.accumulate(levels[:, ::-1], axis=1)[:, ::-1]
         self._log_sizes = np.union1d(knots, np.linspace(0, knots[-1], 4000))
@@ -98,7 +108,12 @@ class LearningCurve:
 
 
 def extrapolate(
-    sizes: ArrayLike, errors: ArrayLike, train_errors: ArrayLike | None = None, *, chance: float | None = None
+    sizes: ArrayLike,
+    errors: ArrayLike,
+    train_errors: ArrayLike | None = None,
+    *,
+    chance: float | None = None,
+    standard_error: float = 0.0,
 ) -> LearningCurve:
     """Fit a learning curve to training runs, one entry per run. Sizes may repeat and come in any order.
 
@@ -107,6 +122,8 @@ def extrapolate(
         errors: Each run's error on unseen rows, in any unit where lower is better and zero is perfect.
         train_errors: Each run's error on its own training rows. It sharpens the forecast.
         chance: The error of guessing. It only decides whether the curve is still at chance.
+        standard_error: Of the error at the largest size, where all runs are scored on the same rows and so share
+            their luck. It widens every interval.
 
     >>> curve = extrapolate([100, 200, 400, 800, 1600], [0.40, 0.31, 0.25, 0.205, 0.175])
     >>> curve.predict(6400).value < 0.16
@@ -120,7 +137,9 @@ def extrapolate(
         train_errors = _runs("train_errors", train_errors, least=0, count=len(sizes))
     if chance is not None:
         chance = _number("chance", chance, least=0)
-    return LearningCurve(sizes, errors, train_errors, chance, load())
+    return LearningCurve(
+        sizes, errors, train_errors, chance, load(), _number("standard_error", standard_error, least=0)
+    )
 
 
 def _why_unknown(trend: Trend, chance: float | None) -> str:

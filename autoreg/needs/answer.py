@@ -1,0 +1,283 @@
+"""`DataNeeds`: a measured learning curve, and what it says about gathering more rows."""
+
+import math
+import textwrap
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from autoreg.errors import InputError
+from autoreg.estimate import Estimate
+from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdict, extrapolate
+from autoreg.options import check_number
+from autoreg.report.document import Displayable, Document, Section, Table
+from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, add_band, new_figure
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Advice = Literal["done", "fit_first", "gather", "regularize", "unknown"]
+MULTIPLES = (2, 4, 10)
+_LEVELLED = 0.9
+"""The training error is level if the larger subsets keep this share of that of the subsets below them."""
+_IMPROVE_THE_FIT = (
+    "Try another learning-rate schedule or optimiser first, then a larger model, and then suspect noisy labels or "
+    "unrepresentative data."
+)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DataNeeds(Displayable):
+    """How the score depends on the rows. Print it for the answer.
+
+    The fields are plain JSON values, and all else follows from them. Except in `sizes` and `trained`, a number of
+    rows is what you would supply in all, of which a share is held out.
+    """
+
+    metric: str
+    greater_is_better: bool
+    lowest: float | None
+    highest: float | None
+    """The metric's range, where it has one."""
+    goal: float | None
+    supplied: int
+    """Today's rows, without any given as `val=` or `test=`."""
+    trained: int
+    """How many of those train."""
+    most_held_out: int
+    """However many rows are supplied."""
+    sizes: list[int]
+    """The rows that each run trained on."""
+    scores: list[float]
+    """Each run's score on rows that it did not train on."""
+    train_scores: list[float]
+    could_fit_more: bool
+    """Whether early stopping broke off a training loss that was still falling, so that `train_scores` understate."""
+    chance: float | None
+    """The score of predicting the class shares, or the mean."""
+    standard_error: float
+    """From the luck of the scored rows, which the runs share."""
+    notes: list[str]
+    seconds: float
+
+    def for_goal(self, goal: float | None) -> "DataNeeds":
+        """The answer for another goal, from the same curve."""
+        check_number("goal", goal, least=-math.inf)
+        low, high = self._range
+        if goal is not None and not low <= goal <= high:
+            raise InputError(
+                f"goal={goal} is outside the range of {self.metric}, {low:g} to {high:g}. "
+                "Give it in the metric's own units, such as 0.95 for 95%."
+            )
+        return replace(self, goal=None if goal is None else float(goal))
+
+    def score_at(self, n: float) -> Estimate:
+        """The score, with an 80% interval, were `n` rows supplied in all."""
+        check_number("n", n, least=1)
+        if self._curve is None:
+            raise InputError(f"No run gave a score, so there is no curve to read. {' '.join(self.notes)}")
+        error = self._curve.predict(max(1, n * self.trained / self.supplied, n - self.most_held_out))
+        scores = self._perfect + self._sign * np.array([error.value, error.low, error.high])
+        value, *ends = scores.clip(*self._range).tolist()
+        return Estimate(value, min(ends), max(ends), LEVEL)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the goal is "reachable" (as it is once met), "unlikely" or "unknown". None without a goal."""
+        return self._needed and self._needed.verdict
+
+    @property
+    def probability(self) -> float | None:
+        """The chance of meeting the goal with a hundred times the rows. Read `rows` together with it."""
+        return self._needed and self._needed.probability
+
+    @property
+    def rows(self) -> Estimate | None:
+        """The rows that a reachable goal takes in all, supposing that it is met at all."""
+        if self._needed is None or (rows := self._needed.rows) is None:
+            return None
+        return Estimate(*(round(self._supplied_for(size)) for size in (rows.value, rows.low, rows.high)), LEVEL)
+
+    @property
+    def additional(self) -> Estimate | None:
+        """`rows` less today's, and at least 0."""
+        rows = self.rows
+        return rows and Estimate(*(max(0, n - self.supplied) for n in (rows.value, rows.low, rows.high)), LEVEL)
+
+    @property
+    def multiple(self) -> Estimate | None:
+        """`rows` over today's."""
+        rows = self.rows
+        return rows and Estimate(*(n / self.supplied for n in (rows.value, rows.low, rows.high)), LEVEL)
+
+    @property
+    def advice(self) -> Advice | None:
+        """The next step, which the printed answer spells out. None without a goal."""
+        if self.goal is None or self._curve is None:
+            return None if self.goal is None else "unknown"
+        if self._is_met:
+            return "done"
+        earlier, latest = self._training_errors
+        levelled = earlier is not None and latest >= _LEVELLED * earlier
+        if not self._can_fit and levelled and (self.probability or 0) < 0.5:
+            return "fit_first"
+        if self.verdict == "unlikely":
+            return "regularize" if self._can_fit else "fit_first"
+        return "gather" if self.verdict == "reachable" else "unknown"
+
+    def sentences(self) -> list[str]:
+        """The answer, most important first."""
+        if self._curve is None:
+            return ["The data needed is unknown: no run gave a score.", *self.notes]
+        today = f"With today's {self.supplied:,} rows, {self.metric} is {self.score_at(self.supplied):.3g}."
+        ahead = [f"{self.score_at(k * self.supplied):.3g} with {k} times the rows" for k in MULTIPLES]
+        outlook = self._curve.reason or f"Expect {ahead[0]}, {ahead[1]}, and {ahead[2]}."
+        said = [today, outlook] if self.goal is None else self._advise(today, outlook)
+        return [*said, f"Ranges are {LEVEL:.0%} intervals.", *self.notes]
+
+    def plot(self) -> "Figure":
+        """The runs, the forecast with its band, and the goal, on a log axis of rows."""
+        figure = new_figure("Learning curve", "rows supplied in all", self.metric, log_x=True)
+        if self._curve is None:
+            return figure
+        measured = [self._supplied_for(size) for size in self.sizes]
+        reach = float(np.clip(self.multiple.high if self.multiple else 0, MULTIPLES[-1], 100))
+        x = np.geomspace(min(measured), reach * self.supplied, 60).tolist()
+        forecast = [self.score_at(n) for n in x]
+        add_band(figure, x, [e.low for e in forecast], [e.high for e in forecast], name=f"{LEVEL:.0%} interval")
+        figure.add_scatter(x=x, y=[e.value for e in forecast], name="forecast", mode="lines", line_color=BLUE)
+        figure.add_scatter(x=measured, y=self.scores, name="unseen rows", mode="markers", marker_color=BLUE)
+        figure.add_scatter(x=measured, y=self.train_scores, name="training rows", mode="markers", marker_color=ORANGE)
+        if self.goal is not None:
+            line = {"color": GREEN, "dash": "dash"}
+            figure.add_scatter(x=[x[0], x[-1]], y=[self.goal] * 2, name="goal", mode="lines", line=line)
+        figure.add_vline(self.supplied, line={"color": GREY, "dash": "dot"}, name="today", showlegend=True)
+        return figure
+
+    def document(self) -> Document:
+        counts = [k * self.supplied for k in (1, *MULTIPLES)] if self._curve else []
+        forecast = Table(["rows in all", self.metric], [(f"{n:,}", self.score_at(n)) for n in counts])
+        runs = Table(
+            ["rows trained on", f"{self.metric}, unseen rows", f"{self.metric}, training rows"],
+            list(zip(self.sizes, self.scores, self.train_scores, strict=True)),
+        )
+        sections = [Section("Forecast", [self.plot(), forecast]), Section("Runs", [runs])] if counts else []
+        return Document("How much data is needed", self.sentences(), sections)
+
+    def __repr__(self) -> str:
+        return textwrap.fill(" ".join(self.sentences()), 110)
+
+    def _advise(self, today: str, outlook: str) -> list[str]:
+        assert self._needed is not None
+        goal, advice = f"{self.metric} {self.goal:g}", self.advice
+        if advice == "done":
+            now = self.score_at(self.supplied)
+            narrow = ["The goal lies within that interval, so the margin is thin."] * (now.low < self.goal < now.high)  # type: ignore[operator]
+            return [f"The goal, {goal}, is already met: no more rows are needed.", today, *narrow]
+        on_training = f"{self._perfect + self._sign * self._training_errors[1]:.3g}"
+        if advice == "fit_first":
+            return [
+                f"More rows will not help yet: even on its training rows the model gets only {on_training}, "
+                f"and the goal is {goal}.",
+                today,
+                _IMPROVE_THE_FIT,
+            ]
+        if advice == "unknown":
+            return [f"The rows needed for {goal} are unknown.", self._needed.reason, today]
+        fits = self._can_fit
+        if self.could_fit_more and self._training_errors[1] > 0:
+            on_training += ", and was still improving there when it stopped improving on unseen rows"
+        if advice == "regularize":
+            return [
+                f"More rows alone are unlikely to reach {goal}.",
+                self._needed.reason,
+                today,
+                outlook,
+                f"On its training rows the model scores {on_training}.",
+                "Regularise or shrink the model, as autoreg.tune does.",
+            ]
+        assert self.rows and self.additional and self.multiple and self.probability
+        rows, more = (
+            Estimate(*(float(f"{n:.2g}") for n in (e.value, e.low, e.high))) for e in (self.rows, self.additional)
+        )
+        lead = "Gather" if self.probability >= 0.5 else "It is doubtful, but with luck it is enough to gather"
+        return [
+            f"{lead} about {more.value:,.0f} more rows to reach {goal}.",
+            f"That is {rows:,.0f} in all, or {self.multiple.value:,.1f} times today's.",
+            f"The chance that up to a hundred times the rows reach it is {min(self.probability, 0.99):.0%}.",
+            today,
+            f"On its training rows the model scores {on_training}.",
+            *(["If so many rows are not feasible, regularise or shrink the model."] if fits else []),
+        ]
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.greater_is_better else 1
+
+    @property
+    def _range(self) -> tuple[float, float]:
+        return -math.inf if self.lowest is None else self.lowest, math.inf if self.highest is None else self.highest
+
+    @cached_property
+    def _perfect(self) -> float:
+        """The score from which errors are measured. A metric that states none gets the first that no run beats."""
+        if (bound := self.highest if self.greater_is_better else self.lowest) is not None:
+            return bound
+        costs = self._sign * np.array(self.scores + self.train_scores)
+        usual = (0.0, -1.0) if self.greater_is_better else (0.0,)
+        return self._sign * next((cost for cost in usual if cost <= costs.min()), float(costs.min() - np.ptp(costs)))
+
+    def _error(self, score: float) -> float:
+        return max(0.0, self._sign * (score - self._perfect))
+
+    def _supplied_for(self, size: float) -> float:
+        return min(size * self.supplied / self.trained, size + self.most_held_out)
+
+    @cached_property
+    def _curve(self) -> LearningCurve | None:
+        if not self.sizes:
+            return None
+        return extrapolate(
+            self.sizes,
+            [self._error(score) for score in self.scores],
+            [self._error(score) for score in self.train_scores],
+            chance=None if self.chance is None else self._error(self.chance),
+            standard_error=self.standard_error,
+        )
+
+    @property
+    def _is_met(self) -> bool:
+        assert self.goal is not None
+        # A run must show it: a forecast from subsets that a timeout left does not.
+        shown = any(self._sign * (score - self.goal) <= 0 for score in self.scores)
+        return shown and self._sign * (self.score_at(self.supplied).value - self.goal) <= 1e-9
+
+    @property
+    def _can_fit(self) -> bool:
+        assert self.goal is not None
+        return self.could_fit_more or self._training_errors[1] <= self._error(self.goal)
+
+    @cached_property
+    def _needed(self) -> RowsNeeded | None:
+        if self.goal is None or self._curve is None:
+            return None if self.goal is None else RowsNeeded("unknown")
+        needed = self._curve.rows_for(self._error(self.goal))
+        if not self._is_met:
+            # Supposing that the goal is met at all favours small numbers, but today's rows are known to fall short.
+            if needed.rows and max(self.sizes) > 0.75 * self.trained:
+                value, high = (max(n, self.trained + 1) for n in (needed.rows.value, needed.rows.high))
+                return replace(needed, rows=replace(needed.rows, value=value, high=high))
+            return needed
+        rows = needed.rows or Estimate(self.trained, min(self.sizes), self.trained, LEVEL)
+        rows = replace(rows, value=min(rows.value, self.trained), low=min(rows.low, self.trained))
+        return RowsNeeded("reachable", rows, needed.probability if needed.rows else None)
+
+    @cached_property
+    def _training_errors(self) -> tuple[float | None, float]:
+        """The mean training error on the subsets below the largest (None if there are none), and on the largest."""
+        assert self._curve is not None and self._curve.train_errors is not None
+        errors, shares = self._curve.train_errors, self._curve.sizes / max(self.sizes)
+        below = errors[(shares > 0.2) & (shares <= 0.75)]
+        return float(below.mean()) if below.size else None, float(errors[shares > 0.75].mean())

@@ -1,0 +1,227 @@
+"""Measure a learning curve: train on nested subsets of the rows, as one cohort."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from autoreg.cohort import Order
+from autoreg.data.inputs import Rows
+from autoreg.data.splits import MAX_HELD_OUT, Fold
+from autoreg.errors import InputError
+from autoreg.full_runs import (
+    fixed_settings,
+    has_model,
+    is_finished,
+    new_run,
+    options_without_search,
+    share_of_time,
+    train_and_collect,
+    training_sample,
+    why_no_model,
+)
+from autoreg.learners.protocol import Params
+from autoreg.needs.answer import DataNeeds
+from autoreg.needs.extrapolation import LEVEL
+from autoreg.needs.subsets import ladder, nested_subsets
+from autoreg.options import Options
+from autoreg.randomness import derive
+from autoreg.report.progress import open_progress
+from autoreg.workbench import Workbench, set_up
+
+if TYPE_CHECKING:
+    from autoreg.result import Result
+
+REPEATS = 3
+_LONG_EPOCH = 4096
+"""An epoch of so many rows has steps enough for the user's patience to mean what they meant."""
+_USUAL_EPOCHS = 25
+_CLEAR_FALL = 0.04
+_OPTIONS_OF_A_RESULT = ("timeout", "n_jobs", "seed", "progress")
+
+
+@dataclass(frozen=True)
+class _Point:
+    """One finished run."""
+
+    size: int
+    score: float
+    train_score: float
+    could_fit_more: bool
+    rows: Rows
+    outputs: np.ndarray
+    """For `rows`, which it did not train on."""
+
+
+def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: Any) -> DataNeeds:
+    """How many rows does this model need to reach `goal`? With no goal, what would more rows bring?
+
+    It trains the model as `training` says on subsets of five sizes, three times each, and extrapolates.
+
+    Args:
+        model, data: As for `tune`.
+        goal: The score that you want, in the units of `metric`.
+        options: Of `tune`'s: `metric`, `training`, `timeout`, `weights`, `n_jobs`, `device`, `seed`, `progress`,
+            and `space` to fix values.
+    """
+    bench = set_up(model, data, replace(options_without_search(options, "data_needs"), goal=goal))
+    return _measure(bench, fixed_settings(bench), plain=True, epochs=bench.learner.max_epochs)
+
+
+def needs_of_result(result: "Result", goal: float | None, options: Mapping[str, Any]) -> DataNeeds:
+    """The same for a result's settings. A curve that it already holds answers any goal without training."""
+    if other := options.keys() - _OPTIONS_OF_A_RESULT:
+        raise InputError(
+            f"result.data_needs takes {', '.join(_OPTIONS_OF_A_RESULT)}, but not {min(other)}. "
+            "For anything else, call autoreg.data_needs(model, data, space=result.best_params, ...)."
+        )
+    given, goal = Options.of(options), result.record.goal if goal is None else goal
+    if result.needs is not None and (result.bench is None or options.keys() <= {"progress"}):
+        return result.needs.for_goal(goal)
+    if result.bench is None:
+        raise InputError(
+            "A loaded result has no rows to train on, and this one holds no learning curve. Call result.data_needs() "
+            "before saving, or autoreg.data_needs(model, data, goal=..., space=result.best_params)."
+        )
+    changed = replace(result.bench.options, goal=goal, **{name: getattr(given, name) for name in options})
+    bench = replace(result.bench, options=changed, started=time.monotonic())
+    bench.metric.check_goal(goal)
+    # The reported patience is the shortest that lost nothing on one curve, which is too tight for other subsets.
+    settings = {
+        name: value
+        for name, value in result.best_params.items()
+        if name != "patience" or name in changed.space or not bench.learner.has_epochs
+    }
+    plain = result.study.get_trials(deepcopy=False)[result.record.winner].user_attrs.get("baseline", False)
+    epochs = max(bench.learner.max_epochs, len(result.record.tuned.train_loss))
+    return _measure(bench, settings, plain=bool(plain), epochs=epochs)
+
+
+def _measure(bench: Workbench, settings: Params, *, plain: bool, epochs: int) -> DataNeeds:
+    points: list[_Point] = []
+    with bench.staffed(), open_progress("data_needs", shown=bench.options.progress) as bar:
+        orders = _orders(bench, settings, plain, epochs)
+
+        def collect(order: Order) -> None:
+            if is_finished(order) and has_model(order.run):
+                point = _score(bench, order)
+                points.extend([point] if math.isfinite(point.score + point.train_score) else [])
+            bar.update(sum(not each.is_open for each in orders) / len(orders), f"{len(points)} runs")
+
+        train_and_collect(bench, orders, collect)
+    failed = [order.run for order in orders if order.run.stop and not has_model(order.run)]
+    if len(failed) == len(orders):
+        raise InputError(f"No subset gave a model: {why_no_model(failed[0])}. Check the model and its training.")
+    points.sort(key=lambda point: (point.size, point.score))  # workers finish in any order
+    return _answer(bench, points, _notes(bench, orders, len(points)))
+
+
+def _orders(bench: Workbench, settings: Params, plain: bool, epochs: int) -> list[Order]:
+    problem, learner, split = bench.problem, bench.learner, bench.problem.split
+    training_seconds = learner.seconds_per_epoch() * min(epochs, _USUAL_EPOCHS if learner.has_epochs else 1)
+    affordable = float(np.clip(bench.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
+    shares, deadline = ladder(problem, affordable), share_of_time(bench, 0.9)
+    # Each repeat has other validation rows, so that more rows are scored. Folds in time differ in period, and so stay.
+    # The first fold comes last, since it is the one that chose a result's settings.
+    folds = split.folds[:1] if split.in_order else split.folds[1:] + split.folds[:1]
+    queue = []
+    for repeat in range(REPEATS):
+        fold, rng = folds[repeat % len(folds)], np.random.default_rng(derive(bench.options.seed, repeat))
+        subsets = nested_subsets(problem, fold.train, shares, rng)
+        for size, rows in {len(rows): rows for rows in subsets}.items():
+            passes, limit = _steps_to_converge(bench, size, epochs)
+            run = new_run(
+                bench, settings, Fold(np.tile(rows, passes), fold.val), repeat=repeat, plain=plain, calibrate=not plain
+            )
+            # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
+            beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
+            turn = (beyond_reach, repeat, size) if bench.options.timeout else (0, -size, repeat)
+            queue.append((turn, Order(run, limit, deadline=deadline)))
+    return [order for _, order in sorted(queue, key=lambda entry: entry[0])]
+
+
+def _steps_to_converge(bench: Workbench, size: int, epochs: int) -> tuple[int, int]:
+    """Passes over a subset in each epoch, and the limit on epochs, so that it may take as many steps as all rows do."""
+    if not bench.learner.has_epochs:
+        return 1, epochs
+    full = len(bench.problem.split.train)
+    if bench.options.training.scheduler is not None:  # its epochs must keep their length
+        return max(1, round(full / size)), epochs
+    passes = max(1, round(math.sqrt(min(full, _LONG_EPOCH) / size)))
+    return passes, max(epochs, round(epochs * full / (size * passes)))
+
+
+def _score(bench: Workbench, order: Order) -> _Point:
+    run, problem, metric, learner = order.run, bench.problem, bench.metric, bench.learner
+    assert run.outputs is not None
+    val, test = run.fold.val, problem.split.test
+    threshold = None if run.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
+    rows, outputs = np.r_[val, test], np.concatenate([run.outputs, learner.outputs(run, test)])
+    seen = training_sample(run.fold.train, len(rows))
+    return _Point(
+        len(np.unique(run.fold.train)),
+        bench.judge.score(metric, rows, outputs, threshold),
+        bench.judge.score(metric, seen, learner.outputs(run, seen), threshold),
+        run.stop == "plateau" and _still_falling(run.train_loss[run.best_epoch - 1 :]),
+        rows,
+        outputs,
+    )
+
+
+def _still_falling(losses: list[float]) -> bool:
+    first, second = (float(half.mean()) for half in np.array_split(np.array(losses), 2))
+    return first - second > _CLEAR_FALL * abs(first)
+
+
+def _answer(bench: Workbench, points: list[_Point], notes: list[str]) -> DataNeeds:
+    problem, metric, split = bench.problem, bench.metric, bench.problem.split
+    chance, standard_error = math.nan, 0.0
+    if points:
+        rows = np.concatenate([point.rows for point in points[-REPEATS:]])
+        # A row that several runs share stays in one block, so it counts once.
+        band = bench.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
+        standard_error = (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
+        if problem.target.kind != "custom":
+            chance = bench.judge.score(metric, rows, bench.guess(rows))
+    own_parts = [part for part in ("val", "test") if problem.sizes.get(part)]
+    if own_parts:
+        notes.append(f"Rows are counted without {' and '.join(f'{part}=' for part in own_parts)}.")
+    low, high = (bound if math.isfinite(bound) else None for bound in metric.bounds)
+    return DataNeeds(
+        metric=metric.label,
+        greater_is_better=metric.greater_is_better,
+        lowest=low,
+        highest=high,
+        goal=None if bench.options.goal is None else float(bench.options.goal),
+        supplied=int(problem.sizes["train"]),
+        trained=len(split.train),
+        most_held_out=MAX_HELD_OUT * (0 if "val" in own_parts else 2 - len(own_parts)),
+        sizes=[point.size for point in points],
+        scores=[point.score for point in points],
+        train_scores=[point.train_score for point in points],
+        could_fit_more=2 * sum(point.could_fit_more for point in points[-REPEATS:]) > REPEATS,
+        chance=chance if math.isfinite(chance) else None,
+        standard_error=standard_error if math.isfinite(standard_error) else 0.0,
+        notes=notes,
+        seconds=time.monotonic() - bench.started,
+    )
+
+
+def _notes(bench: Workbench, orders: list[Order], used: int) -> list[str]:
+    notes, finished = [], [order.run for order in orders if is_finished(order)]
+    if len(finished) < len(orders):
+        notes.append(
+            f"The timeout let {len(finished)} of {len(orders)} runs finish, and only those count. "
+            "A longer one gives a surer answer."
+        )
+    if used < len(finished):
+        cause = next((why_no_model(run) for run in finished if not has_model(run)), "the metric was undefined")
+        notes.append(f"{len(finished) - used} runs gave no score and are left out ({cause:.200}).")
+    longest = max(finished, key=lambda run: len(np.unique(run.fold.train)), default=None)
+    if bench.learner.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
+        notes.append("Training was still improving at max_epochs, so more epochs may help as much as more rows.")
+    return notes
