@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autoreg.saving.contents import ResultPacker, ResultUnpacker
 from autoreg.saving.folder import read_folder, write_folder
 
 if TYPE_CHECKING:
@@ -14,6 +13,8 @@ if TYPE_CHECKING:
 
 def save(result: "Result", path: str | os.PathLike[str]) -> Path:
     """Write `result` to a folder, atomically. An earlier result there is replaced, and other files are left alone."""
+    from autoreg.saving.contents import ResultPacker  # on use: the command line needs `folder` without NumPy
+
     packer = ResultPacker()
     packed = packer.pack(replace(result, bench=None))
     return write_folder(path, packed, packer.writers())
@@ -30,6 +31,8 @@ def load(path: str | os.PathLike[str], model: Any = None, *, trust: bool = False
             running a script from whoever made the folder.
         step: The function that you gave as `Training(step=...)`, which predicting needs.
     """
+    from autoreg.saving.contents import ResultUnpacker
+
     with read_folder(path) as saved:
         result: Result = ResultUnpacker(saved, model, step, trust=trust).unpack(saved.packed)
     return result

@@ -57,14 +57,19 @@ def write_folder(path: str | os.PathLike[str], packed: Any, writers: Mapping[str
 def check_destination(path: str | os.PathLike[str]) -> Path:
     """Refuse a place where saving would cost someone a file. Nothing is written."""
     folder = Path(path).expanduser()
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file, and a result needs a folder. Choose another name.")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest} may not be written to. Choose another folder.")
+    check_folder(folder)
     if (folder / MANIFEST).exists():
         _manifest(folder, remedy="It is left alone: choose another folder, or move that file away.")
     return folder
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder that could not be made, or written to."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, where a folder is needed. Choose another name.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} may not be written to. Choose another folder.")
 
 
 def holds_result(folder: Path) -> bool:
