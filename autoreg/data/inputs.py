@@ -27,7 +27,8 @@ def each(function: Callable[..., Any], inputs: Any, *others: Any) -> Any:
     if isinstance(inputs, Mapping):
         return {key: each(function, value, *(other[key] for other in others)) for key, value in inputs.items()}
     if isinstance(inputs, tuple):
-        return tuple(each(function, *values) for values in zip(inputs, *others, strict=True))
+        parts = [each(function, *values) for values in zip(inputs, *others, strict=True)]
+        return inputs._make(parts) if hasattr(inputs, "_make") else tuple(parts)
     return function(inputs, *others)
 
 

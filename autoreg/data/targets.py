@@ -139,7 +139,7 @@ def _one_column(labels: np.ndarray, task: str | None, hint: Hint) -> Target:
         task = "classification" if not numeric or fits else _numeric_task(distinct, labels, whole, width)
         if not fits and not numeric and len(distinct) > max(_SURELY_CLASSES, len(labels) // 2):
             raise InputError(
-                f"The target is text with {len(distinct):,} values in {len(labels):,} rows, such as {labels.item(0)!r}. "
+                f"The target is text with {len(distinct):,} values in {len(labels):,} rows, like {labels.item(0)!r}. "
                 'If it is a quantity, convert it to numbers. If these are classes, pass task="classification".'
             )
     if task == "regression":
