@@ -58,11 +58,17 @@ def named(estimator: Any, name: str) -> dict[str, Any]:
     return {key: value for key, value in estimator.get_params().items() if key.rpartition("__")[2] == name}
 
 
-def weight_keyword(estimator: Any) -> str:
-    if not isinstance(estimator, Pipeline):
-        return "sample_weight"
+def weight_argument(estimator: Any, weight: Any) -> dict[str, Any]:
+    """How `fit` takes sample weights. In a pipeline they go to the last step."""
+    if weight is None or not isinstance(estimator, Pipeline):
+        return {} if weight is None else {"sample_weight": weight}
     name, last = estimator.steps[-1]
-    return f"{name}__{weight_keyword(last)}"
+    return {f"{name}__{key}": value for key, value in weight_argument(last, weight).items()}
+
+
+def needs_codes(estimator: Any) -> bool:
+    """XGBoost takes only the labels 0, 1, 2 and so on."""
+    return kind_of(innermost(estimator)[1], ("XGBModel",)) is not None
 
 
 def reads_text(estimator: Any) -> bool:

@@ -1,5 +1,6 @@
 """Estimators that can be given more iterations, and how many they get at each rung."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ class Growth:
     """Whether there is a best count, which the validation rows should choose."""
     seamless: bool = True
     """Whether fitting in pieces gives the model of one fit."""
+    threaded: bool = True
+    """Whether one fit makes good use of several cores."""
     own_stopping: Mapping[str, Any] = field(default_factory=dict)
     """The settings that turn the estimator's own early stopping off."""
 
@@ -36,6 +39,10 @@ class Growth:
         """Where the count is left open."""
         first = _FIRST_DISTANCE / (estimator.learning_rate or 0.3)
         return math.ceil(min(max(first, 5), _MAX_ITERATIONS / _RATIO ** (OPEN_RUNGS - 1)) * _RATIO**rung)
+
+    def fork(self, estimator: Any) -> Any:
+        """A copy that can grow while the original stays as it is."""
+        return copy.deepcopy(estimator)
 
     def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, weights: dict[str, Any]) -> bool:
         """Train from `have` iterations to `total`. Returns whether the estimator stopped before that by itself."""
@@ -71,18 +78,20 @@ class _Booster(Growth):
 
 _GROWTHS = {
     "BaseHistGradientBoosting": Growth("max_iter", own_stopping={"early_stopping": False}),
-    "BaseGradientBoosting": Growth("n_estimators", own_stopping={"n_iter_no_change": None}),
+    "BaseGradientBoosting": Growth("n_estimators", threaded=False, own_stopping={"n_iter_no_change": None}),
     "BaseForest": Growth("n_estimators", overfits=False),
-    "BaseMultilayerPerceptron": _Passes("max_iter", seamless=False, own_stopping={"early_stopping": False}),
+    "BaseMultilayerPerceptron": _Passes(
+        "max_iter", seamless=False, threaded=False, own_stopping={"early_stopping": False}
+    ),
     "XGBModel": _Booster("n_estimators", keyword="xgb_model"),
     "LGBMModel": _Booster("n_estimators", keyword="init_model"),
 }
-_STEPWISE = {"solver": ("adam", "sgd"), "booster": (None, "gbtree"), "boosting_type": ("gbdt",)}
+STEPWISE = {"solver": ("adam", "sgd"), "booster": (None, "gbtree"), "boosting_type": ("gbdt",)}
 """Under other values of these parameters, an estimator cannot carry on where it stopped."""
 
 
 def growth_of(estimator: Any) -> Growth | None:
-    stepwise = all(getattr(estimator, name, values[0]) in values for name, values in _STEPWISE.items())
+    stepwise = all(getattr(estimator, name, values[0]) in values for name, values in STEPWISE.items())
     if not stepwise or kind_of(estimator, ("XGBRFClassifier", "XGBRFRegressor")):
         return None
     return _GROWTHS.get(kind_of(estimator, _GROWTHS) or "")

@@ -3,95 +3,81 @@
 import copy
 import hashlib
 import math
-import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import joblib
 import numpy as np
+from optuna.distributions import BaseDistribution
 from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
-from autoreg.data.hashing import mix
-from autoreg.data.inputs import Rows, take
-from autoreg.data.problem import Problem
+from autoreg.data.inputs import Rows
 from autoreg.data.splits import Fold
-from autoreg.data.targets import Target
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
-from autoreg.learners.sklearn.anatomy import as_taken, innermost, kind_of, named, put_together, take_apart
+from autoreg.learners.sklearn.anatomy import innermost, named, put_together, take_apart
+from autoreg.learners.sklearn.checkup import SklearnExaminer
+from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, vote
-from autoreg.learners.sklearn.growth import OPEN_RUNGS, growth_of
+from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
 from autoreg.learners.sklearn.probe import Probe
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
-from autoreg.learners.sklearn.spaces import Facts, built_in_space, layer_sizes
+from autoreg.learners.sklearn.spaces import BuiltInSpace, Facts, built_in_space, layer_sizes
 from autoreg.learners.sklearn.timing import Pace
 from autoreg.metrics import resolve_metric
-from autoreg.options import Options
+from autoreg.options import OFF, Options
 from autoreg.randomness import derive
 
-_HEADS_KEPT = 4
+_RELABELLED = (
+    "XGBoost takes only the labels 0, 1, 2..., so result.model is a VotingClassifier that translates yours. "
+    "The booster is result.model.estimators_[0]."
+)
+_AUTO_STOPPING_ROWS = 10_000
+"""On more, HistGradientBoosting's early_stopping="auto" holds out rows of its own."""
 _THREADED_FROM_ROWS = 30_000
 """From here, an ensemble of trees uses all cores well by itself, and would cost much to send between processes."""
-
-
-def needs_codes(estimator: Any) -> bool:
-    """XGBoost takes only the labels 0, 1, 2 and so on."""
-    return kind_of(innermost(estimator)[1], ("XGBModel",)) is not None
-
-
-def labels_for(estimator: Any, target: Target, y: np.ndarray) -> np.ndarray:
-    """Encoded targets as the user's own labels, wherever the estimator takes those."""
-    if target.kind != "classes" or target.classes is None:
-        return y.astype(int) if target.kind == "multilabel" else y
-    return np.unique(y, return_inverse=True)[1] if needs_codes(estimator) else target.classes[y]
 
 
 class SklearnLearner:
     has_epochs = calibrates = may_train_on = False
     own_loss: OwnLoss | None = None
 
-    def __init__(self, estimator: Any, probe: Probe, problem: Problem, options: Options) -> None:
-        self.estimator, self.probe, self.seed, self.given = estimator, probe, options.seed, set(options.space)
-        self.inputs, self.y, self.weight = as_taken(estimator, problem.inputs), problem.y, problem.weight
-        self.target, self.rows, self.threads = problem.target, len(problem.split.train), 1
-        self.loss = resolve_metric("log_loss" if self.target.is_classification else "mse", self.target)
+    def __init__(self, estimator: Any, examples: Examples, probe: Probe, train: Rows, options: Options) -> None:
+        self.estimator, self.examples, self.probe = estimator, examples, probe
+        self.seed, self.given, self.rows, self.threads = options.seed, set(options.space), len(train), 1
+        self.target = target = examples.target
+        self.loss = resolve_metric("log_loss" if target.is_classification else "mse", target)
         self.prefix, core = innermost(estimator)
-        self.growth = growth_of(core) if core is take_apart(estimator)[1] else None
-        spread = float(np.std(self.y[problem.split.train], axis=0).mean()) or 1.0
-        self.built_in = built_in_space(core, Facts(self.rows, probe.n_features, probe.variance, spread))
+        swapped = any(self.prefix.startswith(f"{name}__") for name in self.given)
+        steady = not swapped and not any(self.prefix + name in self.given for name in STEPWISE)
+        self.growth = growth = growth_of(core) if steady and core is take_apart(estimator)[1] else None
+        if growth:
+            core.set_params(**{growth.count: growth.own_count(core)})
         self.own = estimator.get_params()
+
+        facts = Facts(self.rows, probe.n_features, probe.variance, float(np.std(examples.y[train], axis=0).mean()) or 1)
+        fixed = {
+            name.removeprefix(self.prefix): value
+            for name, value in options.space.items()
+            if value is not OFF and not isinstance(value, BaseDistribution)
+        }
+        self.built_in = BuiltInSpace({}, [], {}) if swapped else built_in_space(core, facts, fixed)
         self.parameters: Mapping[str, Parameter] = {
             name: Parameter(value, (), searched=False) for name, value in self.own.items()
-        } | {self.prefix + name: each for name, each in self.built_in.parameters.items()}
-        if (layers := self.prefix + "hidden_layer_sizes") in self.given & self.own.keys():
-            self.parameters = {**self.parameters, layers: Parameter(self.own[layers], (), searched=False)}
-        self.left_out: Mapping[str, str] = {}
-        if self.growth:
-            self.max_epochs = OPEN_RUNGS if self.count_is_open(Run(params={}, fold=problem.split.folds[0])) else 3
-        else:
-            self.max_epochs = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9))
-        is_forest = bool(self.growth and not self.growth.overfits)
-        is_threaded = self.growth is not None and not kind_of(core, ("BaseGradientBoosting",))
-        self.in_workers = not (is_threaded and self.growth.seamless and self.rows >= _THREADED_FROM_ROWS)  # type: ignore[union-attr]
-        # A full tree has about a node for each row, of 64 bytes and a value for each output.
-        trees = self.growth.own_count(core) if self.growth and is_forest else 0
-        self.state_bytes = trees * self.rows * (64 + 8 * self.target.n_outputs) // 2 + 200_000
-        classes = self.target.classes if self.target.kind == "classes" else None
-        self.relabels = (
-            needs_codes(estimator) and classes is not None and not np.array_equal(classes, np.arange(len(classes)))
-        )
-        self.notes: Sequence[str] = [
-            "XGBoost takes only the labels 0, 1, 2..., so result.model is a VotingClassifier that translates yours. "
-            "The booster is result.model.estimators_[0]."
-        ] * self.relabels
-        self._heads: OrderedDict[str, tuple[Any, Any, float]] = OrderedDict()
+        } | self._unless_given(self.built_in.parameters)
+        self.left_out: Mapping[str, str] = self._unless_given(self.built_in.left_out)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_heads": OrderedDict()}
+        self.max_epochs, self.state_bytes = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9)), 200_000
+        if growth:
+            self.max_epochs = OPEN_RUNGS if growth.overfits and self.prefix + growth.count not in self.given else 3
+        if growth and not growth.overfits:  # a forest's tree has about a node for every two rows
+            self.state_bytes += growth.own_count(core) * self.rows * (32 + 4 * target.n_outputs)
+        self.in_workers = not (growth and growth.threaded and self.rows >= _THREADED_FROM_ROWS)
+        is_coded = target.kind != "classes" or np.array_equal(np.asarray(target.classes), np.arange(target.n_outputs))
+        self.relabels = examples.as_codes and not is_coded
+        self.notes: Sequence[str] = [_RELABELLED] if self.relabels else []
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
         guesses = self.built_in.guesses(epochs / self.max_epochs)
@@ -101,7 +87,7 @@ class SklearnLearner:
         return None
 
     def seconds_per_row(self) -> float:
-        return self.probe.seconds_per_row
+        return self.probe.seconds_per_row(self.rows)
 
     def seconds_per_epoch(self) -> float:
         return self.probe.likely_seconds(self.rows) / self.max_epochs
@@ -114,7 +100,7 @@ class SklearnLearner:
                 yield
         finally:
             self.threads = before
-            self._heads.clear()
+            self.examples.forget()
 
     def open(self, run: Run) -> Session:
         return Session(self, run)
@@ -127,26 +113,21 @@ class SklearnLearner:
         best, params = state.best, {**run.params, **self.settled(run)}
         more = len(rows) / best.rows
         seconds = 0.9 * seconds - state.head_seconds * more
-        if not best.iterations:
-            fitting = state.pace.seconds_for(len(rows)) <= seconds
-        else:
-            assert self.growth is not None
-            name, last = self.prefix + self.growth.count, take_apart(self.configure(run))[1]
-            affordable = state.pace.amount_in(seconds / more)
+        if self.growth and best.iterations:
+            last, affordable = take_apart(self.configure(run))[1], state.pace.amount_in(seconds / more)
             wanted = least = self.growth.own_count(last)
             if self.count_is_open(run):
                 rung = int(np.nanargmin(mean_curve(runs)))
-                least = best.iterations if rung + 1 == run.best_epoch else self.growth.count_at(last, rung)
-                wanted, least = round(least * more**0.5), math.ceil(0.7 * least)  # more rows bear more iterations
-            fitting = affordable >= least
-            params = params | {name: int(min(wanted, affordable))}
-        # It has been judged to fit in the time, so it is given a pace at which it is not broken up.
+                chosen = best.iterations if rung + 1 == run.best_epoch else self.growth.count_at(last, rung)
+                wanted, least = round(chosen * more**0.5), math.ceil(0.7 * chosen)  # more rows bear more iterations
+            if affordable < least:
+                return None
+            params[self.prefix + self.growth.count] = int(min(wanted, affordable))
+        elif state.pace.seconds_for(len(rows)) > seconds:
+            return None
+        # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
         planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness)
-        return (
-            (Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1)
-            if fitting
-            else None
-        )
+        return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]
@@ -155,18 +136,13 @@ class SklearnLearner:
         return FittedEstimator(model, self.target, first.seen, first.sharpness)
 
     def settled(self, run: Run) -> dict[str, Any]:
-        """Parameters whose values the search does not hold as the run's model has them."""
-        settings = self._settings(run)
-        settled = {name: value for name, value in settings.items() if value is not run.params.get(name, self)}
+        """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
+        names = ["hidden_layer_sizes"] if "hidden_layer_sizes" in self.built_in.parameters else []
+        core = innermost(run.state.best.last)[1]
         if self.growth:
-            turned_off = (self.prefix + name for name in self.growth.own_stopping)
-            settled |= {name: settings[name] for name in turned_off if name in settings}
-            name = self.prefix + self.growth.count
-            if name not in self.given or run.cut:
-                settled[name] = getattr(run.state.best.last, self.growth.count)
-        if (layers := self.prefix + "hidden_layer_sizes") in self.own:
-            settled[layers] = settings.get(layers, self.own[layers])
-        return settled
+            stopping = self.growth.own_stopping
+            names += [self.growth.count, *(n for n in stopping if getattr(core, n) != self.own[self.prefix + n])]
+        return {self.prefix + name: getattr(core, name) for name in names}
 
     def describe(self, params: Params) -> dict[str, str]:
         changed = {
@@ -178,14 +154,16 @@ class SklearnLearner:
 
     def recipe(self, run: Run) -> list[str]:
         best = run.state.best
+        counted = self.growth and self.prefix + self.growth.count in run.params
         facts = {
             f"fitted on only {best.rows:,} rows, for lack of time": best.rows < len(run.fold.train),
-            "its solver stopped before converging, so scale the inputs or raise max_iter": not best.converged
-            and not (self.growth and self.prefix + self.growth.count in run.params)
-            and not best.iterations,
-            f"probabilities are its margins times {best.sharpness or 1:.3g}, as logits": best.sharpness is not None,
+            "its solver did not converge, so scale the inputs or raise max_iter": not (best.converged or counted),
+            f"its probabilities come from its margins times {best.sharpness or 1:.3g}": best.sharpness is not None,
         }
         return [text for text, holds in facts.items() if holds]
+
+    def examiner(self, problem: Problem, options: Options) -> SklearnExaminer:
+        return SklearnExaminer(self, options)
 
     def identity(self) -> dict[str, str]:
         # Parts are named by their class here, since their parameters are listed too.
@@ -213,48 +191,13 @@ class SklearnLearner:
             return False
         return self.prefix + self.growth.count not in {*self.given, *run.params}
 
-    def prepared(self, head: Any, rows: Rows) -> tuple[Any, Any, float]:
-        """A pipeline's transformers fitted on `rows`, what they make of those rows, and the seconds that takes.
-
-        Most trials differ in the last step alone, so they share the work.
-        """
-        if head is None:
-            return None, take(self.inputs, rows), 0.0
-        key = f"{describe_code(head.get_params())} {joblib.hash(rows)}"
-        if key not in self._heads:
-            start, head = time.monotonic(), clone(head)
-            features = head.fit_transform(take(self.inputs, rows), self.labels(rows))
-            self._heads[key] = head, features, time.monotonic() - start
-            if len(self._heads) > _HEADS_KEPT:
-                self._heads.popitem(last=False)
-        self._heads.move_to_end(key)
-        head, features, seconds = self._heads[key]
-        return head, copy.deepcopy(features), seconds  # a last step may work in place
-
-    def labels(self, rows: Rows) -> np.ndarray:
-        return labels_for(self.estimator, self.target, self.y[rows])
-
-    def classes_in(self, rows: Rows) -> list[int]:
-        return np.unique(self.y[rows]).tolist() if self.target.kind == "classes" else []
-
-    def share_of(self, rows: Rows, size: int) -> Rows:
-        """So many of `rows`, in their order, with each class in proportion. Larger shares hold the smaller."""
-        if size >= len(rows):
-            return rows
-        shuffled = np.argsort(mix(rows))
-        if self.target.kind == "classes":
-            labels, place = self.y[rows[shuffled]], np.empty(len(rows))
-            for label in np.unique(labels):
-                members = labels == label
-                place[members] = np.maximum(np.arange(members.sum()) - 4, 0) / members.sum()  # five of each come first
-            shuffled = shuffled[np.argsort(place, kind="stable")]
-        return rows[np.sort(shuffled[:size])]
-
     def member_outputs(self, member: Member, rows: Rows) -> np.ndarray:
-        x = take(self.inputs, rows)
         with warnings.catch_warnings(action="ignore"):
-            said = respond(member.last, member.head.transform(x) if member.head else x, self.target)
+            said = respond(member.last, self.examples.features(member.head, rows), self.target)
         return as_outputs(said, self.target, member.seen, member.sharpness)
+
+    def _unless_given(self, of_core: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: each for name, each in of_core.items() if self.prefix + name not in self.given}
 
     def _translated(self, params: Params) -> dict[str, Any]:
         """A study holds plain values, so the built-in space gives a network's layers by the width of the first."""
@@ -268,11 +211,8 @@ class SklearnLearner:
         if self.growth and self.count_is_open(run):
             for name, off in self.growth.own_stopping.items():
                 own = self.own[self.prefix + name]
-                if (
-                    own != off
-                    and not (own == "auto" and len(self.y) <= 10_000)
-                    and self.prefix + name not in self.given
-                ):
+                stops = len(self.examples.y) > _AUTO_STOPPING_ROWS if own == "auto" else own != off
+                if stops and self.prefix + name not in self.given:
                     settings[self.prefix + name] = off
         return settings
 

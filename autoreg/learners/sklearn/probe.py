@@ -10,13 +10,13 @@ import pandas as pd
 from sklearn.base import clone
 
 from autoreg.data.inputs import Rows, is_frame, is_sparse
-from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_keyword
+from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_argument
 from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.timing import Pace
 
 PROBE_ROWS = 300
 _ITERATIONS = 3
-_ROWS_OF_A_CLASS = 5
+ROWS_OF_A_CLASS = 5
 """Enough for an estimator that cross-validates within its fit."""
 
 
@@ -29,12 +29,13 @@ class Probe:
     """Of its own number of iterations that it was given."""
     iterations: int
     head_seconds: float
-    seconds_per_row: float
-    """To predict."""
+    predicting_seconds: float
     n_features: int
     variance: float
     """Of all cells that the last step is given."""
     is_kernel: bool
+    recalls_rows: bool
+    """Whether predicting compares a row with the training rows."""
 
     def row_pace(self) -> Pace:
         """A cautious one: some fits are quadratic in the rows."""
@@ -43,6 +44,11 @@ class Probe:
     def iteration_pace(self, rows: int) -> Pace:
         """Also cautious: most of so small a fit is fixed costs."""
         return Pace(self.iterations, self.seconds * max(1.0, rows / self.rows))
+
+    def seconds_per_row(self, rows: int) -> float:
+        """To predict, once trained on so many. Fixed costs make up most of the probe's time, hence the roots."""
+        times = (rows / self.rows) ** 0.75 if self.recalls_rows else self.share**-0.5
+        return self.predicting_seconds / self.rows * max(1.0, times)
 
     def likely_seconds(self, rows: int) -> float:
         """Of the user's estimator on so many rows."""
@@ -55,7 +61,7 @@ def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size:
     """A few of `rows` that show every class, and every column's empty or infinite cells wherever those are."""
     chosen = [rows[np.linspace(0, len(rows) - 1, min(len(rows), size), dtype=int)], odd_rows(inputs)]
     if classes is not None:
-        chosen.append(rows[pd.Series(classes[rows]).groupby(classes[rows]).cumcount().to_numpy() < _ROWS_OF_A_CLASS])
+        chosen.append(rows[pd.Series(classes[rows]).groupby(classes[rows]).cumcount().to_numpy() < ROWS_OF_A_CLASS])
     return np.unique(np.concatenate(chosen))
 
 
@@ -87,7 +93,7 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
         start = time.monotonic()
         features = head.fit_transform(x, y) if head else x
         transformed = time.monotonic()
-        last.fit(features, y, **({} if weight is None else {weight_keyword(last): weight}))
+        last.fit(features, y, **weight_argument(last, weight))
         fitted = time.monotonic()
         last.predict(features)
         predicting = time.monotonic() - fitted + (transformed - start) / 2
@@ -97,10 +103,11 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
         share=share,
         iterations=iterations,
         head_seconds=transformed - start,
-        seconds_per_row=predicting / len(y),
+        predicting_seconds=predicting,
         n_features=np.shape(features)[1] if np.ndim(features) == 2 else 1,
         variance=_variance(features),
         is_kernel=kind_of(core, ("BaseLibSVM", "KernelRidge")) is not None,
+        recalls_rows=kind_of(core, ("BaseLibSVM", "KernelRidge", "KNeighborsMixin")) is not None,
     )
 
 

@@ -1,7 +1,7 @@
 """The settings worth searching for each family of estimators, and the ones to try first."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -42,12 +42,14 @@ class Family:
     """For each parameter, the values worth trying, in order."""
     firsts: list[tuple[Any, ...]] = field(default_factory=list)
     """Good configurations, best first, with a value for each ladder. Without any, the ranges are covered evenly."""
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class BuiltInSpace:
     parameters: dict[str, Parameter]
     firsts: list[dict[str, Any]]
+    left_out: dict[str, str]
 
     def guesses(self, trials: float) -> list[dict[str, Any]]:
         """A booster's smaller steps cost more of them, which pays only if there is time for many `trials`."""
@@ -63,20 +65,23 @@ def is_made_of_trees(estimator: Any) -> bool:
     return kind_of(estimator, _TREES) is not None and (inner is None or is_made_of_trees(inner))
 
 
-def built_in_space(estimator: Any, facts: Facts) -> BuiltInSpace:
-    """Empty for an estimator that is not known."""
+def built_in_space(estimator: Any, facts: Facts, fixed: Mapping[str, Any]) -> BuiltInSpace:
+    """Empty for an estimator that is not known. Values that `space` has `fixed` decide which others can act."""
     kind, own = kind_of(estimator, _FAMILIES), estimator.get_params(deep=False)
-    family = _FAMILIES[kind](own, facts) if kind else Family()
-    parameters = {}
+    family = _FAMILIES[kind](own | fixed, facts) if kind else Family()
+    parameters, left_out = {}, dict(family.left_out)
     for name, ladder in family.ladders.items():
-        if name == "hidden_layer_sizes":
-            own[name] = int(np.ravel(own[name])[0])
-        if name in own and len(ladder) > 1 and _can_join(name, own[name], ladder):
-            numbers = [value for value in ladder if isinstance(value, Real) and value > 0]
-            by_ratio = bool(numbers) and max(numbers) >= 8 * min(numbers)
-            parameters[name] = Parameter(own[name], ladder, log=by_ratio)
+        if name not in own or name in left_out:
+            continue
+        value = int(np.ravel(own[name])[0]) if name == "hidden_layer_sizes" else own[name]
+        if _can_join(name, value, ladder):
+            numbers = [float(each) for each in ladder if isinstance(each, int | float) and each > 0]
+            parameters[name] = Parameter(value, ladder, log=bool(numbers) and max(numbers) >= 8 * min(numbers))
+        else:
+            left_out[name] = f"the built-in range cannot hold your {value!r:.30}, so give one in space"
     firsts = [dict(zip(family.ladders, values, strict=True)) for values in family.firsts or _spread(family.ladders)]
-    return BuiltInSpace(parameters, [{name: guess[name] for name in parameters} for guess in firsts if parameters])
+    guesses = [{name: guess[name] for name in parameters} for guess in firsts if parameters]
+    return BuiltInSpace(parameters, guesses, left_out)
 
 
 def layer_sizes(own: Any, first: int) -> Any:
@@ -156,7 +161,7 @@ def _gamma(own: dict[str, Any], facts: Facts) -> Ladders:
 
 
 def _svm(own: dict[str, Any], facts: Facts) -> Family:
-    unit = facts.spread if own.get("epsilon") is not None or "class_weight" not in own else 1
+    unit = 1 if "class_weight" in own else facts.spread
     if "C" not in own:
         return Family({"nu": (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)} | _gamma(own, facts))
     if own["kernel"] == "linear":  # with a large C, its solver takes very long
@@ -223,6 +228,8 @@ def _forest(own: dict[str, Any], facts: Facts) -> Family:
 
 _RATES = (0.03, 0.05, 0.1, 0.2)
 _SHARES = (0.1, 0.2, 0.35, 0.5, 0.7, 1.0)
+_ROW_SHARES = (0.5, 0.7, 0.85, 1.0)
+_DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10)
 _LEAVES = (3, 4, 6, 10, 16, 24, 40, 64, 128, 256)
 _LEAF_ROWS = (2, 5, 10, 20, 40, 80)
 _L2 = (0.0, 0.1, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -257,20 +264,20 @@ def _histogram_boosting(own: dict[str, Any], facts: Facts) -> Family:
 
 
 def _gradient_boosting(own: dict[str, Any], facts: Facts) -> Family:
-    ladders: Ladders = {"max_depth": (1, 2, 3, 4, 5, 6, 8, 10), "min_samples_leaf": _LEAF_ROWS, "max_features": _SHARES}
+    ladders: Ladders = {"max_depth": _DEPTHS, "min_samples_leaf": _LEAF_ROWS, "max_features": _SHARES}
     firsts = [(_depth(leaves), rows, share, 0.85, 0.1) for leaves, rows, _, share in _boosted(facts)]
-    return Family(ladders | {"subsample": (0.5, 0.7, 0.85, 1.0), "learning_rate": _RATES}, firsts)
+    return Family(ladders | {"subsample": _ROW_SHARES, "learning_rate": _RATES}, firsts)
 
 
 def _xgboost(own: dict[str, Any], facts: Facts) -> Family:
     if own["booster"] == "gblinear":
         return Family({"reg_lambda": _decades(1e-5, 10)})
     ladders: Ladders = {
-        "max_depth": (1, 2, 3, 4, 5, 6, 8, 10),
+        "max_depth": _DEPTHS,
         "min_child_weight": (0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
         "reg_lambda": _L2,
         "colsample_bynode": _SHARES,
-        "subsample": (0.5, 0.7, 0.85, 1.0),
+        "subsample": _ROW_SHARES,
         "learning_rate": _RATES,
     }
     firsts = [(_depth(leaves), rows / 10, l2, share, 0.85, 0.1) for leaves, rows, l2, share in _boosted(facts)]
@@ -287,12 +294,15 @@ def _lightgbm(own: dict[str, Any], facts: Facts) -> Family:
         "min_child_samples": _LEAF_ROWS,
         "reg_lambda": _L2,
         "colsample_bytree": _SHARES[1:],
-        "subsample": (0.5, 0.7, 0.85, 1.0) if own["subsample_freq"] else (1.0,),
+        "subsample": _ROW_SHARES,
         "learning_rate": _RATES,
     }
-    ladders |= {name: (own[name],) for name, alias in _LGBM_ALIASES.items() if alias in own}
+    left_out = {name: f"your {alias} overrides it" for name, alias in _LGBM_ALIASES.items() if alias in own}
+    if not own["subsample_freq"]:
+        left_out["subsample"] = "LightGBM ignores it while subsample_freq is 0"
     # Its share of the features is drawn for a whole tree and not for each split, so it must be larger.
-    return Family(ladders, [(leaves, rows, l2, share**0.5, 0.85, 0.1) for leaves, rows, l2, share in _boosted(facts)])
+    firsts = [(leaves, rows, l2, share**0.5, 0.85, 0.1) for leaves, rows, l2, share in _boosted(facts)]
+    return Family(ladders, firsts, left_out)
 
 
 def _tunes_itself(own: dict[str, Any], facts: Facts) -> Family:

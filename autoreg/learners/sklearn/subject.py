@@ -14,9 +14,10 @@ from autoreg.data.inputs import Rows, check_finite, take
 from autoreg.data.problem import Problem
 from autoreg.data.targets import Hint
 from autoreg.errors import InputError
-from autoreg.learners.sklearn.anatomy import as_taken, innermost, kind_of, named, reads_text, take_apart
+from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, reads_text, take_apart
+from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import gives_margins
-from autoreg.learners.sklearn.learner import SklearnLearner, labels_for
+from autoreg.learners.sklearn.learner import SklearnLearner
 from autoreg.learners.sklearn.probe import PROBE_ROWS, Probe, odd_rows, probe_rows, try_fit
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.options import OFF, Options, Training
@@ -58,12 +59,9 @@ class SklearnSubject:
         if is_plain or reads_text(self.estimator) or self._takes(sample):
             return None
         encoder = fit_encoder(frame, rows, scale=not is_made_of_trees(innermost(self.estimator)[1]))
-        # If encoding does not help, the fault lies elsewhere, and the error on the user's own table tells more.
-        return encoder if self._takes(encode(encoder, sample)) or not self.estimator_has_parts else None
-
-    @property
-    def estimator_has_parts(self) -> bool:
-        return any("__" in name for name in self.estimator.get_params())
+        has_parts = any("__" in name for name in self.estimator.get_params())
+        # Where encoding does not help a pipeline, the fault lies elsewhere: its error on the table itself tells more.
+        return encoder if not has_parts or self._takes(encode(encoder, sample)) else None
 
     def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
         if not hasattr(inputs, "shape"):
@@ -82,7 +80,9 @@ class SklearnSubject:
                 else f"A blend averages probabilities, and this {self.name} has no predict_proba. "
                 "Wrap it in CalibratedClassifierCV, or leave ensemble out."
             )
-        return SklearnLearner(self.estimator, self._probe(problem), problem, self.options)
+        examples = Examples(self.estimator, problem)
+        probe = self._probe(examples, problem.split.train)
+        return SklearnLearner(self.estimator, examples, probe, problem.split.train, self.options)
 
     def _takes(self, sample: Any) -> bool:
         """Whether the estimator can be fitted on these rows. Their labels are not known yet, so any will do."""
@@ -96,20 +96,19 @@ class SklearnSubject:
             return False
         return True
 
-    def _probe(self, problem: Problem) -> Probe:
-        inputs, train, target = as_taken(self.estimator, problem.inputs), problem.split.train, problem.target
+    def _probe(self, examples: Examples, train: Rows) -> Probe:
+        inputs, target = examples.inputs, examples.target
         # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
         for size in (PROBE_ROWS, 10 * PROBE_ROWS)[: 1 + (len(train) > PROBE_ROWS)]:
-            rows = probe_rows(inputs, train, problem.y if target.kind == "classes" else None, size)
-            labels = labels_for(self.estimator, target, problem.y[rows])
+            rows = probe_rows(inputs, train, examples.y if target.kind == "classes" else None, size)
             try:
-                return try_fit(self.estimator, take(inputs, rows), labels, problem.weights(rows))
+                return try_fit(self.estimator, take(inputs, rows), examples.labels(rows), examples.weights(rows))
             except Exception as error:
                 failure = error
         cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
         if "NaN" in cause or "inf" in cause:
             check_finite(inputs, allow_nan="NaN" not in cause)
-        if problem.weight is not None and "sample_weight" in cause:
+        if examples.weight is not None and "sample_weight" in cause:
             remedy = "Leave weight out, or choose an estimator whose fit takes sample_weight."
         elif target.shape:
             remedy = "If it takes one output only, wrap it in MultiOutputRegressor or MultiOutputClassifier."

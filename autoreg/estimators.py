@@ -1,0 +1,148 @@
+"""`tune` as scikit-learn estimators, for pipelines, cross-validation and anything else that calls `fit`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from autoreg.data.inputs import is_frame, is_sparse
+from autoreg.data.spec import Data
+from autoreg.errors import InputError, did_you_mean
+from autoreg.options import Training
+from autoreg.tuning import tune
+
+_ROLES = {"sample_weight": "weight", "groups": "groups", "time": "time"}
+
+
+class _Tuned(BaseEstimator):
+    _task: ClassVar[Literal["classification", "regression"]]
+
+    def __init__(
+        self,
+        model: Any = "mlp",
+        *,
+        timeout: float | None = None,
+        n_trials: int | None = None,
+        metric: Any = None,
+        goal: float | None = None,
+        training: Training | None = None,
+        space: Mapping[str, Any] | None = None,
+        max_parameters: int | None = None,
+        sampler: Any = None,
+        pruner: Any = None,
+        weights: Literal["auto", "keep", "reset"] = "auto",
+        refit: bool = True,
+        ensemble: int = 1,
+        storage: Any = None,
+        study_name: str | None = None,
+        incumbent: Any = None,
+        n_jobs: int | None = None,
+        device: Any = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        self.model = model
+        self.timeout = timeout
+        self.n_trials = n_trials
+        self.metric = metric
+        self.goal = goal
+        self.training = training
+        self.space = space
+        self.max_parameters = max_parameters
+        self.sampler = sampler
+        self.pruner = pruner
+        self.weights = weights
+        self.refit = refit
+        self.ensemble = ensemble
+        self.storage = storage
+        self.study_name = study_name
+        self.incumbent = incumbent
+        self.n_jobs = n_jobs
+        self.device = device
+        self.seed = seed
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, **per_row: Any) -> Self:
+        """Tune the model. `per_row` may give `sample_weight`, `groups` and `time`, as `autoreg.Data` takes them."""
+        for name in per_row.keys() - _ROLES.keys():
+            raise InputError(f"fit has no argument {name!r}. {did_you_mean(name, _ROLES)}")
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        X, y = self._checked(X, reset=True), y if is_frame(y) or is_sparse(y) else np.asarray(y)
+        if y.ndim == 2 and y.shape[1] == 1 and not get_tags(self).target_tags.multi_output:
+            y = column_or_1d(y, warn=True)
+        if self._task == "classification":
+            check_classification_targets(y)
+        data = Data((X, y), task=self._task, **{_ROLES[name]: values for name, values in per_row.items()})
+        options = self.get_params(deep=False)
+        self.result_ = tune(options.pop("model"), data, **options)
+        self.best_params_ = self.result_.best_params
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.result_.predict(self._checked(X, reset=False))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.target_tags.multi_output = True
+        if hasattr(self.model, "__sklearn_tags__"):
+            own = get_tags(self.model)
+            tags.input_tags, tags.target_tags.multi_output = own.input_tags, own.target_tags.multi_output
+        tags.non_deterministic = self.timeout is not None
+        return tags
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
+        """Tables, and whatever a pipeline's own steps must read, are left for `tune` to check."""
+        as_given = is_frame(X) or (isinstance(self.model, Pipeline) and _holds_text(X))
+        is_estimator = hasattr(self.model, "__sklearn_tags__")
+        return validate_data(
+            self,
+            X,
+            reset=reset,
+            skip_check_array=as_given,
+            accept_sparse="csr",
+            allow_nd=not isinstance(self.model, str),
+            ensure_all_finite="allow-nan" if is_estimator else True,
+        )
+
+
+class TunedClassifier(ClassifierMixin, _Tuned):
+    """A classifier whose `fit` calls `autoreg.tune`, which documents `model` and the options.
+
+    Attributes:
+        result_: All that `tune` returns, such as `result_.score` and `result_.model`.
+        best_params_: The settings that won.
+        classes_: The labels, in the order of `predict_proba`'s columns.
+    """
+
+    _task = "classification"
+
+    @property
+    def classes_(self) -> np.ndarray | None:
+        return self.result_.classes
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.result_.predict_proba(self._checked(X, reset=False))
+
+
+class TunedRegressor(RegressorMixin, _Tuned):
+    """A regressor whose `fit` calls `autoreg.tune`, which documents `model` and the options.
+
+    Attributes:
+        result_: All that `tune` returns, such as `result_.score` and `result_.model`.
+        best_params_: The settings that won.
+    """
+
+    _task = "regression"
+
+
+def _holds_text(X: Any) -> bool:
+    cells = np.zeros(0) if is_sparse(X) else np.asarray(X)
+    return cells.dtype.kind == "U" or (cells.dtype.kind == "O" and any(isinstance(cell, str) for cell in cells.flat))
