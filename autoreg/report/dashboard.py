@@ -44,8 +44,9 @@ def publish(result: "Result", *, deadline: float) -> None:
         if time.monotonic() > deadline + _GRACE_SECONDS:
             break
         plot = PLOTS[name](result)
-        for number, panel in enumerate([plot.as_one()] if name != "errors" and plot.panels else plot.panels):
-            panel["layout"].pop("height", None)  # the dashboard gives every figure a card of one size
+        # The dashboard gives each figure a card of one size, which has room for two panels.
+        for number, panel in enumerate([plot.as_one()] if len(plot.panels) == 2 else plot.panels):
+            panel["layout"].pop("height", None)
             write(f"{_FIGURE}autoreg-{name}-{number}:", json.dumps(panel, separators=(",", ":")))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from autoreg.diagnosis.finding import Finding
+from autoreg.report.look import Json
 from autoreg.report.plot import Plot
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ class Code:
     text: str
 
 
-Block: TypeAlias = "str | list[str] | Table | Code | Finding | Plot | Figure"
-"""A `str` is a paragraph, and a list is one of points."""
+Block: TypeAlias = "str | list[str] | Table | Code | Finding | Plot | Figure | Json"
+"""A `str` is a paragraph, and a list is one of points. A plotly figure may be a plain dict."""
 
 
 @dataclass(frozen=True)

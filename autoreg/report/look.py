@@ -23,6 +23,7 @@ _AXIS = {
     "gridcolor": "#e8ebee",
     "zeroline": False,
     "automargin": True,
+    "ticklabelstandoff": 4,
     "title": {"standoff": 8, "font": {"size": 12}},
 }
 _TEMPLATE = {

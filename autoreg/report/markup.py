@@ -69,9 +69,9 @@ def _is_wide(table: Table) -> bool:
 def _as_plot(figure: Any) -> Plot:
     if isinstance(figure, Plot):
         return figure
-    panel = figure.to_plotly_json()
-    title = panel["layout"].pop("title", {}).get("text", "")
-    return Plot(_plain(title), "", [panel])
+    panel = figure if isinstance(figure, dict) else figure.to_plotly_json()
+    untitled = panel | {"layout": panel["layout"] | {"title": {}}}
+    return Plot(_plain(panel["layout"].get("title", {}).get("text", "")), "", [untitled])
 
 
 def _for_page(panel: Json) -> Json:

@@ -40,9 +40,11 @@ def notebook_html(result: "Result") -> str:
 def _repeating(result: "Result") -> list[Block]:
     record = result.record
     facts = [
+        ["Model", record.model],
         ["Rows", record.split],
         ["Search", f"{record.n_trials:,} trial{'s' * (record.n_trials != 1)} in {result.seconds:,.1f} s"],
         ["Chosen", f"trial {record.winner} of the study {result.study.study_name!r}"],
+        ["Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())],
     ]
     space = [[name, values, record.own_params[name], record.best_params[name]] for name, values in record.space.items()]
     retraining = {name: text for name, text in record.call.items() if name not in _SEARCH_OPTIONS}
@@ -58,7 +60,8 @@ def _repeating(result: "Result") -> list[Block]:
 
 
 def _call(options: dict[str, str]) -> Code:
-    return Code(f"autoreg.tune(model, data, {', '.join(f'{name}={text}' for name, text in options.items())})")
+    arguments = ", ".join(f"{name}={text}" for name, text in options.items())
+    return Code(f"autoreg.tune(model, data, {arguments})".replace(" training=Training(", " training=autoreg.Training("))
 
 
 def _not_searched(record: Record) -> list[Block]:

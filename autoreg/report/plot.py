@@ -64,7 +64,7 @@ def line(name: str, x: Iterable[float], y: Iterable[float], color: str, **style:
     """A line, broken wherever a value is NaN. One with no name stays out of the legend."""
     trace = _scatter(name, x, y)
     mode = "lines" if len(trace["x"]) > 1 else "markers"
-    return trace | {"mode": mode, "line": {"color": color, **style}, "marker": {"color": color}}
+    return trace | {"mode": mode, "line": {"color": color, **style}, "marker": {"color": color, "size": 9}}
 
 
 def points(name: str, x: Iterable[float], y: Iterable[float], color: str, **style: Any) -> Json:
@@ -74,6 +74,13 @@ def points(name: str, x: Iterable[float], y: Iterable[float], color: str, **styl
 def compact(values: Iterable[float]) -> list[float | None]:
     """Short in JSON, which has no NaN or infinity."""
     return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values]
+
+
+def padded(values: Sequence[float], share: float = 0.07) -> list[float]:
+    """An axis's range for these values. If they are all the same, plotly's own would reach a whole unit each way."""
+    low, high = min(values), max(values)
+    margin = share * (high - low) or 0.1 * abs(high) or 1
+    return [low - margin, high + margin]
 
 
 def with_unit(metric: str) -> str:

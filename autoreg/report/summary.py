@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoreg.estimate import Estimate
 from autoreg.report.document import Block, Document, Section, Table
-from autoreg.report.terminal import show, verdict
+from autoreg.report.terminal import goal_is_met, recipe, show, verdict
 from autoreg.scoring import Scores
 
 if TYPE_CHECKING:
@@ -19,14 +19,17 @@ def summarize(result: "Result") -> Document:
         Section("Findings, and what to do", result.findings),
         Section("Notes", [list(result.record.notes)] if result.record.notes else []),
     ]
-    return Document(f"autoreg report: {result.record.task}", _lead(result), sections)
+    return Document(f"{result.record.model}: {result.record.task}", _lead(result), sections)
 
 
 def _lead(result: "Result") -> list[str]:
     record, scores, comparison = result.record, result.scores, result.comparison
     lines = [verdict(scores)]
+    if record.tuned == record.untuned:
+        why = "No other settings were tried" if record.n_trials == 1 else "No trial beat your own settings"
+        lines.append(f"{why}, so the tuned and the untuned model are the same.")
     if record.goal is not None:
-        met = (scores.score.value - record.goal) * (1 if scores.greater_is_better else -1) >= 0
+        met = goal_is_met(record, scores)
         lines.append(
             f"The goal of {record.goal:g} is {'met' if met else 'not met'}: it scores {show(scores.score.value)}."
         )
@@ -36,6 +39,8 @@ def _lead(result: "Result") -> list[str]:
         )
     if urgent := next((finding for finding in result.findings if finding.actions), None):
         lines.append(f"What to do next: {urgent.actions[0].text}")
+    elif not result.findings:
+        lines.append("There are no findings to act on.")
     return lines
 
 
@@ -73,7 +78,5 @@ def _changes(result: "Result") -> list[Block]:
         for name, how in record.changes.items()
     ]
     blocks: list[Block] = [Table(["Setting", "Change", "In your code"], rows) if rows else "Your own settings won."]
-    recipe = list(record.recipe)
-    if result.threshold is not None:
-        recipe.append(f"the positive class is predicted from probability {result.threshold:.3g}")
-    return blocks + [f"Also: {'; '.join(recipe)}."] * bool(recipe)
+    also = recipe(record, result.threshold)
+    return blocks + [f"Also: {'; '.join(also)}."] * bool(also)

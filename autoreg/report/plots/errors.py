@@ -14,6 +14,10 @@ _MOST_CLASSES = 12
 _MOST_OUTPUTS = 6
 _MOST_POINTS = 600
 _LONGEST_LABEL = 15
+_READING = (
+    "Precision is the share of a class's predictions that are right, and recall the share of its members found. "
+    "Probabilities can be taken at face value where calibration follows the diagonal."
+)
 _SHARE_AXIS = {"range": [-0.04, 1.04], "tickformat": ".0%"}
 
 
@@ -66,7 +70,9 @@ def _classes(target: Target, tested: Tested) -> Plot:
     names = [str(name) for name in target.classes[shown].tolist()]
     if n_classes == 2 and target.positive is not None:
         about = _shortened(names[target.positive])
-        calibration = _calibration(outputs[:, target.positive], true == target.positive, f"probability of {about}")
+        calibration = _calibration(
+            outputs[:, target.positive], true == target.positive, f"probability of class {about}"
+        )
     else:
         calibration = _calibration(outputs.max(1), outputs.argmax(1) == true, "probability of the likeliest class")
     some = len(shown) < n_classes
@@ -77,14 +83,10 @@ def _classes(target: Target, tested: Tested) -> Plot:
     ]
     note = f"{len(true):,} {'tokens' if target.kind == 'tokens' else 'rows'}, before the refit. {_READING}"
     return Plot(
-        _TITLE, note + f" Of {n_classes:,} classes, the {len(shown)} with most errors are named." * some, panels
+        _TITLE,
+        note + f" Of {n_classes:,} classes, all but the {len(shown)} with most errors are pooled." * some,
+        panels,
     )
-
-
-_READING = (
-    "Precision is the share of a class's predictions that are right, and recall the share of its members found. "
-    "Probabilities can be taken at face value where calibration follows the diagonal."
-)
 
 
 def _labels(target: Target, tested: Tested) -> Plot:
@@ -117,7 +119,7 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Json:
         "xgap": 1,
         "ygap": 1,
     }
-    axis = _named_axis(names) | {"showgrid": False, "showline": False}
+    axis = _named_axis(names) | {"showgrid": False, "ticks": ""}
     more = {"xaxis": axis, "yaxis": axis | {"autorange": "reversed"}, "height": _height(names)}
     return panel("Confusion (counts)", "predicted", "true", [cells], **more)
 

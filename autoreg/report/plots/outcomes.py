@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from optuna import Study
@@ -10,6 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from autoreg.report.look import Json
+from autoreg.report.plot import padded
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Outcomes:
             every.append(Outcome(trial, curve, math.nan if trial.state == TrialState.FAIL else score))
         return cls(every, sign)
 
-    @property
+    @cached_property
     def scored(self) -> list[Outcome]:
         return [each for each in self.every if math.isfinite(each.score)]
 
@@ -59,9 +61,7 @@ class Outcomes:
         costs = self.sign * np.array([each.score for each in self.scored] or [0.0])
         lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
         kept = costs[costs <= upper + max(3 * (upper - lower), 0.25 * abs(upper))] * self.sign
-        shown = [*kept.tolist(), *also, *(each.score for each in self.scored if each.is_baseline)]
-        margin = 0.07 * (max(shown) - min(shown)) or 0.1 * abs(shown[0]) or 1
-        return [min(shown) - margin, max(shown) + margin]
+        return padded([*kept.tolist(), *also, *(each.score for each in self.scored if each.is_baseline)])
 
     def left_out(self, window: Sequence[float]) -> str:
         """A sentence on the trials that a plot with this range does not show, if there are any."""

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from autoreg.record import Record
@@ -15,11 +14,11 @@ from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json, as_text
 from autoreg.report.plot import Plot, compact, line, panel, points, with_unit
 from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered
 from autoreg.report.terminal import show
-from autoreg.search.studies import _quiet_optuna
 
 _BINS = 10
 _MIN_TRIALS_TO_RANK = 8
-_BEST_SHARE = 0.25
+_TICK_GAP = 0.24
+"""The least distance between ticks, as a share of the axis."""
 
 
 @dataclass(frozen=True)
@@ -29,26 +28,40 @@ class Scale:
     choices: list[str] | None
     """For a list of values, which are spaced evenly since many hold both 0 and values spread by ratio."""
     log: bool = False
+    ordered: bool = True
 
     @classmethod
     def of(cls, distribution: BaseDistribution, marked: Sequence[Any]) -> "Scale":
         if not isinstance(distribution, CategoricalDistribution):
             return cls(None, getattr(distribution, "log", False))
-        values = [*distribution.choices, *marked]
-        values = sorted(values) if all(isinstance(value, Real) for value in values) else values  # type: ignore[type-var]
-        return cls(list(dict.fromkeys(map(show, values))))
+        values: list[Any] = [*distribution.choices, *marked]
+        ordered = all(isinstance(value, Real) for value in values)
+        return cls(list(dict.fromkeys(map(show, sorted(values) if ordered else values))), ordered=ordered)
 
     def place(self, value: Any) -> float:
         """NaN for a value that has no place, such as None among numbers or 0 on a log scale."""
         if self.choices is not None:
             return self.choices.index(show(value))
-        return float(value) if isinstance(value, int | float) and (not self.log or value > 0) else math.nan
+        return float(value) if isinstance(value, Real) and (not self.log or float(value) > 0) else math.nan
 
-    @property
-    def axis(self) -> Json:
-        if self.choices is None:
-            return {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if self.log else {}
-        return {"tickvals": list(range(len(self.choices))), "ticktext": [as_text(each) for each in self.choices]}
+    def groups(self, places: np.ndarray, most: int) -> np.ndarray:
+        """A group's number for each place, from left to right. Over `most` distinct numbers share even bins."""
+        if not self.ordered or len(np.unique(places)) <= most:
+            return np.unique(places, return_inverse=True)[1]
+        spread = np.log(places) if self.log else places
+        return np.unique(np.digitize(spread, np.histogram_bin_edges(spread, most)[1:-1]), return_inverse=True)[1]
+
+    def axis(self, places: np.ndarray) -> Json:
+        """A few ticks at values that were tried, since plotly's own crowd a small logarithmic axis."""
+        ticks = np.unique(places[np.isfinite(places)])
+        if self.ordered:
+            spread = np.log(ticks) if self.log else ticks
+            kept = [0]
+            for at in range(1, len(ticks)):
+                kept += [at] * bool(spread[at] - spread[kept[-1]] > _TICK_GAP * np.ptp(spread))
+            ticks = ticks[kept]
+        texts = [f"{tick:.3g}" if self.choices is None else self.choices[int(tick)] for tick in ticks]
+        return {"type": "log" if self.log else "linear", "tickvals": ticks.tolist(), "ticktext": [*map(as_text, texts)]}
 
 
 def effects(record: Record, outcomes: Outcomes) -> Plot:
@@ -67,17 +80,24 @@ def effects(record: Record, outcomes: Outcomes) -> Plot:
 
 def importances(outcomes: Outcomes) -> Plot:
     title, shares = "Which parameters mattered", importance_shares(outcomes)
-    if not shares:
-        return Plot(title, f"Ranking parameters takes at least {_MIN_TRIALS_TO_RANK} trials whose scores differ.")
-    bars = {"type": "bar", "orientation": "h", "x": compact(shares.values()), "y": [as_text(name) for name in shares]}
+    if len(outcomes.scored) < _MIN_TRIALS_TO_RANK:
+        return Plot(title, f"Ranking parameters takes at least {_MIN_TRIALS_TO_RANK} trials with a score.")
+    if not any(shares.values()):
+        return Plot(title, "No parameter explains more of the scores than chance would.")
+    bars: Json = {
+        "type": "bar",
+        "orientation": "h",
+        "x": compact(shares.values()),
+        "y": [as_text(name) for name in shares],
+    }
     bars |= {"marker": {"color": BLUE}, "hovertemplate": "%{y}: %{x:.0%}<extra></extra>"}
     axes = {"xaxis": {"tickformat": ".0%"}, "yaxis": {"type": "category", "autorange": "reversed"}}
     note = (
-        f"How much each parameter's values in the best quarter of the {len(outcomes.scored):,} scored trials differ "
-        "from those in all of them, by Optuna's PED-ANOVA. With few trials it is a rough guide."
+        f"How much of the ranking of {len(outcomes.scored):,} trials each parameter explains by itself. Parameters "
+        "that changed together are each given the credit, and with few trials this is a rough guide."
     )
     height = 110 + 22 * len(shares)
-    return Plot(title, note, [panel("", "share of importance", "", [bars], height=height, **axes)])
+    return Plot(title, note, [panel("", "share of the variance in rank", "", [bars], height=height, **axes)])
 
 
 def varied_parameters(outcomes: Sequence[Outcome]) -> dict[str, BaseDistribution]:
@@ -89,43 +109,51 @@ def varied_parameters(outcomes: Sequence[Outcome]) -> dict[str, BaseDistribution
     }
 
 
-def best_by_value(places: np.ndarray, costs: np.ndarray, scale: Scale) -> np.ndarray:
-    """The index of the best trial at each value, from left to right. Many values are grouped into even bins."""
-    groups = places
-    if scale.choices is None and len(np.unique(places)) > _BINS:
-        spread = np.log(places) if scale.log else places
-        groups = np.digitize(spread, np.histogram_bin_edges(spread, _BINS)[1:-1])
+def best_in_each(groups: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """The index of each group's lowest cost, in the order of the groups."""
     order = np.lexsort((costs, groups))
     return order[np.unique(groups[order], return_index=True)[1]]
 
 
+def explained_share(groups: np.ndarray, costs: np.ndarray) -> float:
+    """The share of the variance of the costs' ranks that lies between groups, beyond what chance puts there.
+
+    This is epsilon squared. Ranks keep one diverged trial from deciding it.
+    """
+    ordered = np.sort(costs)
+    ranks = (np.searchsorted(ordered, costs) + np.searchsorted(ordered, costs, side="right")) / 2
+    sizes = np.bincount(groups)
+    if ranks.var() == 0 or len(sizes) >= len(costs):
+        return 0.0
+    within = ranks - (np.bincount(groups, ranks) / sizes)[groups]
+    return max(0.0, float(1 - within @ within / (len(costs) - len(sizes)) / ranks.var(ddof=1)))
+
+
 def importance_shares(outcomes: Outcomes) -> dict[str, float]:
-    """Largest first. Optuna reads only completed trials, and most are pruned, so it is given each as completed."""
-    scored, varied = outcomes.scored, varied_parameters(outcomes.scored)
-    costs = [outcomes.sign * each.score for each in scored]
-    if (
-        not varied
-        or len(scored) < _MIN_TRIALS_TO_RANK
-        or np.quantile(costs, _BEST_SHARE, method="higher") == max(costs)
-    ):
-        return {}
-    with _quiet_optuna():
-        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    for each, cost in zip(scored, costs, strict=True):
-        if varied.keys() <= each.trial.params.keys():
-            params = {name: each.trial.params[name] for name in varied}
-            study.add_trial(optuna.trial.create_trial(value=cost, params=params, distributions=varied))
-    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_BEST_SHARE)
-    return optuna.importance.get_param_importances(study, evaluator=evaluator)
+    """Largest first. Optuna's evaluators read only completed trials, which under halving are the good few, and treat
+    a list of numbers as having no order."""
+    shares = {}
+    for name, distribution in varied_parameters(outcomes.scored).items():
+        scale = Scale.of(distribution, [])
+        _, places, scores = _tried(outcomes, name, scale)
+        groups = scale.groups(places, most=min(_BINS, round(len(places) ** 0.5)))
+        shares[name] = explained_share(groups, scores)
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
+
+
+def _tried(outcomes: Outcomes, name: str, scale: Scale) -> tuple[list[Outcome], np.ndarray, np.ndarray]:
+    """The scored trials that have this parameter, their places on its scale, and their scores."""
+    tried = [each for each in outcomes.scored if name in each.trial.params]
+    places = [scale.place(each.trial.params[name]) for each in tried]
+    return tried, np.array(places, float), np.array([each.score for each in tried])
 
 
 def _effect(record: Record, outcomes: Outcomes, name: str, distribution: BaseDistribution, window: list[float]) -> Json:
-    tried = [each for each in outcomes.scored if name in each.trial.params]
     own, chosen = record.own_params.get(name), record.best_params.get(name)
     scale = Scale.of(distribution, [own, chosen])
-    places = np.array([scale.place(each.trial.params[name]) for each in tried])
-    scores, pruned = np.array([each.score for each in tried]), np.array([each.pruned for each in tried])
-    best = best_by_value(places, outcomes.sign * scores, scale)
+    tried, places, scores = _tried(outcomes, name, scale)
+    pruned = np.array([each.pruned for each in tried])
+    best = best_in_each(scale.groups(places, _BINS), outcomes.sign * scores)
     traces = [
         line("chosen value", [scale.place(chosen)] * 2, window, BLUE, width=2),
         line("your value", [scale.place(own)] * 2, window, ORANGE, width=2, dash="dash"),
@@ -134,9 +162,13 @@ def _effect(record: Record, outcomes: Outcomes, name: str, distribution: BaseDis
         ("pruned", pruned, GREY, "x-thin-open"),
         ("completed", ~pruned, GREEN, "circle"),
     ):
-        marks = points(kind, places[among], scores[among], color, symbol=symbol, size=5)
+        marks = points(
+            kind, places[among], scores[among], color, symbol=symbol, size=5, line={"width": 1.3 * (kind == "pruned")}
+        )
         traces.append(numbered(marks, [tried[at] for at in np.flatnonzero(among)]))
-    traces.append(line("best at each value", places[best], scores[best], INK, width=1.5))
+    if scale.ordered:
+        traces.append(line("best at each value", places[best], scores[best], INK, width=1.5))
     heading = f"{name}: {show(own)}, kept" if show(own) == show(chosen) else f"{name}: {show(own)} → {show(chosen)}"
-    more = {"xaxis": scale.axis, "yaxis": {"range": window}, "height": 200, "showlegend": False}
+    ticks = scale.axis(np.append(places, [scale.place(own), scale.place(chosen)]))
+    more = {"xaxis": ticks, "yaxis": {"range": window}, "height": 200, "showlegend": False}
     return panel(heading, name, with_unit(record.objective), traces, **more)

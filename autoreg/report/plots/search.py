@@ -15,7 +15,7 @@ _MOST_POINTS = 60_000
 """Over all curves. Beyond it each curve is thinned, so that the page stays small and quick."""
 _COLORS = {"pruned": GREY, "completed": GREEN, "untuned": ORANGE, "chosen": BLUE}
 _MARKERS: dict[str, Json] = {
-    "pruned": {"symbol": "x-thin-open", "size": 6},
+    "pruned": {"symbol": "x-thin-open", "size": 6, "line": {"width": 1.5}},
     "completed": {"size": 7},
     "untuned": {"symbol": "square", "size": 10},
     "chosen": {"symbol": "diamond", "size": 12},
@@ -23,24 +23,25 @@ _MARKERS: dict[str, Json] = {
 
 
 def trials(record: Record, outcomes: Outcomes) -> Plot:
-    title, step = "Every trial's curve", step_name(record)
+    title, step, sign = "Every trial's curve", step_name(record), outcomes.sign
     drawn = [each for each in outcomes.scored if any(map(math.isfinite, each.curve))]
     if not drawn:
         return Plot(title, "No trial has a curve.")
-    traces, ends_shown = [], []
+    traces, shown = [], []
     for name, group in by_kind(drawn, record.winner).items():
         steps, values, ends = joined_curves(group, most=max(2, _MOST_POINTS // len(drawn)))
         many = name in ("pruned", "completed")
         curves = line("", steps, values, _COLORS[name], width=1 if many else 2.5)
         opacity = max(0.12, min(0.6, 3 / math.sqrt(len(group)))) if many else 1
-        last = points(name, *zip(*ends, strict=True), _COLORS[name], **_MARKERS[name])
+        last = points(name, [at for at, _ in ends], [value for _, value in ends], _COLORS[name], **_MARKERS[name])
         traces += [curves | {"opacity": opacity, "legendgroup": name}, numbered(last, group) | {"legendgroup": name}]
-        ends_shown += [] if many else [value for _, value in ends]
-    # Where a typical curve is after a few epochs, so that the descent shows and does not fill the plot.
-    early = [value for each in drawn if math.isfinite(value := each.curve[len(each.curve) // 5])]
-    window = outcomes.window([*ends_shown, *([float(np.median(early))] if early else [])])
+        # Where most curves end, and are after a few epochs, so that the descent shows and does not fill the plot.
+        early = [each.curve[len(each.curve) // 5] for each in group]
+        shown += [_typical(values, sign) for values in ([value for _, value in ends], early)]
+    window = outcomes.window([value for value in shown if math.isfinite(value)])
     axes = {"xaxis": whole_ticks(max(len(each.curve) for each in drawn)), "yaxis": {"range": window}}
-    note = f"Validation score. {outcomes.direction} A cross marks where a trial was pruned: stopped as unpromising."
+    note = f"Validation score. {outcomes.direction}"
+    note += " A cross marks where a trial was pruned: stopped as unpromising." * any(each.pruned for each in drawn)
     return Plot(title, note + outcomes.left_out(window), [panel("", step, with_unit(record.objective), traces, **axes)])
 
 
@@ -90,3 +91,8 @@ def joined_curves(
         values += [*(value for _, value in kept), math.nan]
         ends.append(finite[-1])
     return steps, values, ends
+
+
+def _typical(scores: Sequence[float], sign: int) -> float:
+    """The score that three quarters of these are at least as good as."""
+    return sign * float(np.sort(sign * np.array(scores))[3 * (len(scores) - 1) // 4])

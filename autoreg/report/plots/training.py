@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autoreg.record import Curves, Record
 from autoreg.report.look import BLUE, GREY, INK, ORANGE, Json
-from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
+from autoreg.report.plot import Plot, line, padded, panel, points, whole_ticks, with_unit
 
 _STOPS = {"plateau": "patience ran out", "done": "finished", "diverged": "diverged", "failed": "failed"}
 _LOG_FROM_RATIO = 30
@@ -20,7 +20,7 @@ def curves(record: Record) -> Plot:
     longest = max(len(each.val_loss) for each in both)
     axes = {
         "xaxis": {"range": [0.5, 1.03 * longest + 0.5]} | whole_ticks(longest),
-        "yaxis": _shared_axis([loss for each in both for loss in (*each.train_loss, *each.val_loss)]),
+        "yaxis": _shared_axis(both),
     }
     panels = [
         panel(f"{name}: {_ending(each, step)}", step, with_unit(record.loss), _traces(each, color, step), **axes)
@@ -40,7 +40,7 @@ def patience(record: Record) -> Plot:
     if not record.stopping:
         return Plot(title, "Patience does not apply, since this model does not train in epochs.")
     stops, chosen = record.stopping, record.best_params.get("patience")
-    names = [str(each.patience) for each in stops]
+    names, scores = [str(each.patience) for each in stops], [each.value for each in stops]
     kinds = (
         ("stops", GREY, "circle", lambda each: each.reached),
         ("curve ended first", GREY, "circle-open", lambda each: not each.reached),
@@ -59,7 +59,9 @@ def patience(record: Record) -> Plot:
 
     panels = [
         one("When it stops", "epoch", [each.epoch for each in stops], yaxis={"rangemode": "tozero"}),
-        one("Best validation score by then", with_unit(record.objective), [each.value for each in stops]),
+        one(
+            "Best validation score by then", with_unit(record.objective), scores, yaxis={"range": padded(scores, 0.12)}
+        ),
     ]
     note = "Replayed on the tuned model's validation curve, averaged over its folds if it had several."
     return Plot(title, note, panels)
@@ -70,6 +72,8 @@ def _ending(run: Curves, step: str) -> str:
         return "failed" if run.stop else "had no time to train"
     if run.stop in ("diverged", "failed"):
         return f"{run.stop} at {step} {len(run.val_loss)}"
+    if len(run.val_loss) == 1:
+        return f"one {step}"
     return f"best at {step} {run.best_epoch} of {len(run.val_loss)}"
 
 
@@ -78,6 +82,8 @@ def _traces(run: Curves, color: str, step: str) -> list[Json]:
     traces = [line("validation", steps, run.val_loss, color)]
     if any(map(math.isfinite, run.train_loss)):
         traces.insert(0, line("training", steps, run.train_loss, GREY, dash="dot"))
+    if len(steps) == 1 and run.best_epoch:
+        return traces  # the marks would hide its one point
     if run.best_epoch:
         best = run.val_loss[run.best_epoch - 1]
         traces.append(points(f"best {step}", [run.best_epoch], [best], INK, symbol="circle-open", size=13))
@@ -88,11 +94,10 @@ def _traces(run: Curves, color: str, step: str) -> list[Json]:
     return traces
 
 
-def _shared_axis(losses: Sequence[float]) -> Json:
+def _shared_axis(runs: Sequence[Curves]) -> Json:
     """One scale for both panels. It is logarithmic where a linear one would flatten the end of training."""
-    finite = [loss for loss in losses if math.isfinite(loss)] or [0.0]
-    low, high, axis = min(finite), max(finite), {}
-    if low > 0 and high > _LOG_FROM_RATIO * low:
-        low, high, axis = math.log10(low), math.log10(high), {"type": "log", "minorloglabels": "none"}
-    margin = 0.06 * (high - low) or 0.1 * abs(high) or 1
-    return axis | {"range": [low - margin, high + margin]}
+    validation = [loss for run in runs for loss in run.val_loss if math.isfinite(loss)] or [0.0]
+    losses = validation + [loss for run in runs for loss in run.train_loss if math.isfinite(loss)]
+    if min(losses) > 0 and max(losses) > _LOG_FROM_RATIO * min(validation):
+        return {"type": "log", "range": padded([math.log10(loss) for loss in losses])}
+    return {"range": padded(losses)}
