@@ -1,0 +1,1 @@
+"""Understand a model: sweep one parameter, or compare regularisers."""

@@ -1,0 +1,208 @@
+"""Train several variants of one model with the same seeds, and sum up each with an interval."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from autoreg.cohort import Order
+from autoreg.data.inputs import Rows
+from autoreg.diagnosis.history import diagnose_history
+from autoreg.errors import InputError
+from autoreg.estimate import Estimate
+from autoreg.experiments.inputs import RunOnInputs
+from autoreg.experiments.uncertainty import mean_gain, mean_score
+from autoreg.full_runs import has_model, is_finished, new_run, train_and_collect, training_sample, why_no_model
+from autoreg.intervals import Scored
+from autoreg.learners.protocol import Run
+from autoreg.metrics import companion_metric
+from autoreg.record import Curves
+from autoreg.report.progress import Progress
+from autoreg.workbench import Workbench
+
+_VERDICTS = {
+    "overfitting": "overfits",
+    "underfitting": "underfits",
+    "undertrained": "underfits",
+    "unstable": "unstable",
+}
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run, without its weights."""
+
+    curves: Curves
+    cost: float
+    """On the validation rows."""
+    scored: Scored
+    outputs: np.ndarray
+    companion: float
+    train_score: float
+    seconds: float
+
+
+@dataclass(eq=False)
+class Arm:
+    """One variant, and what became of it with each seed."""
+
+    label: str
+    settings: dict[str, Any]
+    inputs: int = 0
+    """Which of the learner's versions of the inputs it takes. 0 is the user's own."""
+    preparing_seconds: float = 0.0
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def cost(self) -> float:
+        """On the validation rows, with the first seed."""
+        return self.outcomes[0].cost if 0 in self.outcomes else math.inf
+
+    @property
+    def curves(self) -> list[Curves]:
+        return [outcome.curves for outcome in self.in_order()]
+
+    def in_order(self) -> list[Outcome]:
+        return [self.outcomes[seed] for seed in sorted(self.outcomes)]
+
+    def score(self) -> Estimate:
+        return mean_score([each.scored for each in self.in_order()]) if self.outcomes else UNKNOWN
+
+    def gain_over(self, other: "Arm") -> Estimate:
+        """Paired by seed and by row."""
+        seeds = sorted(self.outcomes.keys() & other.outcomes.keys())
+        ours, theirs = ([arm.outcomes[seed].scored for seed in seeds] for arm in (self, other))
+        return mean_gain(ours, theirs) if seeds else UNKNOWN
+
+
+@dataclass
+class Experiment:
+    """Trains arms on a staffed bench, and scores them on `rows`."""
+
+    bench: Workbench
+    rows: Rows
+    bar: Progress
+    expected_runs: int
+    epochs: int
+    """Lowered once the clock has cut runs short, so that later ones stay comparable with them."""
+    done: int = 0
+    cut: bool = False
+
+    def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
+        """Run each arm with the seeds that it lacks, within a `share` of the time left."""
+        waves = [
+            {self._order(arm, seed): arm for arm in arms if seed not in arm.outcomes | arm.failures}
+            for seed in range(seeds)
+        ]
+        if self.bench.options.timeout is None:
+            self._train_out({order: arm for wave in waves for order, arm in wave.items()})
+        else:
+            scoring = 3 * len(arms) * (len(self.rows) * self.bench.learner.seconds_per_row() + 0.002)
+            seconds = share * self.bench.seconds_left
+            deadline = time.monotonic() + max(0.7 * seconds, 0.97 * seconds - scoring)
+            for seed, wave in enumerate(waves):
+                if wave and not self._train_until(wave, deadline, keep_unfinished=seed == 0):
+                    break
+        if not self.done:
+            reason = next(reason for arm in arms for reason in arm.failures.values())
+            raise InputError(f"No run gave a model: {reason}. Check the model and its training.")
+
+    def summary(self, arm: Arm) -> dict[str, Any]:
+        """An arm's row in a table. Each figure is a mean over the seeds."""
+        outcomes, score, metric = arm.in_order(), arm.score(), self.bench.metric
+
+        def mean(values: list[float]) -> float:
+            return float(np.mean(values)) if values else math.nan
+
+        train_score, companion = mean([each.train_score for each in outcomes]), companion_metric(metric)
+        return {
+            "score": score.value,
+            "low": score.low,
+            "high": score.high,
+            "train_score": train_score,
+            "gap": metric.sign * (score.value - train_score),
+            **({companion.label: mean([each.companion for each in outcomes])} if companion else {}),
+            "verdict": self._verdict(arm),
+            "epochs": mean([len(curves.train_loss) for curves in arm.curves]),
+            "best_epoch": mean([curves.best_epoch for curves in arm.curves]),
+            "seconds": arm.preparing_seconds + mean([each.seconds for each in outcomes]),
+            "seeds": len(outcomes),
+        }
+
+    def notes(self, arms: Sequence[Arm], seeds: int) -> list[str]:
+        notes = []
+        if self.cut:
+            notes.append("The timeout cut training short, so the scores are not final and the epochs may differ.")
+        if (fewest := min(len(arm.outcomes | arm.failures) for arm in arms)) < seeds:
+            notes.append(f"The timeout left room for {fewest} of {seeds} seeds.")
+        notes += [
+            f"{arm.label} gave no model with {len(arm.failures)} of its seeds: {min(arm.failures.values()):.200}."
+            for arm in arms
+            if arm.failures
+        ]
+        return [*notes, *self.bench.problem.notes]
+
+    def _order(self, arm: Arm, seed: int) -> Order:
+        run = RunOnInputs(**vars(new_run(self.bench, arm.settings, repeat=seed)), inputs=arm.inputs)
+        return Order(run, self.epochs)
+
+    def _train_out(self, arms: dict[Order, Arm]) -> None:
+        train_and_collect(self.bench, list(arms), lambda order: self._collect(arms[order], order.run))
+
+    def _train_until(self, arms: dict[Order, Arm], deadline: float, *, keep_unfinished: bool) -> bool:
+        """Share the time out evenly, and again whatever some runs leave. Returns whether all finished."""
+        bench, of_run = self.bench, {order.run: arm for order, arm in arms.items()}
+        waiting, before = list(arms), -1
+        while waiting and before < (before := sum(run.epochs for run in of_run)):
+            seconds = (deadline - time.monotonic()) * min(1.0, bench.crew.hands / len(waiting))
+            orders = [replace(order, seconds=seconds, deadline=deadline) for order in waiting]
+            orders[0] = replace(orders[0], insist=not self.done and not before)
+            train_and_collect(bench, orders, lambda order: self._collect(of_run[order.run], order.run))
+            waiting = [order for order in waiting if order.is_open]
+        unfinished = [order.run for order in arms if not is_finished(order)]
+        if unfinished and keep_unfinished:
+            for order in waiting:
+                self._collect(arms[order], order.run)
+            self.cut, self.epochs = True, max(1, int(np.median([run.epochs for run in unfinished])))
+        elif unfinished:  # the runs that stop soonest are no fair sample of the seed
+            for run, arm in of_run.items():
+                arm.outcomes.pop(run.repeat, None)
+        return not unfinished
+
+    def _collect(self, arm: Arm, run: Run) -> None:
+        if not has_model(run):
+            arm.failures[run.repeat] = why_no_model(run)
+            return
+        bench, seen = self.bench, training_sample(run.fold.train, max(500, len(self.rows)))
+        outputs, companion = bench.learner.outputs(run, self.rows), companion_metric(bench.metric)
+        arm.outcomes[run.repeat] = Outcome(
+            Curves.of(run),
+            run.cost,
+            bench.scored(self.rows, outputs),
+            outputs,
+            bench.judge.score(companion, self.rows, outputs) if companion else math.nan,
+            bench.judge.score(bench.metric, seen, bench.learner.outputs(run, seen)),
+            run.seconds,
+        )
+        self.done += 1
+        self.bar.update(self.done / self.expected_runs, f"{self.done} runs")
+
+    def _verdict(self, arm: Arm) -> str:
+        """What most seeds' curves show. Empty for a model that has none."""
+        if not arm.outcomes or not self.bench.learner.has_epochs:
+            return "" if arm.outcomes else "failed"
+        return Counter(map(_read, arm.curves)).most_common(1)[0][0]
+
+
+def _read(curves: Curves) -> str:
+    if curves.stop == "diverged":
+        return "unstable"
+    findings = diagnose_history(curves.train_loss, curves.val_loss)
+    harms = (_VERDICTS[each.code] for each in findings if each.severity != "info")
+    return next(harms, "too short" if findings.doubt else "healthy")

@@ -1,0 +1,179 @@
+"""`compare_regularizers`: each at its own best strength, then the best three in pairs."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from autoreg.estimate import Estimate
+from autoreg.experiments.arms import Arm, Experiment
+from autoreg.experiments.inputs import with_learners
+from autoreg.experiments.shown import Shown, estimate_in
+from autoreg.experiments.treatments import NONE, Treatments
+from autoreg.full_runs import options_without_search
+from autoreg.options import check_number
+from autoreg.randomness import private_randomness
+from autoreg.report.look import BLUE, GREY, as_text, new_figure
+from autoreg.report.progress import open_progress
+from autoreg.workbench import set_up
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_PAIRED = 3
+_STRENGTHS_SHARE = 0.6
+"""Of the timeout: that is about their share of the runs."""
+_RELATIONS = {
+    "complement": "complement each other",
+    "conflict": "conflict",
+    "unclear": "neither clearly complement each other nor conflict",
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    names: tuple[str, str]
+    gain: Estimate
+    """Of both together over the better of the two alone."""
+
+    @property
+    def relation(self) -> str:
+        return "complement" if self.gain.low > 0 else "conflict" if self.gain.high < 0 else "unclear"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Ranking(Shown):
+    """Regularisers from best to worst. Print it, or see `table`, `pairs` and `plot()`."""
+
+    pairs: list[Pair]
+    settings: dict[str, dict[str, Any]]
+    """For each row by name, its parameters as a `space`."""
+    predictions: dict[str, np.ndarray]
+    """For each row by name, the labels or values predicted for the test rows, as (seeds, rows, ...)."""
+    left_out: dict[str, str]
+    """Regularisers that cannot act on this model or data, with the reason."""
+
+    title = "Regularisers compared"
+
+    @property
+    def best(self) -> str:
+        return str(self.table.regularizer.iloc[0])
+
+    def lead(self) -> list[str]:
+        table = self.table
+        helping, hurting = table.regularizer[table.gain_low > 0], table.regularizer[table.gain_high < 0]
+        return [
+            f"The best is {self.best}, with {self.metric} {estimate_in(table.iloc[0].to_dict(), 'score')}.",
+            f"Clearly better than none: {', '.join(helping)}." if len(helping) else "Nothing clearly beats none.",
+            *([f"Clearly worse: {', '.join(hurting)}."] if len(hurting) else []),
+            *(
+                f"{' and '.join(pair.names)} {_RELATIONS[pair.relation]}: together they gain {pair.gain:.2g} over the "
+                "better one."
+                for pair in self.pairs
+            ),
+            "Scores are means over seeds on the test rows, which chose no strength, with 95% intervals.",
+        ]
+
+    def _cells(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "regulariser": row["regularizer"],
+            self.metric: f"{row['score']:.4g}",
+            "gain over none": "" if row["regularizer"] == NONE else estimate_in(row, "gain", "gain_"),
+            "verdict": row["verdict"],
+            "seconds": f"{row['seconds']:.2g}",
+            "strength": row["strength"],
+        }
+
+    def _plot_scores(self) -> "Figure":
+        table = self.table
+        figure = new_figure("Gain over no regulariser, with 95% intervals", f"gain in {self.metric}", "")
+        bars = {"array": (table.gain_high - table.gain).tolist()}
+        names = [as_text(label) for label in self._labels]
+        figure.add_scatter(x=table.gain.tolist(), y=names, error_x=bars, mode="markers", marker_color=BLUE)
+        figure.add_vline(0, line_color=GREY)
+        return figure.update_yaxes(type="category", autorange="reversed")
+
+
+def compare_regularizers(
+    model: Any,
+    data: Any,
+    *,
+    regularizers: Sequence[str] | None = None,
+    treatments: Mapping[str, Any] | None = None,
+    pairs: bool = True,
+    seeds: int = 3,
+    **options: Any,
+) -> Ranking:
+    """Which regularisers help this model, alone and together?
+
+    Each is added to the model with its weight decay and dropout turned off, and trained as `training` says. The
+    validation rows choose its strength, and the test rows give its score.
+
+    Args:
+        model, data: As for `tune`.
+        regularizers: Some of weight_decay, l1, dropout, batch_norm, input_noise, augmentation and autoencoder.
+            By default all that can act. For a scikit-learn estimator, its own parameters.
+        treatments: Your own, by name. Each is a dict of parameters, where a list holds strengths to choose from;
+            or a function of all rows' inputs; or a scikit-learn transformer, which is fitted on the training rows.
+        pairs: Whether to try the best three in pairs.
+        seeds: Runs of each, at its chosen strength.
+        options: Of `tune`'s: `metric`, `training`, `timeout`, `weights`, `n_jobs`, `device`, `seed`, `progress`,
+            and `space` for values that all runs share.
+    """
+    check_number("seeds", seeds or 0, least=1, whole=True)
+    bench = set_up(model, data, options_without_search(options, "compare_regularizers"))
+    with private_randomness(bench.options.seed):
+        plan = Treatments(bench, model, regularizers, {} if treatments is None else treatments)
+    bench = with_learners(bench, plan.learners)
+    strengths = [arm for arms in plan.arms.values() for arm in arms]
+    runs = len(strengths) + (seeds - 1) * len(plan.arms) + pairs * seeds * _PAIRED
+    with bench.staffed(), open_progress("compare_regularizers", shown=bench.options.progress) as bar:
+        experiment = Experiment(bench, bench.problem.split.test, bar, runs, bench.learner.max_epochs)
+        experiment.train(strengths, 1, _STRENGTHS_SHARE if pairs or seeds > 1 else 1)
+        alone = {name: min(arms, key=lambda arm: arm.cost) for name, arms in plan.arms.items()}
+        together = _pairs_of_the_best(plan, alone) if pairs else {}
+        arms = alone | {" + ".join(names): arm for names, arm in together.items()}
+        experiment.train(list(arms.values()), seeds)
+
+    table = pd.DataFrame([_row(experiment, name, arm, alone[NONE]) for name, arm in arms.items()])
+    table = table.sort_values("score", ascending=not bench.metric.greater_is_better, kind="stable", ignore_index=True)
+    decode = bench.problem.target.decode
+    return Ranking(
+        table=table,
+        curves=[arms[name].curves for name in table.regularizer],
+        pairs=[
+            Pair(names, min((arm.gain_over(alone[name]) for name in names), key=float))
+            for names, arm in together.items()
+            if arm.outcomes
+        ],
+        settings={name: dict(arm.settings) for name, arm in arms.items()},
+        predictions={name: np.array([decode(each.outputs) for each in arm.in_order()]) for name, arm in arms.items()},
+        left_out=plan.left_out,
+        metric=bench.metric.label,
+        greater_is_better=bench.metric.greater_is_better,
+        loss=bench.judge.loss.label,
+        notes=[
+            *(f"{name} is left out: {reason}." for name, reason in plan.left_out.items()),
+            *experiment.notes(list(arms.values()), seeds),
+        ],
+        seconds=time.monotonic() - bench.started,
+    )
+
+
+def _pairs_of_the_best(plan: Treatments, alone: dict[str, Arm]) -> dict[tuple[str, str], Arm]:
+    leaders = sorted((name for name in alone if name != NONE and alone[name].outcomes), key=lambda n: alone[n].cost)
+    return {
+        (one, other): arm
+        for one, other in itertools.combinations(leaders[:_PAIRED], 2)
+        if (arm := plan.combined(alone[one], alone[other]))
+    }
+
+
+def _row(experiment: Experiment, name: str, arm: Arm, none: Arm) -> dict[str, Any]:
+    gain = arm.gain_over(none)
+    gains = {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+    return {"regularizer": name, "strength": "" if arm is none else arm.label, **gains, **experiment.summary(arm)}

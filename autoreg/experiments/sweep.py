@@ -1,0 +1,131 @@
+"""`sweep`: one parameter over given values, with several seeds."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from autoreg.errors import InputError, did_you_mean
+from autoreg.experiments.arms import Arm, Experiment
+from autoreg.experiments.shown import Shown, estimate_in
+from autoreg.full_runs import fixed_settings, options_without_search
+from autoreg.options import check_number
+from autoreg.report.look import BLUE, ORANGE, add_band, as_text, new_figure
+from autoreg.report.progress import open_progress
+from autoreg.report.terminal import show
+from autoreg.workbench import Workbench, set_up
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Sweep(Shown):
+    """The score at each value of one parameter. Print it, or see `table` and `plot()`."""
+
+    name: str
+    best: Any
+    """The value with the best mean score."""
+
+    title = "Sweep"
+
+    def lead(self) -> list[str]:
+        rows = list(zip(self._labels, self.table.to_dict("records"), strict=True))
+        best = next(row for _, row in rows if row["value"] is self.best)
+        worse = [label for label, row in rows if row["behind_low"] > 0]
+        return [
+            f"The best {self.name} is {show(self.best)}, with {self.metric} {estimate_in(best, 'score')}.",
+            f"Clearly worse: {', '.join(worse)}." if worse else "No other value is clearly worse.",
+            "Scores are means over seeds on the validation rows, with 95% intervals.",
+        ]
+
+    def _cells(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {
+            self.name: show(row["value"]),
+            self.metric: estimate_in(row, "score"),
+            "on training rows": f"{row['train_score']:.3g}",
+            "gap": f"{row['gap']:.3g}",
+            "epochs": f"{row['epochs']:.0f}",
+            "verdict": row["verdict"],
+        }
+
+    def _plot_scores(self) -> "Figure":
+        table, x = self.table, [as_text(label) for label in self._labels]
+        figure = new_figure(f"{self.metric} by {self.name}", self.name, self.metric)
+        figure.update_xaxes(type="category", categoryarray=x)  # a log axis has no place for 0
+        scored = table[table.seeds > 0]
+        add_band(figure, [x[row] for row in scored.index], scored.low, scored.high, name="95% interval")  # type: ignore[misc]
+        for column, name, color in (("score", "validation rows", BLUE), ("train_score", "training rows", ORANGE)):
+            figure.add_scatter(x=x, y=table[column].tolist(), name=name, mode="lines+markers", line_color=color)
+        return figure
+
+
+def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int = 3, **options: Any) -> Sweep:
+    """Train the model as `training` says, once for each value of one parameter and each seed.
+
+    Args:
+        model, data: As for `tune`. The test rows are neither trained on nor scored.
+        name: Any parameter that `tune`'s `space` takes.
+        values: Its values, in the order to show them.
+        seeds: Runs of each value. All values share the seeds and the rows, so their differences are paired.
+        options: Of `tune`'s: `metric`, `training`, `timeout`, `weights`, `n_jobs`, `device`, `seed`, `progress`,
+            and `space` to fix other parameters.
+    """
+    check_number("seeds", seeds or 0, least=1, whole=True)
+    given, values = options_without_search(options, "sweep"), _listed(values)
+    if not isinstance(name, str):
+        raise InputError(f'name must be the name of one parameter, such as "weight_decay", got {name!r:.60}.')
+    # A builder's argument may have no default, and some parameters are looked into only when `space` names them.
+    bench = set_up(model, data, replace(given, space={**given.space, name: values[-1]}))
+    with bench.staffed(), open_progress("sweep", shown=given.progress) as bar:
+        arms = [_arm(bench, name, value) for value in values]
+        experiment = Experiment(bench, bench.problem.split.val, bar, seeds * len(arms), bench.learner.max_epochs)
+        experiment.train(arms, seeds)
+    summaries = [experiment.summary(arm) for arm in arms]
+    best = min(
+        (row for row, arm in enumerate(arms) if arm.outcomes),
+        key=lambda row: bench.metric.sign * summaries[row]["score"],
+    )
+    for arm, summary in zip(arms, summaries, strict=True):
+        behind = arms[best].gain_over(arm)
+        summary |= {"behind": behind.value, "behind_low": behind.low, "behind_high": behind.high}
+    table = pd.DataFrame(summaries)
+    table.insert(0, "value", pd.Series(values, dtype=object))
+    return Sweep(
+        name=name,
+        best=values[best],
+        table=table,
+        curves=[arm.curves for arm in arms],
+        metric=bench.metric.label,
+        greater_is_better=bench.metric.greater_is_better,
+        loss=bench.judge.loss.label,
+        notes=experiment.notes(arms, seeds),
+        seconds=time.monotonic() - bench.started,
+    )
+
+
+def _listed(values: Any) -> list[Any]:
+    if not isinstance(values, Iterable) or isinstance(values, str | Mapping):
+        raise InputError(f"values must be a list of the values to try, got {values!r:.60}.")
+    listed = values.tolist() if hasattr(values, "tolist") else list(values)
+    if not listed or len(set(map(repr, listed))) < len(listed):
+        raise InputError(f"values must hold at least one value and none twice, got {listed!r:.80}.")
+    return listed
+
+
+def _arm(bench: Workbench, name: str, value: Any) -> Arm:
+    learner = bench.learner
+    known = [*learner.parameters, *["patience"] * learner.has_epochs]
+    if name in learner.left_out:
+        raise InputError(f"{name} cannot act here: {learner.left_out[name]}. Sweep another parameter.")
+    if name not in known:
+        raise InputError(f"This model has no parameter {name!r}. {did_you_mean(name, known)}")
+    try:
+        settings = fixed_settings(bench, {**bench.options.space, name: value})
+        learner.n_parameters(settings)  # builds the model, if the value changes its structure
+    except Exception as error:
+        reason = str(error).replace(f"space gives {name}={value!r}, but ", "")
+        raise InputError(f"The sweep cannot try {name}={value!r}: {reason}") from error
+    return Arm(f"{name}={show(value)}", settings)
