@@ -1,14 +1,120 @@
-"""Findings for `tune`, from the trials that it has run already."""
+"""What tuning could not cure, from the trials that it has run already. It trains nothing, and has milliseconds."""
 
-from autoreg.diagnosis.finding import Action, Finding
+import math
+import time
+from collections.abc import Iterator, Sequence
+from numbers import Real
+
+import numpy as np
+from optuna.distributions import CategoricalDistribution
+
+from autoreg.diagnosis import evidence, fit_rules, model_rules
+from autoreg.diagnosis.finding import Finding
+from autoreg.diagnosis.verdicts import Remedy, Suspicion, conclude
 from autoreg.record import Record
 from autoreg.scoring import Scores
+from autoreg.search.candidate import Candidate
 from autoreg.search.halving import Search
+from autoreg.search.space import Axis
 from autoreg.workbench import Workbench
+
+_SAMPLE_ROWS = 400
+_DEFAULT_EDGES = ("weight_decay", "width", "lr", "C", "alpha", "dropout_linear")
 
 
 def explain(bench: Workbench, search: Search, scores: Scores, record: Record, *, deadline: float) -> list[Finding]:
-    if scores.gain.low <= 0 <= scores.gain.high:
-        evidence = f"The gain in {scores.metric} is {scores.gain:.3g}, which is within noise."
-        return [Finding("no_gain", "info", evidence, (Action("Keep your settings, or give the search more time."),))]
-    return []
+    """`deadline` counts only under a timeout: without one, the same call must give the same findings."""
+    deadline = math.inf if bench.options.timeout is None else deadline
+    winner = next(each for each in search.finalists if each.number == record.winner)
+    suspicions = [no_gain(scores), *_boundaries(bench, search, winner)]
+    checks = _checks(bench, winner, scores)
+    while time.monotonic() < deadline and (found := next(checks, None)) is not None:
+        suspicions += found
+    return conclude(suspicions)
+
+
+def _checks(bench: Workbench, winner: Candidate, scores: Scores) -> Iterator[Sequence[Suspicion | None]]:
+    """The cheapest and weightiest first."""
+    problem, run, judge = bench.problem, winner.run, bench.judge
+    yield list(evidence.copies(problem))
+    runs = [each for each in winner.runs if each.outputs is not None]
+    if run.outputs is None:
+        return
+    rows, outputs = np.concatenate([each.fold.val for each in runs]), np.concatenate([each.outputs for each in runs])  # type: ignore[misc]
+    loss = judge.score(judge.loss, rows, outputs)
+    guess = math.inf if problem.target.kind == "custom" else judge.score(judge.loss, rows, bench.guess(rows))
+    if 0 < 0.95 * guess < loss and not _is_rushed(bench, winner):
+        gain = bench.scored(rows, outputs, judge.loss).gain_over(bench.scored(rows, bench.guess(rows), judge.loss))
+        yield [fit_rules.no_signal([gain], guess, len(rows), "not even the best trial")]
+    imbalance, *noise = evidence.class_suspicions(problem, rows, outputs, len(rows)) or [None]
+    yield [None if bench.metric.has_threshold and bench.metric.scorer else imbalance, *noise]
+    if not hasattr(bench.learner, "examiner"):
+        return
+    examiner = bench.learner.examiner(problem, bench.options)
+    sampler = evidence.Sampler(problem, examiner, _SAMPLE_ROWS)
+    if loss < 0.6 * guess:  # with a leak, it would do better than that
+        yield [evidence.leak(sampler)]
+    yield model_rules.model_suspicions(examiner.anatomy(), problem.target, problem.y[sampler.train])
+    yield [evidence.scale(sampler)]
+    trained = evidence.some(run.fold.train, min(256, max(32, len(run.fold.val))))
+    fit = evidence.fit_of(bench, judge.loss, run, trained, bench.learner.outputs(run, trained))
+    goal, score = bench.options.goal, scores.score
+    short = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
+    yield [fit_rules.needs_more_data(fit, short_of_goal=short)]
+    yield [evidence.shift(sampler, fit)]
+
+
+def _is_rushed(bench: Workbench, winner: Candidate) -> bool:
+    """A model that had no time to learn says nothing about the data."""
+    run = winner.run
+    return run.cut or (bench.learner.has_epochs and not run.stop and run.best_epoch >= run.epochs and run.epochs < 10)
+
+
+def no_gain(scores: Scores) -> Suspicion | None:
+    gain = scores.gain
+    if gain.low > 0 and not scores.doubt:
+        return None
+    keep, longer = Remedy("Keep your own settings."), Remedy("Give the search more time or trials.")
+    if scores.doubt:
+        return Suspicion("no_gain", f"No gain is claimed: {scores.doubt}.", [longer], "info")
+    reading = "a loss" if gain.high < 0 else "within noise"
+    evidence = f"On {scores.rows:,} test rows, the gain in {scores.metric} is {gain:.3g}, which is {reading}."
+    return Suspicion("no_gain", evidence, [keep, longer], "info")
+
+
+def _boundaries(bench: Workbench, search: Search, winner: Candidate) -> Iterator[Suspicion]:
+    if winner.is_baseline or search.ledger.count < 4:
+        return
+    leaders = [each for each in search.finalists[:3] if not each.is_baseline]
+    for name, axis in search.ledger.space.axes.items():
+        if not axis.given and (name.rpartition("__")[2] not in _DEFAULT_EDGES or len(leaders) < 3):
+            continue
+        parameter, value = bench.learner.parameters.get(name), winner.params.get(name)
+        # Of the many default ranges, some would end near the winner by chance, so all the leaders must agree.
+        edges = {_edge(axis, each.params.get(name)) for each in ([winner] if axis.given else leaders)}
+        if parameter is None or len(edges) > 1 or (edge := edges.pop()) is None:
+            continue
+        side, end = edge
+        if end in (0, *(parameter.bounds or ())) or (not axis.given and end == parameter.own):
+            continue
+        yield Suspicion(
+            "search_boundary",
+            f"The best {name}, {value:g}, is at the {side} end of its range, {end:g}.",
+            [Remedy(f"Search {name} {'above' if side == 'upper' else 'below'} {end:g} too, through space=.")],
+            "info",
+        )
+
+
+def _edge(axis: Axis, value: object) -> tuple[str, float] | None:
+    """The end of a range of numbers that a value lies at."""
+    each = axis.distribution
+    values = axis.ladder or (each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high))
+    if not all(isinstance(one, Real) and not isinstance(one, bool) for one in (*values, value)):
+        return None
+    low, high = min(values), max(values)
+    if axis.ladder:
+        at_low, at_high = (value == end and len(values) > 2 for end in (low, high))
+    else:
+        place = axis.place(value) or 0.0
+        at_low, at_high = place <= 0.15 and low < high, place >= 0.85
+    return ("lower", low) if at_low else ("upper", high) if at_high else None

@@ -1,0 +1,138 @@
+"""Shapes in a training and a validation curve. Each function gives its evidence in a sentence, or None."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+MIN_EPOCHS = 8
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Losses by epoch. NaN between numbers is an epoch that was not measured."""
+
+    name: str
+    raw: np.ndarray
+    epochs: np.ndarray
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self.raw[np.isfinite(self.raw)]
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        return self.epochs[np.isfinite(self.raw)]
+
+    @cached_property
+    def smooth(self) -> np.ndarray:
+        """A rolling median, so that one noisy epoch can pass for neither a minimum nor a rise."""
+        values = self.values
+        half = max(1 if len(values) < 20 else 2, min(len(values) // 40, 25))
+        medians = np.median(sliding_window_view(values, 2 * half + 1), axis=1)
+        return np.r_[np.maximum(values[:half], medians[0]), medians, np.full(half, medians[-1])]
+
+    @property
+    def scale(self) -> float:
+        """The size of the loss early on, against which a change is large or small."""
+        return max(abs(float(np.median(self.values[:3]))), float(np.ptp(self.smooth)), 1e-30)
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one entry around the trend."""
+        return float(np.median(np.abs(np.diff(self.values, 2)))) / 1.65
+
+    def at(self, epoch: float) -> float:
+        return float(np.interp(epoch, self.times, self.smooth))
+
+
+def curves_of(train: np.ndarray, val: np.ndarray) -> tuple[Curve, Curve]:
+    """Curves of unequal length span the same training, as when one is logged each step and the other each epoch."""
+    epochs = min(len(train), len(val)) or max(len(train), len(val))
+
+    def one(name: str, losses: np.ndarray) -> Curve:
+        each = len(losses) // max(epochs, 1)
+        if each > 1 and np.isfinite(losses).all():
+            losses = np.array([part.mean() for part in np.array_split(losses, epochs)])
+        return Curve(name, losses, np.arange(1, len(losses) + 1) * epochs / max(len(losses), 1))
+
+    return one("Training", train), one("Validation", val)
+
+
+def divergence(curve: Curve) -> str | None:
+    """Infinity, or NaN that does not keep the rhythm of a loss measured every few epochs."""
+    measured = np.flatnonzero(np.isfinite(curve.raw))
+    if len(infinite := np.flatnonzero(np.isinf(curve.raw))):
+        first = infinite[0]
+    elif len(measured) == 0:
+        if curve.name != "Training" or len(curve.raw) == 0:
+            return None
+        first = 0
+    elif len(curve.raw) - 1 - measured[-1] >= np.diff(measured, prepend=-1).max():
+        first = measured[-1] + 1
+    else:
+        return None
+    return f"{curve.name} loss became {curve.raw[first]} at epoch {curve.epochs[first]:.0f}."
+
+
+def spikes(curve: Curve) -> str | None:
+    values, scale = curve.values, curve.scale
+    # Against the epochs just before, so that neither a steady rise nor the first steep fall counts.
+    before = np.median(sliding_window_view(np.r_[values[0], values[0], values[:-1]], 3), axis=1)
+    jumps = np.minimum(values[1:] - before, 3 * np.diff(values))
+    high = (jumps > 0.4 * np.abs(before)) & (jumps > 0.2 * scale)
+    if high.sum() < max(2, len(values) // 30) and not (high & (jumps > scale)).any():
+        return None
+    worst = int(np.where(high, jumps, 0).argmax())
+    return (
+        f"{curve.name} loss jumped {high.sum()} time{'s' * int(high.sum() > 1)}, most at epoch "
+        f"{curve.times[worst + 1]:.0f}: from {before[worst]:.3g} to {values[worst + 1]:.3g}."
+    )
+
+
+def climb(train: Curve) -> str | None:
+    low, end = train.smooth.min(), train.smooth[-1]
+    if end - low < max(0.3 * abs(low), 0.15 * train.scale, 3 * train.noise):
+        return None
+    return f"Training loss climbed from {low:.3g} to {end:.3g}."
+
+
+def instability(train: Curve, val: Curve) -> str | None:
+    long_enough = [curve for curve in (train, val) if len(curve.values) >= MIN_EPOCHS]
+    rising = climb(train) if len(train.values) >= MIN_EPOCHS else None
+    return next(filter(None, map(spikes, long_enough)), rising)
+
+
+@dataclass(frozen=True)
+class Rebound:
+    rise: float
+    low: float
+    evidence: str
+
+
+def rebound(train: Curve, val: Curve) -> Rebound | None:
+    """Validation loss ends over 5% above its minimum, while training loss went on falling."""
+    if min(len(train.values), len(val.values)) < MIN_EPOCHS:
+        return None
+    best = int(val.smooth.argmin())
+    low, end, epoch = float(val.smooth[best]), float(val.smooth[-1]), float(val.times[best])
+    if end - low < max(0.05 * abs(low), 0.01 * val.scale, 2.5 * val.noise) or train.smooth[-1] >= train.at(epoch):
+        return None
+    near = slice(max(0, best - 2), best + 3)
+    return Rebound(
+        end - low,
+        low,
+        f"Validation loss rose from {low:.3g} to {end:.3g} after epoch {val.times[near][val.values[near].argmin()]:.0f}"
+        f", while training loss fell from {train.at(epoch):.3g} to {train.smooth[-1]:.3g}.",
+    )
+
+
+def late_fall(curve: Curve) -> float:
+    """How far the loss fell over the last quarter of training, or 0 if that is within its noise."""
+    if len(curve.values) < 3:
+        return float(max(0, curve.values[0] - curve.values[-1])) if len(curve.values) else 0.0
+    late = slice(-max(3, len(curve.values) // 4), None)
+    times, values = curve.times[late], curve.values[late]
+    fall = -float(np.cov(times, values)[0, 1] / times.var(ddof=1) * np.ptp(times))
+    return fall if fall > 7 * curve.noise / np.sqrt(len(values)) else 0.0

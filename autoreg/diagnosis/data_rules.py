@@ -1,0 +1,171 @@
+"""Faults in the data, from samples of its columns and from a model's predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoreg.data.targets import Target
+from autoreg.diagnosis.finding import listed
+from autoreg.diagnosis.verdicts import LIKELY, Remedy, Suspicion
+
+_MOST_ROWS_LISTED = 1000
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Some rows of a table, in random order, as numbers. Categories are numbered."""
+
+    values: np.ndarray
+    names: Sequence[str]
+
+
+def unexplained(columns: Columns, y: np.ndarray, *, classes: bool) -> np.ndarray:
+    """For each column, how much neighbours in its order differ in the target, as a share of what any two rows do."""
+    neighbours = y[np.argsort(np.ascontiguousarray(columns.values.T), axis=1)]
+    if not classes:
+        return (np.diff(neighbours, axis=1) ** 2).mean(1) / max(2 * y.var(), 1e-300)
+    counts = np.bincount(y)
+    borders = np.count_nonzero(counts) - 1  # even a perfect order has these
+    by_chance = len(y) - (counts**2).sum() / len(y) - borders
+    changes = (neighbours[:, 1:] != neighbours[:, :-1]).sum(1) - borders
+    return changes / by_chance if by_chance >= 25 else np.ones(len(changes))
+
+
+def leaking_column(columns: Columns, y: np.ndarray, *, classes: bool, in_order: bool) -> Suspicion | None:
+    """One or two columns that predict the target almost alone. Where many do, the task is just easy."""
+    if len(columns.names) < 4 or len(y) < 50:
+        return None
+    left = unexplained(columns, y, classes=classes)
+    # In a time series, the last value often comes close to the next, and rightly.
+    most = (0.12 if classes else 0.03) / (6 if in_order else 1)
+    leaks = [column for column in np.argsort(left)[:2] if left[column] <= most]
+    if not leaks or (others := np.sort(left)[len(leaks)]) < max(4 * left[leaks].max(), 1.5 * most):
+        return None
+    names = [columns.names[column] for column in leaks]
+    evidence = (
+        f"Column {listed(names)} gives the target away: alone it explains {1 - max(0, left.min()):.1%} of its "
+        f"variation, and the best other column {max(0, 1 - others):.0%}."
+    )
+    remedy = Remedy(f"Drop column {listed(names)}, unless it is really known at the time of a prediction.")
+    return Suspicion("leakage", evidence, [remedy], "warning", columns=names)
+
+
+def shared_rows(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part: str) -> Suspicion | None:
+    """`train` and `held_out` are hashes of the inputs, and `rows` the positions of the training rows."""
+    distinct, counts = np.unique(train, return_counts=True)
+    copied = distinct[np.searchsorted(distinct, held_out).clip(max=len(distinct) - 1)] == held_out
+    share, natural = float(copied.mean()), float(counts[counts > 1].sum() / len(train))
+    if share < 0.01 or len(distinct) < 0.3 * len(train):  # with few possible inputs, repeats are the data's nature
+        return None
+    evidence = (
+        f"{copied.sum():,} of the {len(held_out):,} {part} rows ({share:.0%}) are copies of training rows, so scores "
+        f"on them flatter the model. Of the training rows, {natural:.0%} have a copy among themselves."
+    )
+    remedy = Remedy("Remove duplicates, and oversample or augment only after the split. Or let autoreg split the rows.")
+    harmful = share >= 0.25 or share >= 0.03 + 1.5 * natural
+    twins = rows[np.isin(train, held_out[copied])][:_MOST_ROWS_LISTED]
+    return Suspicion("leakage", evidence, [remedy], "warning" if harmful else "info", rows=twins.tolist())
+
+
+def unscaled_inputs(columns: Columns) -> Suspicion | None:
+    centre, spread = columns.values.mean(0), columns.values.std(0)
+    if not (varies := spread > 0).any():
+        return None
+    size = np.hypot(centre, spread)
+    odd = varies & ((size > 10) | (spread[varies].max() < 0.03))
+    if not odd.any():
+        return None
+    order = [column for column in np.argsort(-size) if odd[column]]
+    names, worst = [columns.names[column] for column in order], order[0]
+    evidence = (
+        f"The inputs are far from unit scale in column{'s' * (len(names) > 1)} {listed(names)}: {names[0]} has mean "
+        f"{centre[worst]:.3g} and standard deviation {spread[worst]:.3g}."
+    )
+    remedy = Remedy("Standardise the inputs by the training rows' mean and spread.", repair="standardise_inputs")
+    return Suspicion("unscaled_data", evidence, [remedy], "info" if size[worst] > 100 else None, LIKELY, columns=names)
+
+
+def unscaled_target(y: np.ndarray) -> Suspicion | None:
+    if 0.03 < y.std() < 10 and abs(y.mean()) < 10:
+        return None
+    evidence = (
+        f"The target has mean {y.mean():.3g} and standard deviation {y.std():.3g}, far from what a new network gives. "
+        "autoreg standardises it in every run, but your own loop may not."
+    )
+    remedy = Remedy("Standardise the target, and undo that on the predictions.", repair="raw_target")
+    return Suspicion("unscaled_data", evidence, [remedy], "info", LIKELY, columns=["target"])
+
+
+def split_shift(train: Columns, val: Columns, *, harmed: bool) -> Suspicion | None:
+    """Columns whose mean or spread differs between the parts by far more than sampling would make it."""
+    one, other = train.values, val.values
+    if min(len(one), len(other)) < 20:
+        return None
+    spread = np.sqrt((one.var(0) + other.var(0)) / 2) + 1e-30
+    distance = np.abs(one.mean(0) - other.mean(0)) / spread
+    moved = distance > max(0.5, 5 * np.sqrt(1 / len(one) + 1 / len(other)))
+    ranges = [np.subtract(*np.percentile(part, [80, 20], axis=0)) for part in (one, other)]
+    stretched = (np.minimum(*ranges) > 0) & (np.maximum(*ranges) > (2.5 + 50 / len(other)) * np.minimum(*ranges))
+    if not (order := [column for column in np.argsort(-distance) if moved[column] or stretched[column]]):
+        return None
+    names, worst = [train.names[column] for column in order], order[0]
+    evidence = (
+        f"The validation rows differ from the training rows in {listed(names)}. {names[0]} has mean "
+        f"{one[:, worst].mean():.3g} and standard deviation {one[:, worst].std():.3g} in training, against "
+        f"{other[:, worst].mean():.3g} and {other[:, worst].std():.3g}."
+    )
+    remedies = [
+        Remedy("Check that both parts are preprocessed alike, and that the rows were shuffled before the split."),
+        Remedy("If the change is real, train on rows like those that you will predict."),
+    ]
+    return Suspicion("split_shift", evidence, remedies, "warning" if harmed else "info", columns=names)
+
+
+def class_imbalance(target: Target, y_train: np.ndarray, y: np.ndarray, said: np.ndarray) -> Suspicion | None:
+    """`said` are the classes predicted for rows whose labels are `y`."""
+    assert target.classes is not None
+    trained, held, found = (np.bincount(labels, minlength=target.n_outputs) for labels in (y_train, y, y[said == y]))
+    rare = np.flatnonzero((trained > 0) & (trained < 0.125 * trained.max()))
+    missed = [label for label in rare if found[label] < 0.5 * held[label] or not held[label]]
+    if not missed:
+        return None
+    names = [repr(name) for name in target.classes[missed].tolist()]
+    hits, total = found[missed].sum(), held[missed].sum()
+    evidence = (
+        f"Class {listed(names)} has {trained[missed].sum():,} of the {len(y_train):,} training rows "
+        f"({trained[missed].sum() / len(y_train):.1%}), and the model finds {hits} of its {total} validation rows."
+    )
+    remedies = [
+        Remedy('Tune with metric="balanced_accuracy" or "f1", which for two classes also sets the threshold.'),
+        Remedy("Give the rare rows more weight, with Data(weight=...)."),
+        Remedy("Collect more of them."),
+    ]
+    return Suspicion("class_imbalance", evidence, remedies, "warning" if total >= 3 and 3 * hits <= total else "info")
+
+
+def label_noise(target: Target, y: np.ndarray, outputs: np.ndarray, rows: np.ndarray) -> Suspicion | None:
+    """Where classes only overlap, mistakes fade as the model grows sure. Wrong labels leave a floor under them."""
+    assert target.classes is not None
+    said, sureness = outputs.argmax(1), outputs.max(1)
+    wrong = (said != y)[np.argsort(-sureness, kind="stable")]
+    if (third := len(y) // 3) < 40:
+        return None
+    floor, middle = float(wrong[:third].mean()), float(wrong[third : 2 * third].mean())
+    by_chance = 1 - np.bincount(y).max() / len(y)
+    margin = 2 * np.sqrt(floor * (1 - floor) / third)
+    if floor - margin < 0.04 or middle > 1.5 * floor + 0.02 or wrong.mean() > 0.8 * by_chance:
+        return None
+    doubt = sureness - outputs[np.arange(len(y)), y]
+    suspects = np.argsort(-doubt, kind="stable")[: min(round(floor * len(y)), _MOST_ROWS_LISTED)]
+    first, names = suspects[0], target.classes.tolist()
+    evidence = (
+        f"About {floor:.0%} of the labels look wrong: so many disagree with the model even in the third of rows where "
+        f"it is surest. The likeliest are rows {listed(rows[suspects].tolist(), 8)}. Row {rows[first]} is labelled "
+        f"{names[y[first]]!r} but looks like {names[said[first]]!r}."
+    )
+    remedies = [
+        Remedy("Check the labels of the rows in finding.rows, from the first."),
+        Remedy("Until then, stop early and use label smoothing."),
+    ]
+    return Suspicion("label_noise", evidence, remedies, "warning", rows=rows[suspects].tolist())

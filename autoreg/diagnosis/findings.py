@@ -1,0 +1,52 @@
+"""The list that `diagnose` and `diagnose_history` return."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from autoreg.diagnosis.finding import Finding, listed
+from autoreg.report.document import Displayable, Document, Section
+from autoreg.report.look import COLORS, Json, as_text, layout
+from autoreg.report.terminal import WIDTH, describe_findings
+
+
+class Findings(list[Finding], Displayable):
+    """Findings, causes before symptoms. Print it for a summary."""
+
+    def __init__(
+        self,
+        findings: Iterable[Finding] = (),
+        *,
+        notes: Sequence[str] = (),
+        curves: dict[str, list[float]] | None = None,
+        doubt: str | None = None,
+    ) -> None:
+        super().__init__(findings)
+        self.notes, self.curves = list(notes), curves or {}
+        self.doubt = doubt
+        """Why finding nothing would not mean that training is healthy."""
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the checks ran in full and found no harm."""
+        return not self.doubt and all(finding.severity == "info" for finding in self)
+
+    @property
+    def headline(self) -> str:
+        if faults := list(dict.fromkeys(finding.code for finding in self if finding.severity != "info")):
+            return f"Found {listed(faults)}." + (f" There may be more: {self.doubt}." if self.doubt else "")
+        return f"No verdict: {self.doubt}." if self.doubt else "Training looks healthy."
+
+    def document(self) -> Document:
+        sections = [Section("Findings", list(self)), Section("Curves", [self._figure()] if self.curves else [])]
+        return Document("Diagnosis", [self.headline, *self.notes], sections)
+
+    def _figure(self) -> Json:
+        data = [
+            {"type": "scatter", "name": as_text(name), "x0": 1, "dx": 1, "y": losses, "line": {"color": color}}
+            for (name, losses), color in zip(self.curves.items(), COLORS, strict=False)
+        ]
+        return {"data": data, "layout": layout("Loss as you train", "epoch", "loss")}
+
+    def __repr__(self) -> str:
+        notes = [textwrap.fill(note, WIDTH) for note in self.notes]
+        return "\n".join([self.headline, *describe_findings(self), *notes])

@@ -1,0 +1,170 @@
+"""Mistakes in how a network is put together."""
+
+import numpy as np
+
+from autoreg.data.targets import Target
+from autoreg.diagnosis.finding import layers_named, listed
+from autoreg.diagnosis.verdicts import LIKELY, Outcome, Remedy, Suspicion
+from autoreg.learners.examiner import Anatomy
+
+_RANGES = {"relu": (0, np.inf), "softplus": (0, np.inf), "sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
+_SQUASHES = ("softmax", "sigmoid")
+_TAKE_LOGITS = ("CrossEntropyLoss", "BCEWithLogitsLoss")
+_NOTICEABLE = 0.01
+"""A share of how much the outputs differ between rows."""
+
+
+def model_suspicions(anatomy: Anatomy, target: Target, y: np.ndarray) -> list[Suspicion | None]:
+    return [
+        loss_mismatch(anatomy, target) or bounded_output(anatomy, target, y),
+        *(rule(anatomy) for rule in (random_in_eval, batch_dependence, untrained_parameters)),
+    ]
+
+
+def _ending(anatomy: Anatomy) -> str:
+    return f"The model ends in a {anatomy.last_op.rstrip('_')}" + (
+        f" (layer {anatomy.last_layer})" if anatomy.last_layer else ""
+    )
+
+
+def loss_mismatch(anatomy: Anatomy, target: Target) -> Suspicion | None:
+    op, loss, layers = anatomy.last_op, anatomy.loss, [anatomy.last_layer] * bool(anatomy.last_layer)
+    if not target.is_classification:
+        return None
+    if op in _SQUASHES and loss in _TAKE_LOGITS:
+        evidence = f"{_ending(anatomy)}, but {loss} takes logits and squashes them again, so the gradients shrink."
+        remedy = Remedy(f"Remove the {op}, and apply it only to predictions.", repair="infer_loss")
+    elif loss == "NLLLoss" and op in (*_SQUASHES, "linear"):
+        evidence = f"NLLLoss takes log-probabilities, but the model gives {'logits' if op == 'linear' else 'a ' + op}."
+        remedy = Remedy("End in a log-softmax, or give logits to CrossEntropyLoss.", repair="infer_loss")
+    elif op == "softmax" and loss is None:
+        evidence = (
+            f"{_ending(anatomy)}. The loss that autoreg infers allows for that, but CrossEntropyLoss would apply it "
+            "twice. Pass Training(loss=...) to have yours checked."
+        )
+        return Suspicion("output_loss_mismatch", evidence, [Remedy("Remove the softmax.")], "info", layers=layers)
+    else:
+        return None
+    return Suspicion("output_loss_mismatch", evidence, [remedy], "error", layers=layers)
+
+
+def bounded_output(anatomy: Anatomy, target: Target, y: np.ndarray) -> Suspicion | None:
+    op, layers = anatomy.last_op.rstrip("_"), [anatomy.last_layer] * bool(anatomy.last_layer)
+    if op not in _RANGES or target.kind == "custom" or (target.is_classification and op in _SQUASHES):
+        return None
+    (low, high), remedies = _RANGES[op], [Remedy(f"Remove the {op} after the last layer.", repair="drop_activation")]
+    outside = 0.0 if target.is_classification else float(((y < low - 1e-6) | (y > high + 1e-6)).mean())
+    if outside >= 0.05:
+        evidence = (
+            f"{_ending(anatomy)}, which cannot reach {outside:.0%} of the targets: they run from {y.min():.3g} to "
+            f"{y.max():.3g}."
+        )
+        return Suspicion("output_loss_mismatch", evidence, remedies, "error", layers=layers)
+    if not (target.is_classification or outside or op == "relu"):
+        return None
+    what = "logits" if target.is_classification else "outputs"
+    evidence = (
+        f"{_ending(anatomy)}, which holds its {what} between {low:g} and {high:g} and stops their gradient there."
+    )
+    return Suspicion("output_loss_mismatch", evidence, remedies, bar=LIKELY, layers=layers)
+
+
+def random_in_eval(anatomy: Anatomy) -> Suspicion | None:
+    if anatomy.randomness < _NOTICEABLE:
+        return None
+    evidence = (
+        f"After eval(), the same rows give other outputs each time, by {anatomy.randomness:.0%} of the outputs' "
+        f"spread. It starts in {layers_named(anatomy.random_layers)}."
+    )
+    remedies = [
+        Remedy("Pass training=self.training to F.dropout, and add noise only if self.training."),
+        Remedy("Create dropout layers in __init__, and not in forward or in a plain list."),
+    ]
+    return Suspicion("random_in_eval", evidence, remedies, "error", layers=anatomy.random_layers)
+
+
+def batch_dependence(anatomy: Anatomy) -> Suspicion | None:
+    if anatomy.mixing < _NOTICEABLE:
+        return None
+    causes = anatomy.mixing_layers
+    evidence = (
+        f"After eval(), a row's output changes with the other rows in its batch, by {anatomy.mixing:.0%} of the "
+        "outputs' spread."
+        if np.isfinite(anatomy.mixing)
+        else "The model takes the rows for steps in time, so it does not give one output for each row."
+    )
+    if causes:
+        evidence += f" Look at {listed([f'layer {path} ({setting})' for path, setting in causes.items()])}."
+    known = {
+        "batch_first=False": Remedy("Pass batch_first=True.", repair="batch_first"),
+        "track_running_stats=False": Remedy("Let BatchNorm track its statistics, or use LayerNorm or GroupNorm."),
+        "dim=0": Remedy("Take the softmax over the classes, with dim=-1."),
+    }
+    remedies = [remedy for setting, remedy in known.items() if setting in causes.values()]
+    remedies.append(Remedy("Check each view, reshape, mean and softmax: none may run along dimension 0."))
+    mild = set(causes.values()) == {"track_running_stats=False"}
+    return Suspicion("batch_dependence", evidence, remedies, "warning" if mild else "error", layers=list(causes))
+
+
+def untrained_parameters(anatomy: Anatomy) -> Suspicion | None:
+    code = "untrained_parameters"
+    if layers := anatomy.unregistered:
+        evidence = (
+            f"The weights in {listed(layers)} sit in a plain list or dict, so model.parameters() misses them: they "
+            "are neither trained nor saved."
+        )
+        remedy = Remedy("Keep them in an nn.ModuleList, nn.ModuleDict or nn.ParameterList.", repair="register_layers")
+        return Suspicion(code, evidence, [remedy], "error", layers=layers)
+    if layers := anatomy.detached:
+        evidence = f"No gradient reaches {layers_named(layers)}, though the forward pass uses them and none is frozen."
+        remedy = Remedy("Remove the detach(), .data or no_grad() after them, or freeze them if that is meant.")
+        return Suspicion(code, evidence, [remedy], "info" if anatomy.pretrained else "warning", layers=layers)
+    if layers := anatomy.unused:
+        evidence = f"The forward pass never uses {layers_named(layers)}."
+        return Suspicion(code, evidence, [Remedy("Call them in forward, or remove them.")], "info", layers=layers)
+    return None
+
+
+def left_in_train_mode(anatomy: Anatomy, in_eval: Outcome) -> Suspicion | None:
+    """For trained weights. `in_eval` is what calling `eval()` gains."""
+    if not (layers := anatomy.in_train_mode):
+        return None
+    evidence = (
+        f"The trained model is in train mode, so {layers_named(layers)} make its predictions vary from call to call "
+        f"or batch to batch. Its validation loss is {in_eval.before:.3g} so, and "
+        f"{in_eval.before - in_eval.gain.value:.3g} after eval()."
+    )
+    remedies = [Remedy("Call model.eval() before predicting.")]
+    return Suspicion("left_in_train_mode", evidence, remedies, "warning", layers=layers, outcome=in_eval)
+
+
+def batchnorm_mismatch(anatomy: Anatomy, renewed: Outcome, weights: str) -> Suspicion | None:
+    """`renewed` is what measuring the statistics again gains for these `weights`."""
+    if not renewed.clears(LIKELY._replace(of_loss=0.15, of_guess=0.03)):
+        return None
+    evidence = (
+        f"BatchNorm's running statistics in {layers_named(anatomy.batch_norms)} do not match the data. With {weights}, "
+        f"validation loss is {renewed.before:.3g}, and {renewed.before - renewed.gain.value:.3g} once they are "
+        "measured again."
+    )
+    remedies = [
+        Remedy("Measure them again on the training rows, with torch.optim.swa_utils.update_bn."),
+        Remedy("Keep momentum near 0.1, use batches of at least 16 to 32, and call eval() before other data passes."),
+    ]
+    return Suspicion("batchnorm_mismatch", evidence, remedies, "warning", layers=anatomy.batch_norms, outcome=renewed)
+
+
+def dead_units(shares: dict[str, float], *, from_start: bool) -> Suspicion | None:
+    if not (dead := {layer: share for layer, share in shares.items() if share >= 0.75}):
+        return None
+    evidence = (
+        f"{'Before' if from_start else 'After'} training, no row switches on "
+        f"{listed([f'{share:.0%} of the units after layer {layer}' for layer, share in dead.items()])}, "
+        "so they pass no gradient."
+    )
+    remedies = [
+        Remedy("Use LeakyReLU in place of ReLU.", repair="leaky_units"),
+        Remedy("Use torch's own initial weights and biases." if from_start else "Lower the learning rate."),
+    ]
+    severity = "error" if from_start and max(dead.values()) == 1 else "info"
+    return Suspicion("dead_units", evidence, remedies, severity, LIKELY, layers=list(dead))  # type: ignore[arg-type]

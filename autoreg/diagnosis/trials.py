@@ -1,0 +1,132 @@
+"""Try remedies, and measure each against the user's own training on the same validation rows."""
+
+import copy
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from autoreg.cohort import Order
+from autoreg.diagnosis.verdicts import Outcome, Remedy
+from autoreg.errors import InputError
+from autoreg.estimate import Estimate
+from autoreg.learners.examiner import Examiner, Repair
+from autoreg.learners.protocol import Run
+from autoreg.metrics import Metric
+from autoreg.workbench import Workbench, set_up
+
+_BASELINE_SHARE = 0.5
+_LAST_ORDER_SHARE = 0.85
+"""Of the timeout. The rest is for the probes that follow."""
+_LEAST_EPOCHS = 20
+
+
+class Trials:
+    """Use it while the bench is staffed."""
+
+    def __init__(self, bench: Workbench, data: Any, examiner: Examiner, metric: Metric, loss: Metric) -> None:
+        self.bench, self.data, self.examiner, self.metric, self.loss = bench, data, examiner, metric, loss
+        self.rows, self.baseline = bench.problem.split.val, bench.baseline()
+        self.outcomes: dict[str, Outcome] = {}
+        self.outputs: list[np.ndarray] = []
+        """For the validation rows, of every run that was tried."""
+        self.out_of_time = False
+        self.deadline = bench.started + _LAST_ORDER_SHARE * (bench.options.timeout or math.inf)
+
+    def train_baseline(self) -> bool:
+        """Returns whether it finished."""
+        bench, run = self.bench, self.baseline
+        seconds = _BASELINE_SHARE * bench.seconds_left
+        bench.train([Order(run, bench.learner.max_epochs, seconds, self.deadline, insist=True)])
+        if run.error:
+            raise InputError(f"Training fails with {run.error}. Check the model, and Training(...) if you passed it.")
+        return bool(run.stop or run.epochs >= bench.learner.max_epochs) and not run.cut
+
+    def compare(self, after: np.ndarray, before: np.ndarray | None = None) -> Outcome:
+        """`before` is by default the baseline's outputs, or a guess if it gave none."""
+        bench, rows = self.bench, self.rows
+        before = next(each for each in (before, self.baseline.outputs, self.guess) if each is not None)
+        old = bench.scored(rows, before, self.loss)
+        effect = gain = bench.scored(rows, after, self.loss).gain_over(old)
+        if self.metric is not self.loss:
+            effect = bench.scored(rows, after, self.metric).gain_over(bench.scored(rows, before, self.metric))
+        guess = old.value if self.guess is None else bench.judge.score(self.loss, rows, self.guess)
+        return Outcome(effect, gain, old.value, guess)
+
+    @property
+    def guess(self) -> np.ndarray | None:
+        return None if self.bench.problem.target.kind == "custom" else self.bench.guess(self.rows)
+
+    def gains_over_guess(self) -> list[Estimate]:
+        guess = self.bench.scored(self.rows, self.bench.guess(self.rows), self.loss)
+        every = [outputs for outputs in (self.baseline.outputs, *self.outputs) if outputs is not None]
+        return [self.bench.scored(self.rows, outputs, self.loss).gain_over(guess) for outputs in every]
+
+    def try_settings(self, remedies: Iterable[Remedy], others: Iterable[Run] = ()) -> None:
+        """Train, as one cohort, a run for each remedy that changes settings, and `others`."""
+        orders = {each.key: self._order(each) for each in remedies if each.params and each.key not in self.outcomes}
+        self.train([*orders.values(), *(Order(run, self._epochs(), deadline=self.deadline) for run in others)])
+        for key, order in orders.items():
+            self._record(key, order)
+
+    def train(self, orders: list[Order]) -> None:
+        self.bench.train(orders)
+        self.out_of_time |= any(order.is_open or order.run.cut for order in orders)
+
+    def try_repair(self, repair: Repair) -> None:
+        """A repaired model is another model, so it gets a bench of its own."""
+        if repair in self.outcomes or (variant := self.examiner.variant(repair)) is None:
+            return
+        if time.monotonic() > self.deadline:
+            self.out_of_time = True
+            return
+        problem, weights = self.bench.problem, "keep" if self.bench.learner.has_epochs else "auto"
+        options = replace(self.bench.options, training=variant.training, weights=weights, space={})  # type: ignore[arg-type]
+        try:
+            bench = set_up(variant.model, self.data, options)
+        except InputError:
+            return  # the repair does not suit this model, and stays untried
+        if not np.array_equal(bench.problem.y, problem.y):
+            return
+        order = Order(bench.baseline(problem.split.folds[0]), self._epochs(bench), deadline=self.deadline)
+        with bench.staffed(alone=True):
+            bench.train([order])
+        self.out_of_time |= order.is_open
+        if repair != "raw_target":
+            self._record(repair, order)
+        elif self.baseline.outputs is not None and not order.is_open:  # here the baseline is the one with the remedy
+            raw = self.guess if order.run.outputs is None else order.run.outputs
+            outcome = self.compare(self.baseline.outputs, raw)
+            self.outcomes[repair] = outcome
+
+    def _epochs(self, bench: Workbench | None = None) -> int:
+        """Little more than the baseline took, which bounds the cost. A gain by then is a gain."""
+        learner = (bench or self.bench).learner
+        if not learner.has_epochs:
+            return learner.max_epochs
+        return min(learner.max_epochs, max(_LEAST_EPOCHS, round(1.2 * self.baseline.epochs)))
+
+    def _order(self, remedy: Remedy) -> Order:
+        bench, params = self.bench, remedy.params
+        if bench.learner.has_epochs and params.keys() & {"max_epochs", "patience"}:
+            run = copy.deepcopy(self.baseline)
+            run.stop, run.patience = None, params.get("patience", run.patience)
+            epochs = params.get("max_epochs", min(bench.learner.max_epochs, max(_LEAST_EPOCHS, 3 * run.epochs)))
+            return Order(run, epochs, deadline=self.deadline)
+        run = bench.baseline(params=params)
+        if bench.learner.has_epochs:  # the best weights are kept, so a long wait for nothing can be spared
+            run.patience = min(run.patience or 20, 20)
+        return Order(run, self._epochs(), deadline=self.deadline)
+
+    def _record(self, key: str, order: Order) -> None:
+        run = order.run
+        if run.outputs is None or (self.baseline.outputs is None and self.guess is None):
+            return
+        outcome = self.compare(run.outputs)
+        if outcome.gain.low > 0 or not (order.is_open or run.cut):  # one that was cut short proves only a gain
+            self.outcomes[key] = outcome
+            self.outputs.append(run.outputs)
+        run.state = None
