@@ -1,6 +1,13 @@
 """A figure together with its uncertainty."""
 
+import re
 from dataclasses import dataclass
+
+
+def figure(value: float, digits: int = 4) -> str:
+    """A number as people write it: 123,500 and not 1.235e+05."""
+    text = f"{value:.{digits}g}"
+    return f"{float(text):,.0f}" if "e+" in text and abs(value) < 1e12 else text
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +27,11 @@ class Estimate:
         return float(self.value)
 
     def __format__(self, spec: str) -> str:
-        spec = spec or ".4g"
-        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+        digits = re.fullmatch(r"\.(\d+)g", spec or ".4g")
+        numbers = (
+            figure(each, int(digits[1])) if digits else format(each, spec) for each in (self.value, self.low, self.high)
+        )
+        return "{} ({} to {})".format(*numbers)
 
     def __str__(self) -> str:
         return format(self)

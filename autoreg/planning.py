@@ -49,6 +49,7 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
     epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.seconds_per_epoch())
     trials = bench.options.n_trials or (math.inf if bench.options.timeout else 3 * WAVE)
     # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
+    epoch /= 1 if learner.has_epochs else usual_epochs(bench)  # that was the whole fit
     seconds = epoch * usual_epochs(bench) * (len(folds) * (1 + trials / 3) / bench.cores + 1)
     searched = space.describe() | (
         {"patience": "3 to 50, replayed on the winner's curve"} if learner.has_epochs else {}

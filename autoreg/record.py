@@ -74,8 +74,10 @@ class Record:
 
 def make_record(bench: Workbench, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
     winner, space, learner, options = members[0], search.ledger.space, bench.learner, bench.options
-    best, own, curve = dict(winner.params), space.own_params, winner.curve.tolist()
-    stopping, advice = [], learner.describe(winner.run.params)
+    settled = learner.settled(final[0] if final else winner.run)
+    best, own = winner.params | settled, space.own_params | {name: space.own[name] for name in settled}
+    curve = winner.on_folds(len(search.ledger.folds)).curve.tolist()
+    stopping, advice = [], learner.describe({**winner.run.params, **settled})
     if learner.has_epochs:
         for patience in PATIENCES:
             epoch, cost = replay_patience(curve, patience, options.training.min_delta)

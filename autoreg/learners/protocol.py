@@ -148,6 +148,9 @@ class Learner(Protocol):
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
         """Configurations worth trying first, best first, when each core has time for about `epochs` epochs."""
 
+    def settled(self, run: Run) -> dict[str, Any]:
+        """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
+
     def n_parameters(self, params: Params) -> int | None: ...
 
     def seconds_per_row(self) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from autoreg.diagnosis.finding import Finding
+from autoreg.estimate import figure
 
 if TYPE_CHECKING:  # findings print through here too, and need no Optuna
     from autoreg.incumbent import Comparison
@@ -18,7 +19,7 @@ _FINDINGS_SHOWN = 3
 
 
 def show(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return figure(value) if isinstance(value, float) else str(value)
 
 
 def verdict(scores: Scores) -> str:
@@ -28,9 +29,9 @@ def verdict(scores: Scores) -> str:
         return f"No gain is claimed: {scores.doubt}."
     if gain.low > 0:
         share = "" if scores.greater_is_better or baseline <= 0 else f" ({gain.value / baseline:.0%})"
-        return f"The gain is real: {scores.metric} is better by {gain.value:.3g}{share} than with your settings."
+        return f"The gain is real: {scores.metric} is better by {figure(gain.value, 3)}{share} than with your settings."
     if gain.high < 0:
-        return f"The tuned model scored worse than your settings, by {-gain.value:.3g}: keep yours, or search longer."
+        return f"The tuned model scored worse than your settings, by {figure(-gain.value, 3)}: keep yours, or search longer."
     return "The gain is within noise: the tuned model is not clearly better than your settings."
 
 

@@ -65,6 +65,9 @@ class Candidate:
             return self.cost
         return self.cost - max(0.0, min(float(curve[: 3 * len(curve) // 4].min()) - self.cost, 0.2 * abs(self.cost)))
 
+    def on_folds(self, folds: int) -> "Candidate":
+        return Candidate(self.number, self.params, self.runs[:folds], None)
+
     def release(self) -> None:
         """Free the weights."""
         for run in self.runs:

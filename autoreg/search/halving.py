@@ -91,7 +91,7 @@ class Search:
 
     def _beats(self, one: Candidate, other: Candidate) -> bool:
         folds = min(len(one.runs), len(other.runs))
-        return _on_folds(one, folds).cost < _on_folds(other, folds).cost
+        return one.on_folds(folds).cost < other.on_folds(folds).cost
 
     def _waves(self) -> None:
         ledger, options = self.ledger, self.options
@@ -241,6 +241,8 @@ class Search:
         run = self.baseline.run
         each = run.seconds / run.epochs if run.epochs else 2 * self.learner.seconds_per_epoch()
         least = min(self.learner.max_epochs, max(run.best_epoch, 1) + 1.5 * (run.patience or math.inf)) - run.epochs
+        if not self.learner.has_epochs:  # its one epoch is the whole fit
+            each, least = self.learner.seconds_per_epoch(), self.learner.max_epochs
         hopeless = (
             each * least * len(self.baseline.runs) > 0.4 * (self.deadline - time.monotonic()) * self.bench.crew.hands
         )
@@ -315,7 +317,3 @@ class Search:
                 each.runs.append(run)
             rivals.sort(key=lambda each: each.cost)
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
-
-
-def _on_folds(candidate: Candidate, folds: int) -> Candidate:
-    return Candidate(candidate.number, candidate.params, candidate.runs[:folds], None)

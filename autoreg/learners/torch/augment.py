@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,3 +72,15 @@ def flip_and_crop(images: Tensor, kind: Any, noise: Noise) -> Tensor:
         for start in range(4 if height == width else 0):
             images[start::8] = images[start::8].transpose(2, 3).clone()
     return images
+
+
+def likely_augment(images: Tensor, y: np.ndarray) -> Any:
+    """The flips under which each class's mean image stays the same, within noise: none for digits, all from orbit."""
+    groups = [images[y == label] for label in np.unique(y)] if y.dtype.kind == "i" and y.ndim == 1 else [images]
+
+    def is_symmetric(axis: int) -> bool:
+        differences = [(group - group.flip(axis)).flatten(1) for group in groups if len(group) > 3]
+        signal = sum(len(each) * float(each.mean(0).square().sum()) for each in differences)
+        return signal < 2 * sum(float(each.var(0).sum()) for each in differences)
+
+    return "crop" if not is_symmetric(3) else "flips" if is_symmetric(2) else True

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,19 +22,19 @@ from autoreg.errors import InputError
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
 from autoreg.learners.torch.advice import advise
-from autoreg.learners.torch.augment import Augmentation
+from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
-from autoreg.learners.torch.capacity import Chain, freeze_below, stages
+from autoreg.learners.torch.capacity import Chain, freeze_below, size_out, stages
 from autoreg.learners.torch.checkup import TorchExaminer
-from autoreg.learners.torch.dropout import DropoutPlan
+from autoreg.learners.torch.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.engine import WARM_UP_STEPS, Engine, Recipe, Session, Task
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
-from autoreg.learners.torch.guesses import first_guesses
-from autoreg.learners.torch.origin import clone, reshuffle
-from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled
+from autoreg.learners.torch.guesses import Situation, first_guesses
+from autoreg.learners.torch.origin import clone, frozen_norms, reshuffle
+from autoreg.learners.torch.parameters import catalogue, central_lr, is_decoupled
 from autoreg.learners.torch.precision import choose_precision
-from autoreg.learners.torch.probe import Probe, frozen_norms, head_of
+from autoreg.learners.torch.probe import Probe, head_of
 from autoreg.learners.torch.updates import TUNED_BETAS
 from autoreg.learners.torch.weights import BEST
 from autoreg.options import Options
@@ -70,11 +71,12 @@ class TorchLearner:
         home: tuple[torch.device, torch.dtype],
     ) -> None:
         self.probe, self.device, self.home, self.training = probe, device, home, options.training
-        self._data, self._rows, self.seed = (
+        self._data, self._train, self.seed = (
             (problem.inputs, problem.y, problem.weight),
-            len(problem.split.train),
+            problem.split.train,
             options.seed,
         )
+        self._options = Options(training=options.training)  # the rest may not pickle
         self._engines: OrderedDict[str, Engine] = OrderedDict()
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
@@ -88,7 +90,6 @@ class TorchLearner:
         )  # fmt: skip
         self.parameters: Mapping[str, Parameter] = found.parameters
         self.left_out: Mapping[str, str] = found.left_out
-        self._lr, self._adamw = central_lr(probe, options), is_adam(options) and is_decoupled(options)
         self.notes: Sequence[str] = ["Every trial starts from the supplied weights."] if probe.pretrained else []
         self.max_epochs = self.training.max_epochs
         self.may_train_on = self.training.scheduler is None
@@ -99,6 +100,7 @@ class TorchLearner:
         straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None
         self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
         self.channels_last = self._takes_channels_last()
+        self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "task"} | {"_engines": OrderedDict()}
@@ -110,22 +112,36 @@ class TorchLearner:
         return Task(feed, y, weight, self.probe.loss, self.training, self.seed)
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
-        survey, own = self.probe.survey, {name: each.own for name, each in self.parameters.items()}
-        kinds = survey.kinds | {site.kind for site in survey.sites if site.kind == "attention"}
-        tuned = self.probe.pretrained and self.probe.suggests_training
-        guesses = first_guesses(kinds, pretrained=tuned, rows=self._rows, epochs=epochs)
+        probe, own = self.probe, {name: each.own for name, each in self.parameters.items()}
+        hidden = [probe.model.get_submodule(path) for path in self.chain.hidden(probe.model)] if self.chain else []
+        augment = False
+        if "augment" in own:
+            sample = self.task.feed.sample(
+                self._train[np.linspace(0, len(self._train) - 1, min(256, len(self._train)), dtype=int)]
+            )
+            augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
+        situation = Situation(
+            kinds=probe.survey.kinds | {site.kind for site in probe.survey.sites},
+            pretrained=probe.pretrained and probe.suggests_training,
+            classifies=probe.loss.target.is_classification,
+            rows=len(self._train),
+            epochs=epochs,
+            units=float(np.mean([size_out(layer) for layer in hidden] or [128])),
+            layers=len(hidden) or 2,
+            augment=augment,
+        )
+        guesses = first_guesses(situation, own)
         for guess in guesses:
-            guess["lr"] *= self._lr
-            guess["width"] = guess.get("width", 1) * own.get("width", 1)
-            guess["depth"] = guess.get("depth", 0) + own.get("depth", 0)
+            widths = self.parameters["width"].values if "width" in own else (1,)
+            guess["width"] = min(max(guess["width"] * own.get("width", 1), widths[0]), widths[-1])
+            guess["depth"] += own.get("depth", 0)
+            guess["lr"] *= central_lr(probe, self._options, guess["width"] / own.get("width", 1))
             guess["trainable_layers"] = math.ceil(guess.get("trainable_layers", 1) * len(self.stages))
-            if not self._adamw:
-                guess["weight_decay"] *= 1e-3
-            if (rate := guess.pop("dropout", None)) is not None:
-                for name in own:
-                    if name.startswith("dropout_"):
-                        guess.setdefault(name, rate if own[name] or name == "dropout_linear" else 0.0)
+            guess["weight_decay"] *= 1 if is_decoupled(self._options) else 1e-3
         return guesses
+
+    def settled(self, run: Run) -> dict[str, Any]:
+        return {}
 
     def n_parameters(self, params: Params) -> int:
         key = repr(self.blueprint.structure(params))
@@ -135,10 +151,10 @@ class TorchLearner:
         return self._sizes[key]
 
     def seconds_per_row(self) -> float:
-        return self.probe.seconds_per_row if self.device.type == "cpu" else 0.0
+        return self._row_seconds
 
     def seconds_per_epoch(self) -> float:
-        return self._rows * (3.5 * self.seconds_per_row() + 5e-7)
+        return len(self._train) * (3.5 * self._row_seconds + 5e-7)
 
     def scope(self, cores: int) -> AbstractContextManager[None]:
         return torch_scope(cores)
@@ -196,7 +212,7 @@ class TorchLearner:
         facts = {
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
             "weights averaged over training": not run.plain,
-            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params)),
+            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
             f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
                 self.probe.loss.convention.scale
@@ -255,6 +271,16 @@ class TorchLearner:
             return "it would not change this model"
         return None if shape == self.probe.example.shape[1:] else "the forward pass depends on the present sizes"
 
+    def _time_a_row(self) -> float:
+        """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""
+        engine, rows = self._engine({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
+        for _ in range(2):
+            start = time.perf_counter()
+            engine.outputs(self.task, rows)
+            if (seconds := time.perf_counter() - start) > 0.3:
+                break
+        return seconds / len(rows)
+
     def _takes_channels_last(self) -> bool:
         """Convolutions are faster with the channels last in memory, but a `view` in the model may forbid it."""
         if not any(isinstance(module, nn.Conv2d) for module in self.probe.model.modules()):
@@ -291,19 +317,16 @@ class TorchLearner:
         aliased = not survey.moves_weights and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
         return Engine(model, survey, plan, frozen, aliased=aliased)
 
-    def _dropout(self, params: Params) -> dict[str, float]:
+    def _dropout(self, params: Params, plan: DropoutPlan) -> dict[str, float]:
+        """By kind, the rates that differ from those of the model as built."""
         builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
-        changed = (
-            name
-            for name, value in params.items()
-            if name.startswith("dropout_") and name not in builder and value != self.parameters[name].own
-        )
-        return {name.removeprefix("dropout_"): params[name] for name in changed}
+        wanted = {kind: params[name] for kind in KINDS if (name := f"dropout_{kind}") in params and name not in builder}
+        return {kind: rate for kind, rate in wanted.items() if rate != plan.own_rates().get(kind)}
 
     def _recipe(self, run: Run, engine: Engine) -> Recipe:
         builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
         values = {name: run.params.get(name, each.own) for name, each in self.parameters.items() if name not in builder}
-        dropout, batch_size = self._dropout(run.params), int(values.get("batch_size", 64))
+        dropout, batch_size = self._dropout(run.params, engine.plan), int(values.get("batch_size", 64))
         augmentation = Augmentation(
             values.get("augment", False),
             values.get("mixup", 0.0),
@@ -329,7 +352,7 @@ class TorchLearner:
     def _plain_model(self, run: Run) -> nn.Module:
         engine, model = self._at_best(run), self.blueprint.build(run.params)
         model.load_state_dict(engine.model.state_dict())
-        engine.plan.set_rates(model, wanted := self._dropout(run.params))
+        engine.plan.set_rates(model, wanted := self._dropout(run.params, engine.plan))
         engine.plan.write_config(model, wanted)
         convention = self.probe.loss.convention
         factors = convention.shift or [0.0], convention.scale or [run.best_sharpness]

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from torch import nn
+
 from autoreg.data.problem import Problem
+from autoreg.errors import InputError
 from autoreg.learners.protocol import Parameter, Params
 from autoreg.learners.torch.augment import AUGMENTS
 from autoreg.learners.torch.blueprint import Blueprint
@@ -39,14 +42,18 @@ def round_values(low: float, high: float, every: int = 1) -> tuple[float, ...]:
     return tuple(value for value in _ROUND[::every] if low * 0.999 <= value <= high * 1.001)
 
 
-def central_lr(probe: Probe, options: Options) -> float:
+def central_lr(probe: Probe, options: Options, width: float = 1) -> float:
     """Where good learning rates lie for a model of this size and history."""
-    size = sum(p.numel() for p in probe.model.parameters() if p.requires_grad and p.ndim > 1)
+    # An embedding's rows are updated one at a time, so a large vocabulary calls for no lower rate.
+    tables = sum(
+        m.weight.numel() for m in probe.model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad
+    )
+    size = (sum(p.numel() for p in probe.model.parameters() if p.requires_grad and p.ndim > 1) - tables) * width**2
     if not is_adam(options):
         return float(options.training.lr or 0)
     if probe.pretrained and probe.suggests_training:
         attends = any(site.kind == "attention" for site in probe.survey.sites)
-        return min(2e-3, (1e-4 if attends else 4e-4) * math.sqrt(2e7 / max(size, 1)))
+        return min(2e-3, (1e-4 if attends else 4e-4) * math.sqrt(1e7 / max(size, 1)))
     return 1e-2 * min(1.0, (1e5 / max(size, 1)) ** 0.5)
 
 
@@ -87,7 +94,7 @@ def catalogue(
     centre = central_lr(probe, options)
     rates = round_values(centre / 20, centre * (5 if is_adam(options) else 30))
     found.offer("lr", Parameter(training.lr, rates, log=True, bounds=(1e-30, math.inf)))
-    decays = round_values(0.01, 3, 2) if is_decoupled(options) else round_values(1e-6, 1e-2, 3)
+    decays = (0.01, 0.02, 0.05, *round_values(0.1, 3)) if is_decoupled(options) else round_values(1e-6, 1e-2, 3)
     found.offer(
         "weight_decay",
         Parameter(training.weight_decay, (0.0, *decays), log=True, bounds=_POSITIVE),
@@ -95,7 +102,14 @@ def catalogue(
     )
     from_scratch = not probe.suggests_training or not probe.pretrained
     found.offer(
-        "l1", Parameter(0.0, (0.0, *round_values(1e-5, 5e-3, 2)), log=True, searched=from_scratch, bounds=_POSITIVE)
+        "l1",
+        Parameter(
+            0.0,
+            (0.0, *(1e-5, 2e-5, 5e-5, *round_values(1e-4, 5e-3))),
+            log=True,
+            searched=from_scratch,
+            bounds=_POSITIVE,
+        ),
     )
 
     own_rates = plan.own_rates()
@@ -200,6 +214,12 @@ def catalogue(
         ),
         (getattr(problem.inputs, "fixed_batches", False), "your batch_sampler sets it"),
     )
+    for name in {"width", "depth", *arguments} & options.space.keys() & found.parameters.keys():
+        if isinstance(given := options.space[name], Real) and given != found.parameters[name].own:
+            try:
+                blueprint.build({name: given})
+            except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+                raise InputError(f"space gives {name}={given!r}, but that makes no model: {error}.") from error
     return found
 
 
