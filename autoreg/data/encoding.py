@@ -85,7 +85,8 @@ def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
             _write_one_hot(block, table, [columns[each] for each in names])
             continue
         values = pd.DataFrame({each: coerce(table[each], columns[each]).array for each in names}, copy=False)
-        step = max(_CHUNK_CELLS // block.shape[1], 1000)
+        # A chunk is copied several times in double precision, so it must be a small part of the table.
+        step = max(min(_CHUNK_CELLS // block.shape[1], max(len(table) // 16, 4000)), 1000)
         with sklearn.config_context(transform_output="default", assume_finite=True):
             for start in range(0, len(table), step):
                 chunk = branch.transform(values.iloc[start : start + step])

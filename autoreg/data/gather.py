@@ -165,6 +165,8 @@ def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[A
 def _labels(y: Any) -> np.ndarray:
     """The target as an array, with no empty or infinite cell."""
     names = list(y.columns) if is_frame(y) else [getattr(y, "name", None)] if hasattr(y, "iloc") else []
+    if len(names) == 1 and str(y.dtypes.iloc[0] if is_frame(y) else y.dtype) == "str":
+        y = y.astype("category")  # so that the rows share one Python string for each label
     labels = as_array(y, "y")
     if is_sparse(labels):
         labels = labels.toarray()

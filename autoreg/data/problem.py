@@ -84,6 +84,9 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
                 "or to more groups or earlier times."
             )
     roles = gathered.roles
+    for part, rows in {"training": split.train, "validation": split.val, "test": split.test}.items():
+        if "weight" in roles and not roles["weight"][rows].any():
+            raise InputError(f"The {part} rows all have weight zero ({split}). Drop the rows of weight zero.")
     return Problem(
         inputs=inputs,
         y=y,

@@ -236,5 +236,7 @@ def with_every_class(split: Split, labels: np.ndarray, *, n_movable: int) -> Spl
 
     others = np.r_[split.train, split.val]
     grown, test = complete(others, split.test)
-    folds = (complete(np.r_[fold.train, grown[len(others) :]], fold.val) for fold in split.folds)
-    return replace(split, folds=tuple(Fold(*fold) for fold in folds), test=test)
+    folds = [Fold(*complete(np.r_[fold.train, grown[len(others) :]], fold.val)) for fold in split.folds]
+    # A fold whose only validation rows are needed for training is better left out.
+    known = [np.count_nonzero(np.bincount(labels[fold.train])) for fold in folds]
+    return replace(split, folds=tuple(f for f, n in zip(folds, known, strict=True) if n == max(known)), test=test)
