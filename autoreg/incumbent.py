@@ -11,7 +11,6 @@ from autoreg.data.inputs import Rows, Selection, take
 from autoreg.data.problem import Problem
 from autoreg.errors import InputError
 from autoreg.estimate import Estimate
-from autoreg.intervals import Scored
 from autoreg.predictor import Predictor
 from autoreg.scoring import Scores, Tested
 from autoreg.workbench import Workbench
@@ -98,25 +97,17 @@ def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scor
     rows = problem.split.test[fair]
     if len(rows) < MIN_ROWS:
         return Comparison(False, f"only {len(rows)} rows are new to both models, and {MIN_ROWS} are needed")
+    added = np.flatnonzero(~np.isin(own.labelled, old.labelled))
+    added = added[:: 1 + len(added) // len(problem.split.test)]
     try:
-        outputs = _outputs(problem, incumbent.predictor, rows)
+        outputs = _outputs(problem, incumbent.predictor, np.r_[rows, added])
     except Exception as error:  # it runs the user's code, which may have changed, and the new model must not be lost
         return Comparison(False, f"the incumbent cannot predict these rows: {error}")
-
-    def theirs(chosen: np.ndarray) -> Scored:
-        return bench.scored(rows[chosen], outputs[chosen], threshold=incumbent.predictor.threshold)
+    outputs, on_added = outputs[: len(rows)], outputs[len(rows) :]
 
     def gain_on(chosen: np.ndarray) -> Estimate:
         ours = bench.scored(rows[chosen], tested.outputs[fair][chosen], threshold=tested.threshold)
-        return ours.gain_over(theirs(chosen))
-
-    def fails_on(chosen: np.ndarray) -> bool:
-        """Whether the incumbent, which once beat a guess, has lost all of that lead on these rows."""
-        lead = incumbent.scores.gain_over_guess
-        if lead is None or not lead.low > 0 or incumbent.scores.metric != scores.metric or chosen.sum() < MIN_ROWS:
-            return False
-        left = theirs(chosen).gain_over(bench.scored(rows[chosen], bench.guess(rows[chosen])))
-        return left.value <= 0 and left.high < lead.value
+        return ours.gain_over(bench.scored(rows[chosen], outputs[chosen], threshold=incumbent.predictor.threshold))
 
     gain, known = gain_on(np.ones(len(rows), bool)), np.isin(own.labelled[rows], old.labelled)
     shared = np.isin(own.rows, old.rows)
@@ -129,7 +120,9 @@ def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scor
         "it does no better than a guess": scores.gain_over_guess is not None and not scores.gain_over_guess.low > 0,
         f"its {scores.metric} of {now.value:.4g} is clearly worse than the {then.value:.4g} that the incumbent had on "
         "its own data, so the new data may be faulty": fell and incumbent.scores.metric == scores.metric,
-        "on the new rows the incumbent does no better than a guess, so their labels may be faulty": fails_on(~known),
+        "on the new rows the incumbent does no better than a guess, so their labels may be faulty": (
+            _has_lost_its_lead(bench, incumbent, added, on_added)
+        ),
         "it is clearly worse on the rows that scored the incumbent, so the new rows may be faulty": (
             known.sum() >= MIN_ROWS and gain_on(known).high < 0
         ),
@@ -138,8 +131,18 @@ def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scor
     return Comparison(objection is None, objection or f"its gain in {scores.metric} is {gain:.3g}", gain, len(rows))
 
 
+def _has_lost_its_lead(bench: Workbench, incumbent: Incumbent, rows: Rows, outputs: np.ndarray) -> bool:
+    """Whether the incumbent, which clearly beat a guess on its own data, no longer beats one on these rows."""
+    lead = incumbent.scores.gain_over_guess
+    if lead is None or not lead.low > 0 or incumbent.scores.metric != bench.metric.label or len(rows) < MIN_ROWS:
+        return False
+    theirs = bench.scored(rows, outputs, threshold=incumbent.predictor.threshold)
+    left = theirs.gain_over(bench.scored(rows, bench.guess(rows)))
+    return left.value <= 0 and left.high < lead.value
+
+
 def _outputs(problem: Problem, predictor: Predictor, rows: Rows) -> np.ndarray:
-    """The incumbent's outputs for those test rows, with a column for each of today's classes."""
+    """The incumbent's outputs for those rows, with a column for each of today's classes."""
     ours, theirs = problem.target, predictor.target
     if (ours.kind, ours.shape) != (theirs.kind, theirs.shape) and {ours.kind, theirs.kind} != {"tokens"}:
         raise InputError(f"it was made for {theirs}, not {ours}")

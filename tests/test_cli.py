@@ -88,6 +88,14 @@ def test_predict_carries_ids_as_written_and_is_safe_in_a_spreadsheet(call):
     assert pd.read_parquet("said.parquet")["prediction"].tolist() == result.predict("new.csv").tolist()
 
 
+def test_predict_warns_of_a_line_of_units_and_of_a_lost_column(call, home):
+    (home / "gaps.csv").write_text("a,b,town\n-,-,\n0.5,1.5,\n")
+    code, out, err = call("predict run gaps.csv")
+    assert code == 0 and len(out.splitlines()) == 3
+    assert "first row 1 below" in err and "empty in 'town'" in err
+    assert call("predict run new.csv")[2] == ""
+
+
 def test_only_formulas_are_escaped():
     cells = {"=1+1": "'=1+1", " @a": "' @a", "-2+3": "'-2+3", "\t1": "'\t1", "-5": "-5", "a=b": "a=b", "a\r=1": "a\r=1"}
     written = as_csv(pd.DataFrame({"+name": list(cells), "number": -1.5}))

@@ -32,7 +32,7 @@ def strong():
     return tune((X[:3000], Y[:3000]))
 
 
-def test_more_rows_improve_and_the_search_starts_from_the_incumbent(weak):
+def test_more_rows_improve_by_the_paired_gain_before_the_refits(weak):
     result = tune((X, Y), incumbent=weak)
     test = result.bench.problem.split.test
 
@@ -42,7 +42,12 @@ def test_more_rows_improve_and_the_search_starts_from_the_incumbent(weak):
     assert result.improved and weak.improved is None
     assert result.comparison.rows == len(test)
     assert result.comparison.gain.value == pytest.approx(loss(weak.before_refit) - loss(result.before_refit), rel=1e-4)
-    assert result.study.trials[1].params["lr"] == weak.best_params["lr"]
+
+
+def test_the_search_starts_from_the_incumbents_settings():
+    settings = {"lr": 0.005, "weight_decay": 0.01, "dropout_linear": 0.4}
+    first = tune((X[:600], Y[:600]), incumbent=tune((X[:300], Y[:300]), space=settings)).study.trials[1]
+    assert {name: first.params[name] for name in settings} == pytest.approx(settings)
 
 
 def test_an_equal_model_is_no_improvement(strong):

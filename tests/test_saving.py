@@ -57,7 +57,9 @@ def assert_same(one, other):
 
 @pytest.fixture(scope="module")
 def result():
-    return tune(chain(), n_trials=4)
+    result = tune(chain(), n_trials=4, incumbent=tune(chain()))
+    result.data_needs(goal=0.3, progress=False)
+    return result
 
 
 def test_a_loaded_result_has_everything_but_the_bench(result, tmp_path):
@@ -66,8 +68,9 @@ def test_a_loaded_result_has_everything_but_the_bench(result, tmp_path):
 
     assert loaded.bench is None and result.bench is not None
     assert str(loaded) == str(result)
-    for name in ("scores", "record", "tested", "findings", "provenance", "comparison"):
+    for name in ("scores", "record", "tested", "findings", "provenance", "comparison", "needs"):
         assert_same(getattr(result, name), getattr(loaded, name))
+    assert str(loaded.data_needs(goal=0.2)) == str(result.needs.for_goal(0.2))
     assert loaded.study.trials == result.study.trials
     assert np.array_equal(loaded.predict_proba(X), result.predict_proba(X))
     assert np.array_equal(loaded.before_refit.outputs(X), result.before_refit.outputs(X))
@@ -163,6 +166,15 @@ def test_an_importable_class_loads_but_not_from_the_folder_itself(tmp_path, monk
     assert np.array_equal(loaded.predict_proba(X), result.predict_proba(X))
     assert loaded.model.twin.weight is loaded.model.one.weight
     assert loaded.model.state_dict().keys() == result.model.state_dict().keys()
+
+
+def test_a_traced_module_takes_its_weights_into_the_lent_model(tmp_path):
+    def traced():
+        return nn.Sequential(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(6, 8), nn.Tanh())), nn.Linear(8, 2))
+
+    result = tune(traced(), space={"width": autoreg.OFF, "depth": autoreg.OFF})
+    for options in ({"model": traced()}, {"trust": True}):
+        assert np.array_equal(autoreg.load(result.save(tmp_path), **options).predict_proba(X), result.predict_proba(X))
 
 
 def test_a_step_is_supplied_again_or_trusted(tmp_path):
@@ -299,10 +311,11 @@ def test_a_class_that_is_not_a_layer_is_refused(result, tmp_path, name):
         autoreg.load(tmp_path)
 
 
-@pytest.mark.parametrize("room", [10, 3000, 12_000])
-def test_a_full_disk_leaves_the_earlier_result(result, tmp_path, room):
+@pytest.mark.parametrize("suffix", ["npz", "pt", "json"])
+def test_a_full_disk_leaves_the_earlier_result(result, tmp_path, suffix):
     resource = pytest.importorskip("resource")
     before = {each.name: each.read_bytes() for each in result.save(tmp_path).iterdir()}
+    room = next(len(content) for name, content in before.items() if name.endswith(suffix)) - 100
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:

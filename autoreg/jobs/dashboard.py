@@ -19,7 +19,7 @@ class _Server(ThreadingMixIn, WSGIServer):
 
 
 class _QuietHandler(WSGIRequestHandler):
-    def log_request(self, *_: Any) -> None:  # type: ignore[override]
+    def log_request(self, *_: Any) -> None:
         """The page asks for news every few seconds."""
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import site
 import sys
+import sysconfig
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ class Job:
         named = [self.settings[key].rpartition(":")[0] for key in ("model", "training") if key in self.settings]
         files = [Path(each).expanduser() for each in named if each.endswith(".py")]
         homes = [self.folder.resolve(), *((self.folder / each).resolve().parent for each in files)]
-        installed = [Path(each).resolve() for each in (*site.getsitepackages(), Path(tomllib.__file__).parents[1])]
+        installed = [Path(each).resolve() for each in (*site.getsitepackages(), sysconfig.get_path("stdlib"))]
         packages, found = {each.partition(".")[0] for each in named}, set()
         for name, module in list(sys.modules.items()):
             file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]

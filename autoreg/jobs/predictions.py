@@ -1,6 +1,8 @@
 """A table of predictions for a file of rows, safe to open in a spreadsheet."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,7 @@ def predict_table(result: "Result", path: str, keep: Sequence[str]) -> pd.DataFr
         if words := [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]:
             raise InputError(f"The model takes only numbers, and {words[0]!r} has text. Pass --keep {words[0]}.")
     said = _predictions(result, predictor.outputs(table))
+    _warn_of_gaps(table[_present(table, [name for name in predictor.columns or table if name not in naming])])
     if taken := [name for name in ids if name in said]:
         raise InputError(f"The column {taken[0]!r} has the name of one that predict writes. Rename it.")
     return pd.concat([ids, said], axis=1)
@@ -59,13 +62,24 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
         replace_file(path.resolve(), lambda file: file.write(content))
 
 
+def _warn_of_gaps(features: pd.DataFrame) -> None:
+    """Empty cells are filled in, which would hide a line of units or a column that an export lost."""
+    empty = features.isna()
+    if (rows := empty.all(axis=1).to_numpy()).any():
+        print(
+            f"autoreg: {rows.sum():,} of the rows have no feature at all, first row {rows.argmax() + 1} below the "
+            "header. Their predictions are guesses.",
+            file=sys.stderr,
+        )
+    if len(features) > 1 and (columns := empty.columns[empty.all()].tolist()):
+        print(f"autoreg: every row is empty in {', '.join(map(repr, columns))}.", file=sys.stderr)
+
+
 def _present(table: pd.DataFrame, names: Sequence[str]) -> list[Any]:
     found = []
     for name in names:
-        try:
-            found.append(find_column(table, name, "id"))
-        except InputError:
-            continue  # new rows need no ids
+        with suppress(InputError):
+            found.append(name if name in table else find_column(table, name, "id"))
     return found
 
 

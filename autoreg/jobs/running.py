@@ -73,7 +73,7 @@ def _held(job: Job) -> Iterator[History]:
     """Wait for any other run of this job, and finish a promotion that a kill broke into."""
     check_folder(job.out)
     job.out.mkdir(parents=True, exist_ok=True)
-    with file_lock(job.out / ".job", "of this job"):
+    with file_lock(job.out / ".job", "autoreg"):
         history = History(job.out)
         check_destination(history.current)
         history.settle()

@@ -6,7 +6,7 @@ import sys
 import threading
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -23,6 +23,7 @@ if _is_blocked := _IMPORTS_TORCH not in sys.modules:
     sys.modules[_IMPORTS_TORCH] = None  # type: ignore[assignment]
 try:
     import skops.io
+    from skops.io.exceptions import UntrustedTypesFoundException
 finally:
     if _is_blocked:
         del sys.modules[_IMPORTS_TORCH]
@@ -30,9 +31,13 @@ finally:
 _TRUSTED = {
     "builtins": "bytearray bytes frozenset object range",
     "collections": "Counter OrderedDict defaultdict",
+    "functools": "partial",
     "lightgbm.basic": "Booster",
     "lightgbm.sklearn": "LGBMClassifier LGBMRegressor",
-    "numpy": "mean median",
+    "numpy": "floating integer mean median number",
+    "scipy._lib.array_api_compat.numpy._aliases": "asarray",
+    "scipy.interpolate._bsplines": "BSpline",
+    "sklearn._loss.loss": "HalfTweedieLoss HalfTweedieLossIdentity",
     "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
     "sklearn.compose._column_transformer": "make_column_selector _RemainderColsList",
     "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
@@ -52,7 +57,7 @@ _TRUSTED = {
     "xgboost.sklearn": "XGBClassifier XGBRegressor XGBRFClassifier XGBRFRegressor",
 }
 TRUSTED = {*TRUSTED_TYPES, *(f"{module}.{name}" for module, names in _TRUSTED.items() for name in names.split())}
-"""Beyond skops' own list. None of these runs other code or touches a file."""
+"""Beyond skops' own list. None of these runs other code."""
 _LENT = "autoreg_lent"
 _lending = threading.Lock()
 
@@ -73,9 +78,8 @@ class EstimatorPacker:
             is_plain = set(skops.io.get_untrusted_types(data=archive.getvalue())) <= TRUSTED
         except Exception:
             archive, is_plain = io.BytesIO(), False
-        about = {"plain": is_plain, "code": None if is_plain else self.code.keep(self.objects)}
         with zipfile.ZipFile(archive, "a") as file:
-            file.writestr("autoreg.json", json.dumps(about))
+            file.writestr("autoreg.json", json.dumps({"code": None if is_plain else self.code.keep(self.objects)}))
         return lambda file: file.write(archive.getbuffer())
 
 
@@ -88,10 +92,10 @@ class EstimatorUnpacker:
         data = self.sources.saved.files["skops"].read()
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             about, is_written = json.loads(archive.read("autoreg.json")), "schema.json" in archive.namelist()
-        if about["plain"]:
-            return list(skops.io.loads(data, trusted=sorted(TRUSTED)))
         if not is_written:
             return list(self.sources.kept(about["code"], "an object that skops cannot hold", lendable=False))
+        with suppress(UntrustedTypesFoundException):
+            return list(skops.io.loads(data, trusted=sorted(TRUSTED)))
         found = {name: self._find(name) for name in set(skops.io.get_untrusted_types(data=data)) - TRUSTED}
         if missing := sorted(name for name, code in found.items() if code is None):
             return list(self.sources.kept(about["code"], " and ".join(missing)))
