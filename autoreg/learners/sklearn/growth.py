@@ -8,13 +8,13 @@ from typing import Any
 
 from autoreg.learners.sklearn.anatomy import kind_of
 
-OPEN_RUNGS = 8
+OPEN_RUNGS = 7
 _RATIO = 1.6
 """Between rungs. Each call of `fit` bins the rows and replays the trees so far, so rungs are few and far apart."""
-_FIRST_DISTANCE = 2.5
+_FIRST_DISTANCE = 3.5
 """A booster's iterations times its learning rate, at the first rung: there, any rate has learned about as much."""
 _MAX_ITERATIONS = 5000
-_FIRST_PASSES = 15
+_FIRST_PASSES = 20
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
 from autoreg.data.inputs import Rows
+from autoreg.data.problem import Problem
 from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
 from autoreg.learners.sklearn.anatomy import innermost, named, put_together, take_apart
+from autoreg.learners.sklearn.checkup import SklearnExaminer
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
@@ -160,6 +162,9 @@ class SklearnLearner:
             f"its probabilities come from its margins times {best.sharpness or 1:.3g}": best.sharpness is not None,
         }
         return [text for text, holds in facts.items() if holds]
+
+    def examiner(self, problem: Problem, options: Options) -> SklearnExaminer:
+        return SklearnExaminer(self, options)
 
     def identity(self) -> dict[str, str]:
         # Parts are named by their class here, since their parameters are listed too.

@@ -15,7 +15,7 @@ from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.timing import Pace
 
 PROBE_ROWS = 300
-_ITERATIONS = 3
+_ITERATIONS = 4
 ROWS_OF_A_CLASS = 5
 """Enough for an estimator that cross-validates within its fit."""
 
@@ -23,11 +23,11 @@ ROWS_OF_A_CLASS = 5
 @dataclass(frozen=True)
 class Probe:
     rows: int
-    seconds: float
-    """Of the last step's fit."""
-    share: float
-    """Of its own number of iterations that it was given."""
+    fixed_seconds: float
+    """Of the last step's fit, whatever its iterations."""
+    iteration_seconds: float
     iterations: int
+    """That the user's estimator makes. One without any counts as one."""
     head_seconds: float
     predicting_seconds: float
     n_features: int
@@ -39,22 +39,22 @@ class Probe:
 
     def row_pace(self) -> Pace:
         """A cautious one: some fits are quadratic in the rows."""
-        return Pace(self.rows, self.seconds / self.share, 2.0)
+        return Pace(self.rows, self.fixed_seconds + self.iterations * self.iteration_seconds, 2.0)
 
     def iteration_pace(self, rows: int) -> Pace:
-        """Also cautious: most of so small a fit is fixed costs."""
-        return Pace(self.iterations, self.seconds * max(1.0, rows / self.rows))
+        """Also cautious: the time of a tree grows more slowly than the rows."""
+        return Pace(1, (self.iteration_seconds + self.fixed_seconds / 50) * max(1.0, rows / self.rows))
 
     def seconds_per_row(self, rows: int) -> float:
         """To predict, once trained on so many. Fixed costs make up most of the probe's time, hence the roots."""
-        times = (rows / self.rows) ** 0.75 if self.recalls_rows else self.share**-0.5
+        times = (rows / self.rows) ** 0.75 if self.recalls_rows else self.iterations**0.4
         return self.predicting_seconds / self.rows * max(1.0, times)
 
     def likely_seconds(self, rows: int) -> float:
-        """Of the user's estimator on so many rows."""
+        """Of the user's estimator on so many rows. In a small fit, much of the time does not depend on them."""
         times = max(1.0, rows / self.rows)
-        growth = times**1.6 if self.is_kernel else 0.5 * times**0.5 + 0.05 * times
-        return self.head_seconds * times + self.seconds / self.share * growth
+        growth = times**1.6 if self.is_kernel else times**0.5 + 0.03 * times
+        return self.head_seconds * times + self.row_pace().seconds * growth
 
 
 def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size: int = PROBE_ROWS) -> Rows:
@@ -80,29 +80,39 @@ def odd_rows(inputs: Any) -> Rows:
     return np.zeros(0, int)
 
 
-def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = None) -> Probe:
-    """Fit a copy briefly and predict with it. Whatever the estimator raises passes through."""
+def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = None, *, timed: bool = False) -> Probe:
+    """Fit a copy briefly and predict with it. Whatever the estimator raises passes through.
+
+    With `timed`, further fits tell the cost of an iteration from that of a call, and of a first call above all.
+    """
     estimator = clone(estimator).set_params(**dict.fromkeys(named(estimator, "n_jobs"), 1))
-    core, share, iterations = innermost(estimator)[1], 1.0, 1
-    if growth := growth_of(core):
-        iterations = min(_ITERATIONS, own := growth.own_count(core))
-        core.set_params(**{growth.count: iterations})
-        share = iterations / own
-    head, last = take_apart(estimator)
+    (head, last), core = take_apart(estimator), innermost(estimator)[1]
+    growth = growth_of(core)
+    own = growth.own_count(core) if growth else 1
+
+    def fit(iterations: int) -> float:
+        core.set_params(**({growth.count: iterations} if growth else {}))
+        start = time.monotonic()
+        last.fit(features, y, **weight_argument(last, weight))
+        return time.monotonic() - start
+
     with warnings.catch_warnings(action="ignore"):
         start = time.monotonic()
         features = head.fit_transform(x, y) if head else x
-        transformed = time.monotonic()
-        last.fit(features, y, **weight_argument(last, weight))
-        fitted = time.monotonic()
+        head_seconds, fixed, each = time.monotonic() - start, 0.0, fit(1)
+        if timed and growth:
+            one, several = fit(1), fit(1 + _ITERATIONS)
+            each = max(several - one, 0.1 * several) / _ITERATIONS
+            fixed = max(0.0, one - each)
+        start = time.monotonic()
         last.predict(features)
-        predicting = time.monotonic() - fitted + (transformed - start) / 2
+        predicting = time.monotonic() - start + head_seconds / 2
     return Probe(
         rows=len(y),
-        seconds=fitted - transformed,
-        share=share,
-        iterations=iterations,
-        head_seconds=transformed - start,
+        fixed_seconds=fixed,
+        iteration_seconds=each,
+        iterations=own,
+        head_seconds=head_seconds,
         predicting_seconds=predicting,
         n_features=np.shape(features)[1] if np.ndim(features) == 2 else 1,
         variance=_variance(features),

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from sklearn.base import clone, is_classifier
 from sklearn.utils import get_tags
 from threadpoolctl import threadpool_limits
@@ -97,12 +98,14 @@ class SklearnSubject:
         return True
 
     def _probe(self, examples: Examples, train: Rows) -> Probe:
-        inputs, target = examples.inputs, examples.target
+        inputs, target, timed = examples.inputs, examples.target, self.options.timeout is not None
         # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
         for size in (PROBE_ROWS, 10 * PROBE_ROWS)[: 1 + (len(train) > PROBE_ROWS)]:
             rows = probe_rows(inputs, train, examples.y if target.kind == "classes" else None, size)
             try:
-                return try_fit(self.estimator, take(inputs, rows), examples.labels(rows), examples.weights(rows))
+                return try_fit(
+                    self.estimator, take(inputs, rows), examples.labels(rows), examples.weights(rows), timed=timed
+                )
             except Exception as error:
                 failure = error
         cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
@@ -135,17 +138,20 @@ def _check_space(estimator: Any, options: Options) -> None:
     for name, given in options.space.items():
         if name not in own or given is OFF:
             continue
-        if isinstance(given, BaseDistribution):
-            values = given.choices if isinstance(given, CategoricalDistribution) else (given.low, given.high)  # type: ignore[attr-defined]
-        else:
-            values = (given,)
         path, _, parameter = name.rpartition("__")
-        for value in values:
-            owner = clone(own[path] if path else estimator).set_params(**{parameter: value})
+        owner = own[path] if path else estimator
+        checks_itself = hasattr(owner, "_parameter_constraints") and not kind_of(owner, ("XGBModel", "LGBMModel"))
+        takes_number = isinstance(own[name], Real) or (own[name] is None and not checks_itself)
+        remedy = " To search several values, pass an Optuna distribution, such as CategoricalDistribution([...])."
+        is_list = isinstance(given, list | range)
+        if is_list and takes_number and all(isinstance(each, Real) for each in given):
+            raise InputError(f"space gives {name}={given!r}, but it takes one number.{remedy}")
+        if isinstance(given, CategoricalDistribution):
+            values = given.choices
+        else:
+            values = (given.low, given.high) if isinstance(given, FloatDistribution | IntDistribution) else (given,)
+        for value in values if checks_itself else ():
             try:
-                if hasattr(owner, "_parameter_constraints"):
-                    owner._validate_params()
+                clone(owner).set_params(**{parameter: value})._validate_params()
             except ValueError as error:
-                is_list = isinstance(given, list | tuple | range)
-                remedy = " To search values, pass an Optuna distribution, such as CategoricalDistribution." * is_list
-                raise InputError(f"space gives {name}={value!r}. {error}{remedy}") from error
+                raise InputError(f"space gives {name}={value!r}. {error}{remedy * is_list}") from error
