@@ -1,7 +1,7 @@
 """Read a `Dataset` or `DataLoader` once, for its labels. A small, fixed one becomes arrays; others stay streams."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,13 +12,24 @@ from torch.utils import data as loading
 
 from autoreg.data.hashing import mix
 from autoreg.data.inputs import as_array, each, leaves, take
-from autoreg.data.streams import Indexed, Iterated, Source, Stream, chunks, item_key, private_sampler, split_batch
+from autoreg.data.streams import (
+    Indexed,
+    Iterated,
+    Source,
+    Stream,
+    chunks,
+    fetch,
+    item_key,
+    private_sampler,
+    split_batch,
+)
 from autoreg.errors import InputError
-from autoreg.randomness import seed_all
+from autoreg.randomness import private_randomness, seed_all
 
 MAX_CACHED_BYTES = 256 << 20
 MAX_STREAMED_ROWS = 20_000_000
 _BATCH, _MIN_ROWS = 64, 256
+_READ_ONCE = "The IterableDataset can be read only once. Make its __iter__ start afresh each time."
 
 
 @dataclass
@@ -40,6 +51,17 @@ def as_loader(part: Any) -> loading.DataLoader[Any]:
     if isinstance(part, tuple | list):
         part = loading.TensorDataset(*(torch.as_tensor(as_array(array)) for array in part))
     return loading.DataLoader(part, batch_size=_BATCH)
+
+
+def batches_in_order(part: Any) -> Iterator[Any]:
+    """For predicting: each row once and in the dataset's order, however the loader would shuffle, weight or drop."""
+    loader = as_loader(part)
+    with private_randomness(0):
+        items: Any = loader.dataset
+        if not isinstance(items, loading.IterableDataset):
+            rows = np.arange(len(items)) if _is_weighted(loader.sampler) else _selected(loader)
+            items = (fetch(loader.dataset, index) for index in rows.tolist())
+        yield from map(loader.collate_fn, chunks(items, loader.batch_size or _BATCH))
 
 
 def plain_tensors(part: Any) -> tuple[Any, Any] | None:
@@ -68,7 +90,9 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
     labels, size, note = [], 0.0, None
     for items in chunks(_items(source), _BATCH):
         rows = range(len(keys), len(keys) + len(items))
-        inputs, target = split_batch(source.collated(items, getattr(source, "index", range(rows.stop))[rows.start :]))
+        places = getattr(source, "index", range(rows.stop))[rows.start : rows.stop]
+        inputs, target = split_batch(source.collated(items, places))
+        _check_no_nan(name, (inputs, target), places)
         if target is None and not own_step:
             raise InputError(
                 f"The {name} batches have no target. Make each item (x, y) or a mapping with a 'labels' key, "
@@ -88,7 +112,7 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
         if iterable and len(keys) > MAX_STREAMED_ROWS:
             raise InputError(f"The {name} dataset did not end after {MAX_STREAMED_ROWS:,} items. Make it finite.")
     if not keys:
-        raise InputError(f"The {name} data is empty. Pass some rows.")
+        raise InputError(f"The {name} data is empty. Pass some rows." + " Its __iter__ must start afresh." * iterable)
     hashes = np.array(keys, dtype=np.uint64)
     if isinstance(source, Indexed):
         source.index = source.index[: len(keys)]
@@ -117,21 +141,40 @@ def _own_sampler(loader: loading.DataLoader[Any]) -> Any:
     return None if type(loader.sampler) in (loading.SequentialSampler, loading.RandomSampler) else loader.sampler
 
 
+def _check_no_nan(name: str, batch: Any, places: Any) -> None:
+    for part in leaves(batch):
+        if torch.is_tensor(part) and part.is_floating_point() and part.isnan().any():
+            by_row = part.shape[:1] == (len(places),)
+            found = f"Item {places[int(part.isnan().nonzero()[0, 0])]}" if by_row else "A batch"
+            raise InputError(f"{found} of the {name} dataset holds NaN. Fill it in, or leave the item out.")
+
+
+def _is_weighted(sampler: Any) -> bool:
+    return isinstance(sampler, loading.WeightedRandomSampler)
+
+
+def _selected(loader: loading.DataLoader[Any]) -> np.ndarray:
+    """The indices that the loader can give. A sampler that always gives the same selects them; others draw from all."""
+    dataset, sampler = loader.dataset, _own_sampler(loader)
+    if not isinstance(dataset, Sized):
+        raise InputError("The dataset has no __len__. Give it one, or make it an IterableDataset.")
+    if _is_weighted(sampler):
+        return np.flatnonzero(sampler.weights.numpy() > 0)
+    if sampler is not None:
+        passes = (list(private_sampler(sampler, dataset, seed)) for seed in range(2))
+        first, second = (np.unique(drawn if loader.batch_size else np.concatenate(drawn)) for drawn in passes)
+        if np.array_equal(first, second):
+            return first
+    return np.arange(len(dataset))
+
+
 def _indexed(loader: loading.DataLoader[Any]) -> Indexed:
     dataset, sampler, batched = loader.dataset, _own_sampler(loader), loader.batch_size is None
-    index = np.arange(len(dataset))  # type: ignore[arg-type]
-    if isinstance(sampler, loading.WeightedRandomSampler):
-        index = np.flatnonzero(sampler.weights.numpy() > 0)
-    elif sampler is not None:
-        # A sampler that always gives the same rows selects them; any other draws from the whole dataset.
-        passes = (list(private_sampler(sampler, dataset, seed)) for seed in range(2))
-        first, second = (np.unique(np.concatenate(drawn) if batched else np.array(drawn)) for drawn in passes)
-        index = first if np.array_equal(first, second) else index
-        sampler = None if isinstance(sampler, loading.SubsetRandomSampler) else sampler
+    index, sampler = _selected(loader), None if isinstance(sampler, loading.SubsetRandomSampler) else sampler
     # In the order of a hash, so that reading only the first rows gives a fair sample, and the same one each time.
     index = index[np.argsort(mix(index))]
     tried = [int(i) for i in index[:_BATCH]]
-    random = any(item_key(dataset[i]) != item_key(dataset[i]) for i in tried)
+    random = any(item_key(fetch(dataset, i)) != item_key(fetch(dataset, i)) for i in tried)
     workers = loader.num_workers if torch.cuda.is_available() else 0  # on a CPU, every core is training already
     return Indexed(
         dataset,
@@ -148,7 +191,7 @@ def _iterated(loader: loading.DataLoader[Any]) -> Iterated:
     assert isinstance(loader.dataset, loading.IterableDataset)
     passes = [list(islice(loader.dataset, _BATCH)) for _ in range(2)]
     if passes[0] and not passes[1]:
-        raise InputError("The IterableDataset can be read only once. Make its __iter__ start afresh each time.")
+        raise InputError(_READ_ONCE)
     first, second = ([item_key(item) for item in items] for items in passes)
     same_labels = repr([split_batch(item)[1] for item in passes[0]]) == repr([split_batch(i)[1] for i in passes[1]])
     random = set(first) != set(second) and same_labels
@@ -165,6 +208,8 @@ def _items(source: Source) -> Iterator[Any]:
 def _check_rows_can_be_found(source: Iterated, labels: np.ndarray) -> None:
     seed_all(1 if source.whole else 0)
     again = [item_key(item) for item in islice(source.dataset, len(labels))]
+    if not again:
+        raise InputError(_READ_ONCE)
     if not source.random and not np.isin(np.array(again, dtype=np.uint64), source.keys).all():
         raise InputError(
             "The IterableDataset changes both its order and its items each time it is read, so no row can be held "

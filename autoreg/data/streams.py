@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,7 +30,11 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         return batch, None
     inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
-    is_parts = isinstance(inputs, list) and all(map(torch.is_tensor, inputs))
+    # default_collate turns a tuple of inputs into a list. A collate_fn may also give a list of ragged rows.
+    rows = getattr(batch[-1], "shape", ())[:1] if torch.is_tensor(batch[-1]) else None
+    is_parts = isinstance(inputs, list) and all(
+        torch.is_tensor(part) and (rows is None or part.shape[:1] == rows or rows != (len(inputs),)) for part in inputs
+    )
     return tuple(inputs) if is_parts else inputs, batch[-1]
 
 
@@ -38,9 +43,18 @@ def item_key(item: Any) -> int:
     digest = hashlib.sha1(usedforsecurity=False)
 
     def add(part: Any) -> None:
-        values = part.detach().cpu().float() if torch.is_tensor(part) and part.dtype == torch.bfloat16 else part
-        is_array = torch.is_tensor(values) or hasattr(values, "__array_interface__")
-        digest.update(np.asarray(values).tobytes() if is_array else repr(values).encode())
+        if torch.is_tensor(part):
+            values = part.detach().cpu().to_dense()
+            digest.update((values.float() if values.dtype == torch.bfloat16 else values).numpy().tobytes())
+        elif hasattr(part, "__array_interface__"):
+            array = np.asarray(part)
+            digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+        elif isinstance(part, list) and part and not isinstance(part[0], int | float | str):
+            each(add, tuple(part))
+        elif type(part).__repr__ is object.__repr__ and hasattr(part, "__dict__"):  # which would show its address
+            each(add, vars(part))
+        else:
+            digest.update(repr(part).encode())
 
     each(add, split_batch(item)[0])
     return int.from_bytes(digest.digest()[:8])
@@ -105,7 +119,16 @@ class Indexed(Source):
     def item(self, row: int, *, repeatable: bool) -> Any:
         if repeatable and self.random:
             seed_all(int(self.index[row]))
-        return self.dataset[int(self.index[row])]
+        return fetch(self.dataset, int(self.index[row]))
+
+
+def fetch(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except Exception as error:
+        raise InputError(
+            f"Item {index} of the dataset cannot be read: {type(error).__name__}: {error}. Mend it or leave it out."
+        ) from error
 
 
 @dataclass
@@ -119,6 +142,8 @@ class _Batches(Dataset[Any]):
 
     def __getitem__(self, number: int) -> tuple[Any, Rows]:
         rows = self.plan[number]
+        if self.repeatable and self.source.collate is not default_collate:
+            seed_all(rows[0])  # a collate_fn may augment
         items = [self.source.item(row, repeatable=self.repeatable) for row in rows]
         return self.source.collated(items, self.source.index[rows]), np.array(rows)
 
@@ -126,9 +151,17 @@ class _Batches(Dataset[Any]):
 def private_sampler(sampler: Any, dataset: Any, seed: int) -> Any:
     """A copy to draw from, so that the user's own generator does not advance."""
     sampler = copy.deepcopy(sampler, {id(dataset): dataset})
-    inner = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
-    if isinstance(generator := getattr(inner, "generator", None), torch.Generator):
-        generator.manual_seed(seed)
+    for each_one in (sampler, sampler.sampler) if isinstance(sampler, BatchSampler) else (sampler,):
+        # Every copy starts from the same state, so each is reseeded, or all epochs would have one order.
+        for name, value in getattr(each_one, "__dict__", {}).items():
+            if isinstance(value, torch.Generator):
+                value.manual_seed(seed)
+            elif isinstance(value, random.Random | np.random.RandomState):
+                value.seed(seed)
+            elif isinstance(value, np.random.Generator):
+                setattr(each_one, name, np.random.default_rng(seed))
+        if hasattr(each_one, "set_epoch"):
+            each_one.set_epoch(seed)
     return sampler
 
 
@@ -141,7 +174,7 @@ class Iterated(Source):
     """Whether `keys` reach to the end of the stream."""
 
     def read(self, rows: Rows, size: int, rng: np.random.Generator | None) -> Iterator[tuple[Any, Rows]]:
-        if rng is None or not self.whole:
+        if rng is None or not (self.whole or self.random):  # a stream that shuffles must give the same first rows
             seed_all(0)
         found = self._find(rows)
         for pool in chunks(found, size if rng is None else max(1, _SHUFFLE_BUFFER // size) * size):
@@ -189,6 +222,11 @@ class Stream:
     @property
     def from_arrays(self) -> bool:
         return isinstance(self.sources[0].collate, _Arrays)
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether batches may differ in shape."""
+        return any(source.collate is not default_collate for source in self.sources)
 
     @property
     def fixed_batches(self) -> bool:

@@ -1,6 +1,7 @@
 """Make the model that a configuration describes, from the user's module or their builder."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +10,20 @@ from torch import nn
 
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Params
-from autoreg.learners.torch.capacity import Chain
+from autoreg.learners.torch.capacity import Chain, scaled, size_unit
 from autoreg.learners.torch.origin import clone
 from autoreg.options import OFF
 from autoreg.randomness import seed_all
 
 SIZES = ("n_features", "n_outputs")
 UNCHANGED = {"width": 1, "depth": 0, "batch_norm": False}
+# A class may take these only to hand them to its own training code, as a LightningModule does. They stay autoreg's.
+_OF_TRAINING = ("lr", "weight_decay", "batch_size", "label_smoothing", "l1", "mixup", "clip_norm", "patience")
+_WIDTHS = re.compile(
+    r"(n_|num_|d_)?(hid|hidden|units|filters|embd)(_(layer_)?(size|dim|unit|channel|feature)s?)?"
+    r"|d_model|d_ff|dim_feedforward|intermediate_size|(emb|embed|embedding|model|mlp|ff)_(dim|size)"
+)
+_DEPTHS = re.compile(r"((n|num)_?)?(hidden_|encoder_)?(layers|blocks)|n_layer")
 
 
 @dataclass(frozen=True)
@@ -26,15 +34,19 @@ class Builder:
     arguments: dict[str, Any]
     """Those that could be searched, with their defaults."""
     sizes: dict[str, Any] = field(default_factory=dict)
+    free: tuple[str, ...] = ()
+    """The arguments that `space` does not name, which `width` and `depth` may set."""
+    prepare: Callable[[nn.Module], nn.Module] = clone
+    """Makes a working copy. A builder may close over the user's own modules, which must not be trained."""
 
     @classmethod
     def of(cls, make: Callable[..., nn.Module], space: Mapping[str, Any]) -> "Builder":
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, argument in inspect.signature(make).parameters.items():
             if name in SIZES or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
                 continue
             if argument.default is not argument.empty:
-                arguments[name] = argument.default
+                arguments |= {} if name in _OF_TRAINING else {name: argument.default}
             elif space.get(name, OFF) is not OFF:
                 arguments[name] = _middle(space[name])
             else:
@@ -42,16 +54,44 @@ class Builder:
                     f"The builder needs the argument {name!r}. Give it a default, or a value or distribution in "
                     f"space. autoreg itself supplies only {' and '.join(SIZES)}."
                 )
-        return cls(make, arguments)
+        return cls(make, arguments, free=tuple(name for name in arguments if name not in space))
 
     def needs(self, name: str) -> bool:
         return name in inspect.signature(self.make).parameters
 
     def __call__(self, params: Params) -> nn.Module:
-        model = self.make(**self.sizes, **{name: params.get(name, own) for name, own in self.arguments.items()})
+        given = self.sizes | {name: params.get(name, own) for name, own in self.arguments.items()}
+        try:
+            model = self.make(**given)
+        except Exception as error:
+            raise InputError(f"The builder fails on {given}: {type(error).__name__}: {error}") from error
         if not isinstance(model, nn.Module):
             raise InputError(f"The builder returned {type(model).__name__}. It must return an nn.Module.")
-        return model
+        return self.prepare(model)
+
+    def wider(self, width: float, unit: int) -> dict[str, Any]:
+        """The arguments that are named like hidden sizes, scaled."""
+        sizes = self._named(_WIDTHS)
+        return {
+            name: scaled(own, width, unit) if type(own) is int else type(own)(scaled(n, width, unit) for n in own)
+            for name, own in sizes.items()
+        }
+
+    def deeper(self, depth: int, given: Params) -> dict[str, Any]:
+        """The arguments that count layers, or else list their sizes (as in `given`), with `depth` more."""
+        counts = {name: own for name, own in self._named(_DEPTHS).items() if type(own) is int}
+        lists = {name: given.get(name, own) for name, own in self._named(_WIDTHS).items() if type(own) is not int}
+        if any(count + depth < 1 for count in counts.values() or map(len, lists.values())):
+            raise ValueError("no hidden layer would be left")
+        return {name: count + depth for name, count in counts.items()} or {
+            name: (own + own[-1:] * depth)[: len(own) + depth] for name, own in lists.items()
+        }
+
+    def _named(self, pattern: re.Pattern[str]) -> dict[str, Any]:
+        def is_size(value: Any) -> bool:
+            return all(map(is_size, value or [None])) if type(value) in (list, tuple) else type(value) is int
+
+        return {name: own for name in self.free if pattern.fullmatch(name) and is_size(own := self.arguments[name])}
 
 
 def _middle(value: Any) -> Any:
@@ -73,9 +113,19 @@ class Blueprint:
     seed: int
 
     def structure(self, params: Params) -> dict[str, Any]:
-        """Those of `params` that make a different model."""
+        """Those of `params` that make a different model. Where it can, the builder sets the width and depth."""
         own = UNCHANGED | (self.builder.arguments if self.builder else {})
-        return {name: params[name] for name in own if name in params and params[name] != own[name]}
+        changes = {name: params[name] for name in own if name in params and params[name] != own[name]}
+        if self.builder is None:
+            return changes
+        width, depth = (None if name in self.builder.arguments else changes.get(name) for name in ("width", "depth"))
+        if width and (wider := self.builder.wider(width, size_unit(self.template))):
+            del changes["width"]
+            changes |= wider
+        if depth and (deeper := self.builder.deeper(depth, changes)):
+            del changes["depth"]
+            changes |= deeper
+        return changes
 
     def build(self, params: Params) -> nn.Module:
         changes = self.structure(params)
@@ -86,6 +136,9 @@ class Blueprint:
         model = self.builder(arguments) if self.builder and arguments else clone(self.template)
         if changes:
             if (chain := self.chain_of(model if arguments else self.template)) is None:
-                raise ValueError("the model is not a plain chain of Linear, Conv, recurrent and norm layers")
+                raise ValueError(
+                    "the model is not a plain chain of Linear, Conv, recurrent and norm layers; "
+                    "a builder with arguments such as hidden and num_layers would allow it"
+                )
             chain.reshape(model, **changes)
         return model

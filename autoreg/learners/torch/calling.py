@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from autoreg.data.inputs import each
 from autoreg.data.targets import Target
@@ -41,12 +42,12 @@ def first_output(returned: Any) -> Tensor:
     return returned[key] if isinstance(returned, Mapping) or isinstance(key, int) else getattr(returned, key)
 
 
-def takes_apart(model: nn.Module, inputs: Any) -> bool:
-    """Whether several inputs go in as separate arguments, and not as one tuple or mapping."""
-    arguments = list(inspect.signature(model.forward).parameters.values())
-    if len(arguments) != 1 or arguments[0].kind in (arguments[0].VAR_POSITIONAL, arguments[0].VAR_KEYWORD):
-        return True
-    return isinstance(inputs, Mapping) and arguments[0].name in inputs
+def step_result(returned: Any) -> tuple[Tensor, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2 or getattr(returned[0], "ndim", None) == 0:
+        raise InputError(
+            "Training(step=...) must return (output, target), not a loss. Pass that as Training(loss=...)."
+        )
+    return first_output(returned[0]), returned[1]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class Convention:
     integers: Literal["long", "kept", "float"] = "long"
     """What the model needs integer inputs to be."""
     apart: bool = True
+    """Whether several inputs go in as separate arguments, and not as one tuple or mapping."""
+    keys: list[str] = field(default_factory=list)
+    """The entries of a mapping that the model takes, if not all."""
+    by_place: bool = False
+    """Whether they go in by position, because its arguments have other names."""
     link: Link = "none"
     """What the model itself ends in. A log-softmax counts as none, since it gives valid logits."""
     classes_first: bool = False
@@ -73,6 +79,29 @@ class Convention:
     def float_type(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
+    def ways_to_call(self, model: nn.Module, inputs: Any) -> list["Convention"]:
+        """Those that the model's signature allows, the likeliest first."""
+        arguments = inspect.signature(model.forward).parameters
+        takes_any = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in arguments.values())
+        apart, whole = replace(self, apart=True), replace(self, apart=False)
+        if not isinstance(inputs, Mapping):
+            return [apart, whole] if type(inputs) is tuple and (takes_any or len(arguments) > 1) else [whole]
+        named = [key for key in inputs if key in arguments]
+        required = [name for name, each in arguments.items() if each.default is each.empty]
+        tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
+        ways = [apart] if takes_any or len(named) == len(inputs) else []
+        ways += [replace(apart, keys=named)] if 0 < len(named) < len(inputs) else []
+        ways += [replace(apart, keys=tensors, by_place=True)] if not named and len(tensors) == len(required) else []
+        return [whole, *ways] if not named else [*ways, whole]
+
+    def arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self.apart or not (isinstance(inputs, Mapping) or type(inputs) is tuple):
+            return (inputs,), {}
+        if not isinstance(inputs, Mapping):
+            return inputs, {}
+        taken = {key: inputs[key] for key in self.keys or inputs}
+        return (tuple(taken.values()), {}) if self.by_place else ((), taken)
+
     def tensors(self, inputs: Any, device: torch.device) -> Any:
         """Inputs on the device, in the types that the model takes. Anything but arrays passes through."""
 
@@ -87,27 +116,26 @@ class Convention:
                 return part.to(device, self.float_type)
             return part.to(device, torch.int64 if self.integers == "long" and part.dtype != torch.bool else None)
 
-        if isinstance(inputs, nn.utils.rnn.PackedSequence):
-            return inputs._replace(data=convert(inputs.data))
+        if isinstance(inputs, nn.utils.rnn.PackedSequence):  # its batch sizes must stay on the CPU
+            return inputs._replace(data=convert(inputs.data)).to(device)  # type: ignore[arg-type]
         return each(convert, inputs)
 
     def forward(self, model: Callable[..., Any], inputs: Any) -> Any:
-        if isinstance(inputs, Tensor) or not self.apart:
+        if isinstance(inputs, Tensor):
             return model(inputs)
-        if isinstance(inputs, Mapping):
-            return model(**inputs)
-        return model(*inputs) if type(inputs) is tuple else model(inputs)
+        args, kwargs = self.arguments(inputs)
+        return model(*args, **kwargs)
 
     def call(self, model: nn.Module, inputs: Any, step: Callable[..., Any] | None = None) -> Tensor:
         """The model's predictions. With the user's `step`, `inputs` is a whole batch."""
-        return first_output(step(model, inputs)[0] if step else self.forward(model, inputs))
+        return step_result(step(model, inputs))[0] if step else first_output(self.forward(model, inputs))
 
     def logits(self, output: Tensor, target: Target) -> Tensor:
         """A classifier's output as logits, with the classes last."""
         if target.kind == "tokens":
             output = output.movedim(1, -1) if self.classes_first else output
         elif output.ndim != 2:
-            output = output.reshape(-1, 1 if target.kind == "classes" and output.ndim < 2 else output[0].numel())
+            output = output.reshape(-1, self.n_logits)  # a model that squeezes a batch of one loses the rows' axis
         if self.link == "softmax":
             return output.clamp_min(1e-30).log()
         return output.logit(1e-7) if self.link == "sigmoid" else output
@@ -137,7 +165,7 @@ class Convention:
 
     def raw(self, outputs: np.ndarray, target: Target) -> Tensor:
         """Model outputs that would give these `outputs`, for the user's own loss."""
-        values = torch.as_tensor(outputs)
+        values = torch.tensor(outputs)
         if target.kind == "classes" and self.n_logits == 1:
             values = values[:, 1:]
         if target.is_classification and self.link == "none":
@@ -147,6 +175,11 @@ class Convention:
                 else values.clamp_min(1e-30).log()
             )
         return (values.movedim(-1, 1) if self.classes_first else values).to(self.float_type)
+
+
+def copied(inputs: Any) -> Any:
+    """For a model that may change its input in place."""
+    return tree_map_only(Tensor, Tensor.clone, inputs)
 
 
 def join_outputs(batches: list[np.ndarray], length: int | None = None) -> np.ndarray:

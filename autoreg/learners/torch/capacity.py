@@ -1,18 +1,25 @@
 """Make a model wider, deeper or shallower, or freeze its lower layers. A change is checked by running it."""
 
 import copy
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
-from autoreg.learners.torch.origin import CONVOLUTIONS, DENSE, BatchNorm
+from autoreg.learners.torch.origin import CONVOLUTIONS, DENSE, BatchNorm, configs_of
 from autoreg.learners.torch.survey import Survey
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm2d)
 _RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _RESIZABLE = (*DENSE, *_NORMS, *_RECURRENT, nn.Embedding, nn.PReLU)
 _KEEP_SHAPE = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
+_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    kind.__name__.lower(): kind
+    for kind in (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SELU, nn.Mish, nn.Softplus)
+}
+"""By the name of the function that each calls."""
+_ACTIVATIONS["leaky_relu"] = nn.LeakyReLU
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Chain:
 
     feeds: dict[str, str | None]
     head: str
+    activations: dict[str, str]
+    """For each layer that feeds another, the last operation between them."""
 
     @classmethod
     def of(cls, model: nn.Module, survey: Survey) -> "Chain | None":
@@ -31,60 +40,105 @@ class Chain:
         used = {id(parameter) for name, parameter in model.named_parameters() if name not in survey.unused}
         if not plain or len(owned) != len(set(owned)) or not used <= set(owned) or not survey.head:
             return None
-        return cls({path: origin.layer for path, origin in survey.layers.items()}, survey.head)
+        # Attention keeps its sizes outside its layers, and a Hugging Face model in its config.
+        if any(site.kind == "attention" for site in survey.sites) or configs_of(model):
+            return None
+        activations = {str(origin.layer): origin.op.rstrip("_") for origin in survey.layers.values()}
+        return cls({path: origin.layer for path, origin in survey.layers.items()}, survey.head, activations)
 
     def hidden(self, model: nn.Module) -> list[str]:
         sized = (*DENSE, *_RECURRENT, nn.Embedding)
-        return [path for path in self.feeds if path != self.head and isinstance(model.get_submodule(path), sized)]
+        layers = {path: model.get_submodule(path) for path in self.feeds if path != self.head}
+        return [path for path, layer in layers.items() if isinstance(layer, sized) and not _is_frozen(layer)]
 
     def reshape(self, model: nn.Module, *, width: float = 1, depth: int = 0, batch_norm: bool = False) -> None:
         """Change `model` in place. Layers that change size get fresh weights."""
         hidden = self.hidden(model)
+        if not hidden:
+            raise ValueError("the model has no hidden layer")
         if width != 1:
-            self._widen(model, hidden, width)
-        # Layers are taken by reference from here on, because insertions renumber a Sequential.
-        layers = [model.get_submodule(path) for path in hidden]
-        if depth:
-            layers = self._deepen(model, hidden, depth)
-        for layer in layers if batch_norm else ():
-            _add_batch_norm(model, layer)
-
-    def _widen(self, model: nn.Module, hidden: list[str], width: float) -> None:
-        sizes = {path: size_out(model.get_submodule(path)) for path in hidden}
-        wider = {path: max(1, round(size * width)) for path, size in sizes.items()}
-        for path, feed in self.feeds.items():
-            layer = model.get_submodule(path)
-            # A flattened feature map is a multiple of the channels that feed it.
-            size_in = _size_in(layer) * wider[feed] // sizes[feed] if feed in sizes else _size_in(layer)
-            model.set_submodule(path, _rebuilt(layer, size_in, wider.get(path) or size_out(layer)))
-
-    def _deepen(self, model: nn.Module, hidden: list[str], depth: int) -> list[nn.Module]:
-        layers = [model.get_submodule(path) for path in hidden]
-        last, parent = layers[-1], model.get_submodule(hidden[-1].rpartition(".")[0])
-        if isinstance(last, _RECURRENT):
+            unit = size_unit(model)
+            self._resize(model, {path: scaled(size_out(model.get_submodule(path)), width, unit) for path in hidden})
+        last = model.get_submodule(hidden[-1])
+        if depth and isinstance(last, _RECURRENT):
             if last.num_layers + depth < 1:
                 raise ValueError("no recurrent layer would be left")
             model.set_submodule(hidden[-1], _rebuilt(last, last.input_size, last.hidden_size, last.num_layers + depth))
-            return layers
-        if not isinstance(parent, nn.Sequential) or not isinstance(last, DENSE):
-            raise ValueError("the last hidden layer is not in an nn.Sequential")
-        for _ in range(depth):
-            block = _block(parent, last)
-            layers.append(_rebuilt(last, size_out(last), size_out(last), keep_shape=True))
-            copies = [
-                _rebuilt(m, _size_in(m), 0) if isinstance(m, _NORMS) else copy.deepcopy(m)
-                for m in list(parent)[block][1:]
-            ]
-            _splice(parent, slice(block.stop, block.stop), [layers[-1], *copies])
-        head = model.get_submodule(self.head) if depth < 0 else None
-        for _ in range(-depth):
-            last = layers.pop()
-            if not layers or last not in parent or head is None:
-                raise ValueError("no hidden layer would be left")
-            _splice(parent, _block(parent, last), [])
-            if _size_in(last) != size_out(last):
-                _replace(model, head, head := _rebuilt(head, _size_in(last), size_out(head)))
-        return layers
+            depth = 0
+        # Layers are taken by reference from here on, because insertions renumber a Sequential.
+        normed = [
+            model.get_submodule(feed)
+            for path, feed in self.feeds.items()
+            if feed and isinstance(model.get_submodule(path), BatchNorm)
+        ]
+        layers = self._shallower(model, hidden, -depth) if depth < 0 else [model.get_submodule(p) for p in hidden]
+        if depth > 0:
+            layers += _deepen(model, last, depth, _ACTIVATIONS.get(self.activations.get(hidden[-1], "")))
+        for layer in layers if batch_norm else ():
+            if layer not in normed:
+                _add_batch_norm(model, layer)
+
+    def _resize(self, model: nn.Module, wanted: dict[str, int]) -> None:
+        """Give these layers so many outputs, and fit the layers that they feed."""
+        sizes = {path: size_out(model.get_submodule(path)) for path in wanted}
+        for path, feed in self.feeds.items():
+            if path in wanted or feed in wanted:
+                layer = model.get_submodule(path)
+                if _is_frozen(layer):
+                    raise ValueError(f"the frozen layer {path} would have to change size")
+                # A flattened feature map is a multiple of the channels that feed it.
+                size_in = _size_in(layer) * wanted[feed] // sizes[feed] if feed in sizes else _size_in(layer)
+                model.set_submodule(path, _rebuilt(layer, size_in, wanted.get(path) or size_out(layer)))
+
+    def _shallower(self, model: nn.Module, hidden: list[str], by: int) -> list[nn.Module]:
+        """Remove the last hidden layers. Returns the others."""
+        gone = hidden[-by:]
+        if len(hidden) <= by or not all(isinstance(model.get_submodule(path), DENSE) for path in gone):
+            raise ValueError("no hidden layer would be left")
+        self._resize(model, dict.fromkeys(gone, _size_in(model.get_submodule(gone[0]))))
+        layers = [model.get_submodule(path) for path in hidden]
+        for layer in layers[-by:]:
+            parent, name = _parent(model, layer)
+            if _is_plain_sequence(parent):
+                _splice(parent, _block(parent, layer), [])
+            else:
+                setattr(parent, name, nn.Identity())
+        return layers[:-by]
+
+
+def size_unit(model: nn.Module) -> int:
+    """What hidden sizes must be multiples of, to divide among attention heads and groups of channels."""
+    names = ("num_heads", "n_heads", "nhead", "num_attention_heads", "num_groups")
+    counts = [n for m in model.modules() for name in names if type(n := vars(m).get(name)) is int and n]
+    groups = [m.groups for m in model.modules() if isinstance(m, CONVOLUTIONS) and m.groups != m.in_channels]
+    return math.lcm(*counts, *groups)
+
+
+def scaled(size: int, width: float, unit: int) -> int:
+    unit = math.gcd(size, unit)
+    return unit * max(1, round(size * width / unit))
+
+
+def _deepen(model: nn.Module, last: nn.Module, by: int, activation: type[nn.Module] | None) -> list[nn.Module]:
+    """Add layers like `last` after it, and return them."""
+    if not isinstance(last, DENSE):
+        raise ValueError("the last hidden layer is neither linear, convolutional nor recurrent")
+    added = [_rebuilt(last, size_out(last), size_out(last), keep_shape=True) for _ in range(by)]
+    parent, name = _parent(model, last)
+    after = list(parent)[_block(parent, last)][1:] if _is_plain_sequence(parent) else []
+    if _is_plain_sequence(parent) and any(type(module).__module__ == _KEEP_SHAPE[0] for module in after):
+        end = _block(parent, last).stop
+        blocks = (
+            [layer, *(_rebuilt(m, _size_in(m), 0) if isinstance(m, _NORMS) else copy.deepcopy(m) for m in after)]
+            for layer in added
+        )
+        _splice(parent, slice(end, end), [module for block in blocks for module in block])
+    elif activation is None:
+        raise ValueError("the activation after the last hidden layer is not one that can be repeated")
+    else:
+        # The forward pass still makes one call, and applies its own activation to the last of these.
+        setattr(parent, name, nn.Sequential(last, *(module for layer in added for module in (activation(), layer))))
+    return added
 
 
 def stages(model: nn.Module, survey: Survey) -> list[list[str]]:
@@ -105,6 +159,10 @@ def freeze_below(model: nn.Module, layers: list[list[str]], trainable: int) -> N
     kept = {id(model.get_parameter(name)) for layer in layers[-trainable:] for name in layer}
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) in kept)
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return not all(parameter.requires_grad for parameter in layer.parameters())
 
 
 def _size_in(layer: Any) -> int:
@@ -140,7 +198,8 @@ def _rebuilt(layer: Any, size_in: int, size_out: int, n_layers: int = 0, *, keep
         extra = {"nonlinearity": layer.nonlinearity} if kind is nn.RNN else {}
         settings = {"bias": biased, "batch_first": layer.batch_first, "bidirectional": layer.bidirectional}
         new = kind(size_in, size_out, n_layers or layer.num_layers, **settings, **extra)
-        new.dropout = layer.dropout  # set afterwards: the constructor warns of dropout with one layer
+        # Set afterwards, as the constructor warns of dropout with one layer. A rate that did nothing must not start to.
+        new.dropout = layer.dropout if layer.num_layers > 1 else 0.0
     elif kind is nn.Embedding:
         new = kind(
             size_in,
@@ -173,19 +232,21 @@ def _block(parent: nn.Sequential, layer: nn.Module) -> slice:
     return slice(start, stop)
 
 
+def _is_plain_sequence(module: nn.Module) -> TypeGuard[nn.Sequential]:
+    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+
+
 def _splice(parent: nn.Sequential, place: slice, new: list[nn.Module]) -> None:
-    modules = list(parent)
-    modules[place] = new
+    """Numbered layers are numbered anew, and named ones keep their names."""
+    named = list(parent._modules.items())
+    named[place] = [("", module) for module in new]
     parent._modules.clear()
-    parent.extend(modules)
+    for number, (name, module) in enumerate(named):
+        parent.add_module(name if name and not name.isdigit() else str(number), module)
 
 
 def _parent(model: nn.Module, layer: nn.Module) -> tuple[nn.Module, str]:
     return next((m, name) for m in model.modules() for name, child in m._modules.items() if child is layer)
-
-
-def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    setattr(*_parent(model, old), new)
 
 
 def _add_batch_norm(model: nn.Module, layer: Any) -> None:
@@ -193,9 +254,9 @@ def _add_batch_norm(model: nn.Module, layer: Any) -> None:
         return
     kind = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}[layer.weight.ndim]
     norm = kind(size_out(layer)).to(layer.weight.device, layer.weight.dtype)
-    parent, _ = _parent(model, layer)
-    if not isinstance(parent, nn.Sequential):
-        _replace(model, layer, nn.Sequential(layer, norm))
+    parent, name = _parent(model, layer)
+    if not _is_plain_sequence(parent):
+        setattr(parent, name, nn.Sequential(layer, norm))
         return
     block = _block(parent, layer)
     if not any(isinstance(module, BatchNorm) for module in list(parent)[block]):

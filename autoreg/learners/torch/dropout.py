@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoreg.learners.torch.noise import Noise
-from autoreg.learners.torch.origin import CONVOLUTIONS
+from autoreg.learners.torch.origin import CONVOLUTIONS, configs_of
 from autoreg.learners.torch.survey import RATE_ARGUMENTS, Site, Survey, argument
 
 KINDS = ("linear", "conv", "recurrent", "attention", "residual", "embedding", "input")
@@ -85,16 +85,18 @@ class DropoutPlan:
 
     def write_config(self, model: nn.Module, wanted: Mapping[str, float]) -> None:
         tuned = {kind: rate for kind, rate in wanted.items() if any(site.kind == kind for site in self.sites)}
-        for config in {id(c): c for m in model.modules() if hasattr(c := vars(m).get("config"), "to_dict")}.values():
+        for config in configs_of(model):
             for key, value in list(vars(config).items()):
                 if "dropout" in key or "pdrop" in key:
                     kind = next((kind for word, kind in _CONFIG_WORDS.items() if word in key), "residual")
-                    if kind in tuned and (isinstance(value, float) or value is None):
+                    if kind in tuned and (type(value) in (float, int) or value is None):
                         setattr(config, key, tuned[kind])
 
     def advice(self, kind: str, rate: float) -> str:
         """How the user makes this change."""
         if sites := [site for site in self.sites if site.kind == kind]:
+            if all(site.call and site.call[0] == "softmax" for site in sites):
+                return f"add nn.Dropout({rate:g}) after the attention's softmax"
             names = [
                 f"{site.path or 'model'}.{site.attribute}" if site.attribute else "your dropout call" for site in sites
             ]
@@ -102,8 +104,9 @@ class DropoutPlan:
         if kind == "input":
             return f"add nn.Dropout({rate:g}) on the inputs"
         added = [each for each in self.additions if each.kind == kind]
-        layer = "Dropout2d" if kind == "conv" else "Dropout"
-        return f"add nn.{layer}({rate:g}) {'before' if added[0].before else 'after'} {few([a.path for a in added])}"
+        layer = {"conv": "Dropout2d", "embedding": "Dropout1d"}.get(kind, "Dropout")
+        place = f"{'before' if added[0].before else 'after'} {few([each.path for each in added])}"
+        return f"add nn.{layer}({rate:g}) {place}{', to drop whole tokens' * (kind == 'embedding')}"
 
 
 def use_cheap_masks(model: nn.Module, noise: Noise) -> None:
@@ -140,18 +143,22 @@ def _places(model: nn.Module, survey: Survey) -> Iterator[Addition]:
         elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
             yield Addition("recurrent", path, before=False)
     for path in dict.fromkeys(survey.branches):
-        if path != survey.head and survey.branches.count(path) == survey.calls[path]:
+        if not f"{survey.head}.".startswith(f"{path}.") and survey.branches.count(path) == survey.calls[path]:
             yield Addition("residual", path, before=False)
 
 
 def _drop(noise: Noise, kind: str, rate: float, x: Any) -> Any:
-    if not noise.training:
+    if not noise.training or x is None:
         return x
     if isinstance(x, nn.utils.rnn.PackedSequence):
         return x._replace(data=_drop(noise, kind, rate, x.data))
     if isinstance(x, tuple):  # a recurrent layer's outputs and its last states
         return tuple(_drop(noise, kind, rate, part) for part in x)
-    shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if kind == "conv" else x.shape  # whole channels (Tompson et al., 2015)
+    shape = x.shape
+    if kind == "conv":  # whole channels (Tompson et al., 2015)
+        shape = (*x.shape[:2], *[1] * (x.ndim - 2))
+    elif kind == "embedding" and x.ndim > 2:  # whole tokens (Gal and Ghahramani, 2016)
+        shape = (*x.shape[:-1], 1)
     return x * noise.mask(rate, torch.Size(shape), x)
 
 
@@ -162,6 +169,8 @@ class _Rewrite(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "softmax" and args and (rate := self.rates.get((name, 0.0, args[0].ndim))):
+            return nn.functional.dropout(func(*args, **kwargs), rate)
         if name in RATE_ARGUMENTS:
             place, keyword = RATE_ARGUMENTS[name]
             first = args[0] if args else next(iter(kwargs.values()))

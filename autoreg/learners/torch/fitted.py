@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -9,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx, nn
-from torch.utils.data import DataLoader, RandomSampler
 
-from autoreg.data.datasets import as_loader
+from autoreg.data.datasets import batches_in_order
 from autoreg.data.gather import is_dataset
 from autoreg.data.inputs import Selection, as_array, as_inputs, check_finite, count, densify, each, is_frame, take
 from autoreg.data.streams import split_batch
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
-from autoreg.learners.torch.calling import Convention, join_outputs
+from autoreg.learners.torch.calling import Convention, copied, join_outputs
 from autoreg.learners.torch.feed import Feed, in_order
+from autoreg.learners.torch.origin import in_mode
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,10 @@ class FittedNetwork:
 
     def outputs(self, inputs: Any) -> np.ndarray:
         device = next(self.members[0].parameters()).device
-        modes = [(module, module.training) for member in self.members for module in member.modules()]
         try:
-            for member in self.members:
-                member.eval()
-            with torch.no_grad():
+            with ExitStack() as modes, torch.no_grad():
+                for member in self.members:
+                    modes.enter_context(in_mode(member, training=False))
                 if isinstance(inputs, Selection):
                     blocks = Feed(inputs.stream, self.convention, device, own_step=bool(self.step)).blocks(
                         inputs.rows, 64
@@ -67,33 +67,28 @@ class FittedNetwork:
                         [(b.rows, self._outputs(b.inputs, device)) for b in blocks], inputs.rows, join_outputs
                     )
                 return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, KeyError, TypeError) as error:
             raise InputError(
                 f"The model cannot take these inputs: {error}. Give them as they were in training."
             ) from error
-        finally:
-            for module, training in modes:
-                module.training = training
 
     def _outputs(self, batch: Any, device: torch.device) -> np.ndarray:
         convention, tensors = self.convention, self.convention.tensors(batch, device)
 
         def of(member: nn.Module) -> np.ndarray:
-            # Each member gets its own copy, since a model may change its input in place.
-            own = each(lambda part: part.clone() if torch.is_tensor(part) else part, tensors)
-            return convention.outputs(convention.call(member, own, self.step), self.target)
+            return convention.outputs(convention.call(member, copied(tensors), self.step), self.target)
 
         return reduce(operator.add, map(of, self.members)) / len(self.members)
 
     def _batches(self, inputs: Any) -> Iterator[Any]:
         if is_dataset(inputs):
-            loader = as_loader(inputs)
-            if isinstance(loader.sampler, RandomSampler):  # predictions come in the dataset's order
-                loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-            with torch.random.fork_rng(devices=[]):  # a DataLoader draws a seed
-                for batch in loader:
-                    is_single = isinstance(batch, list) and len(batch) == 1
-                    yield batch if self.step else batch[0] if is_single else split_batch(batch)[0]
+            for batch in batches_in_order(inputs):
+                if self.step:
+                    yield batch
+                elif isinstance(batch, list) and len(batch) == len(self.form.arguments) and not self.form.keywords:
+                    yield batch[0] if len(batch) == 1 else tuple(batch)  # there is no target
+                else:
+                    yield split_batch(batch)[0]
             return
         inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
         inputs = split_batch(inputs)[0] if isinstance(inputs, Mapping) and not self.step else inputs

@@ -31,13 +31,19 @@ def task_of(loss: Any) -> str | None:
     return "classification" if any(type(loss) is kind or loss is function for kind, function in _USUAL) else None
 
 
-def is_usual(loss: Any, last_op: str) -> bool:
+def takes_one_class(loss: Any) -> bool:
+    return isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in (F.cross_entropy, F.nll_loss)
+
+
+def is_usual(loss: Any, last_op: str, target: Target) -> bool:
     """Whether the user's loss is the one that would be inferred, so that soft targets and weights can apply."""
     if loss is None:
         return True
     expects = next((op for (kind, function), op in _USUAL.items() if type(loss) is kind or loss is function), None)
     altered = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
     if altered or getattr(loss, "label_smoothing", None) or getattr(loss, "reduction", "mean") != "mean":
+        return False
+    if (expects == "any") == target.is_classification or (takes_one_class(loss) and target.kind == "multilabel"):
         return False
     return expects in ("any", last_op) or (expects == "logits" and last_op not in ("softmax", "sigmoid"))
 
@@ -119,7 +125,7 @@ class Loss:
             loss.to(output.device)
         if y.numel() == output.numel() and y.is_floating_point():
             y = y.reshape(output.shape)  # (N,) against (N, 1) would broadcast to (N, N)
-        elif self.target.kind == "tokens" and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        elif self.target.kind == "tokens" and takes_one_class(loss):
             output = output if self.convention.classes_first else output.movedim(-1, 1)
         if weight is not None and hasattr(loss, "reduction"):
             loss = copy.copy(loss)

@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autoreg.data.inputs import Rows, each, leaves
+from autoreg.data.inputs import Rows, leaves
 from autoreg.data.problem import Problem
 from autoreg.data.streams import split_batch
 from autoreg.errors import InputError
 from autoreg.learners.torch.augment import is_float, spread_of
-from autoreg.learners.torch.calling import Convention, output_key
+from autoreg.learners.torch.calling import Convention, copied, output_key
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import Form
 from autoreg.learners.torch.losses import Loss, is_usual
-from autoreg.learners.torch.origin import BatchNorm, looks_pretrained, reset
+from autoreg.learners.torch.origin import frozen_norms as frozen_norms
+from autoreg.learners.torch.origin import in_mode, looks_pretrained, reset
 from autoreg.learners.torch.survey import Survey, survey
 from autoreg.metrics import default_metric
 from autoreg.options import Options
@@ -41,19 +42,11 @@ class Example:
 
     def output(self, model: nn.Module) -> Tensor:
         device = next(model.parameters()).device
-        inputs = each(
-            lambda part: part.clone() if torch.is_tensor(part) else part, self.convention.tensors(self.inputs, device)
-        )
-        return self.convention.call(model, inputs, self.step)
+        return self.convention.call(model, copied(self.convention.tensors(self.inputs, device)), self.step)
 
     def survey(self, model: nn.Module) -> Survey:
-        modes = [(module, module.training) for module in model.modules()]
-        model.train()
-        try:
+        with in_mode(model, training=True):
             return survey(model, lambda: self.output(model))
-        finally:
-            for module, training in modes:
-                module.training = training
 
 
 @dataclass(frozen=True)
@@ -74,16 +67,6 @@ class Probe:
     seconds_per_row: float
 
 
-def frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """BatchNorm layers whose parameters are frozen, or that the user put in eval mode within a training model."""
-    return [
-        module
-        for module in model.modules()
-        if isinstance(module, BatchNorm)
-        and ((model.training and not module.training) or (module.affine and not module.weight.requires_grad))
-    ]
-
-
 def make_probe(
     model: nn.Module, convention: Convention, problem: Problem, options: Options, *, own_weights: bool
 ) -> Probe:
@@ -99,49 +82,70 @@ def make_probe(
         raise InputError(f"The model's forward pass fails in training mode: {type(error).__name__}: {error}") from error
     rows_at_once = int(np.clip(_ACTIVATIONS_AT_ONCE * len(block.rows) // found.largest_activation, 16, 4096))
 
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    with torch.no_grad():
+    with in_mode(model, training=False):
+        first = example.output(model)
+    if not first.requires_grad:
+        raise InputError(
+            "The model's outputs have no gradient. Unfreeze a layer that they pass through, and remove any detach, "
+            "argmax or no_grad from the end of the forward pass."
+        )
+    with in_mode(model, training=False), torch.no_grad():
         rows = train[np.linspace(0, len(train) - 1, min(len(train), rows_at_once, 256), dtype=int)]
-        sample = feed.sample(rows)
-        spread, well_scaled = spread_of(sample.inputs, per_column=True), all(map(_well_scaled, leaves(sample.inputs)))
+        sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
+        spread, well_scaled = (
+            spread_of(sample.inputs, per_column=not pads),
+            all(map(_well_scaled, leaves(sample.inputs))),
+        )
         start = time.perf_counter()
         output = convention.call(model, (feed.sample(rows) if feed.streams else sample).inputs, training.step)
         seconds = (time.perf_counter() - start) / len(sample.rows)
-        shape = tuple(example.output(model).shape)
         form = _form(model, example, from_arrays=getattr(problem.inputs, "from_arrays", False))
-    for module, mode in modes:
-        module.training = mode
     if not output.isfinite().all():
         raise InputError("The model's outputs are NaN or infinite before any training. Check its weights and inputs.")
 
-    last_op = "softmax" if _sums_to_one(output) and target.is_classification else found.output.op
+    last_op = "softmax" if sums_to_one(output) and target.is_classification else found.output.op
     if last_op == "softmax" and (target.kind == "multilabel" or output[0].numel() == 1):
         raise InputError("The model ends in a softmax, which needs one label and an output for each class. Remove it.")
     convention = replace(
         convention,
         link=last_op if target.is_classification and last_op in ("softmax", "sigmoid") else "none",  # type: ignore[arg-type]
-        classes_first=target.kind == "tokens" and output.shape[-1] != target.n_outputs,
+        classes_first=target.kind == "tokens" and _classes_first(output, target.n_outputs, found),
         n_logits=output[0].numel(),
         rows_at_once=rows_at_once,
     )
     suggests = own_weights and options.weights != "reset" and looks_pretrained(model)
-    if options.weights == "auto" and own_weights and "val" not in problem.sizes:
-        _refuse_weights_that_know_the_rows(problem, sample.rows, convention.outputs(output, target), suggests)
+    if options.weights == "auto" and own_weights:
+        outputs, is_linear = convention.outputs(output, target), found.output.depth < 2
+        if evidence := _knows_the_rows(problem, sample.rows, outputs, suggests=suggests, is_linear=is_linear):
+            if "val" not in problem.sizes:
+                raise InputError(
+                    f"The supplied weights already predict this data ({evidence}), so they may have seen the rows "
+                    'that would be held out. Pass weights="reset" to train afresh, weights="keep" if they never saw '
+                    "these rows, or Data(train, val=...) with rows that they have not seen."
+                )
+            suggests = True
     pretrained = suggests or options.weights == "keep"
-    own = None if is_usual(training.loss, last_op) and target.kind != "custom" else copy.deepcopy(training.loss)
+    own = None if is_usual(training.loss, last_op, target) and target.kind != "custom" else copy.deepcopy(training.loss)
     loss = Loss(target, convention, tuple(output.shape[1:]), own)
-    if target.kind == "regression":
-        loss = _with_target_scale(loss, problem.y[train], _head(model, found, loss), output, fresh=not suggests)
+    if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss):  # whose outputs are logarithms
+        loss = _with_target_scale(loss, problem.y[train], model, found, output, fresh=not pretrained)
     _try_loss(loss, problem, sample.rows, sample.labels, output)
     floats = [is_float(part) for part in leaves(block.inputs)] if training.step is None else [False]
-    example = replace(example, convention=loss.convention, shape=shape)
+    mixes = all(floats) and all(len(part) == len(block.rows) for part in leaves(block.inputs))
+    example = replace(example, convention=loss.convention, shape=tuple(first.shape))
     return Probe(
-        model, example, found, loss, form, pretrained, suggests, spread, any(floats), all(floats), well_scaled, seconds
+        model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled, seconds
     )
 
 
-def _sums_to_one(output: Tensor) -> bool:
+def _classes_first(output: Tensor, n_classes: int, found: Survey) -> bool:
+    """Where both axes have that length: a convolution puts the classes first, unless they were moved since."""
+    if output.shape[1] == output.shape[-1]:
+        return (found.output.kind == "conv") == output.is_contiguous()
+    return output.shape[-1] != n_classes
+
+
+def sums_to_one(output: Tensor) -> bool:
     return (
         bool(output.min() >= 0)
         and output.ndim > 1
@@ -167,18 +171,20 @@ def _form(model: nn.Module, example: Example, *, from_arrays: bool) -> Form:
             False,
             *(("", []) if labels is None else (str(labels.numpy().dtype), list(labels.shape[1:]))),
         )
-    returned = convention.forward(model, copy.deepcopy(inputs))
+    returned = convention.forward(model, copied(inputs))
     key = None if isinstance(returned, Tensor) else output_key(returned)
-    keywords = convention.apart and isinstance(inputs, Mapping)
-    count = len(inputs) if convention.apart and type(inputs) is tuple else 1
-    arguments = list(inputs) if keywords else [f"x{i}" for i in range(count)]
-    return Form(arguments, keywords, key, isinstance(key, str) and not isinstance(returned, Mapping), "", [])
+    args, kwargs = convention.arguments(inputs)
+    arguments = list(kwargs) or [f"x{i}" for i in range(len(args))]
+    return Form(arguments, bool(kwargs), key, isinstance(key, str) and not isinstance(returned, Mapping), "", [])
 
 
-def _refuse_weights_that_know_the_rows(problem: Problem, rows: Rows, outputs: np.ndarray, suggests: bool) -> None:
+def _knows_the_rows(
+    problem: Problem, rows: Rows, outputs: np.ndarray, *, suggests: bool, is_linear: bool
+) -> str | None:
+    """The evidence that the weights already predict these rows, if they do."""
     target, y = problem.target, problem.y[rows]
-    if target.kind == "custom" or (not suggests and not target.is_classification):
-        return  # a random line can fit a small regression by luck
+    if target.kind == "custom" or (is_linear and not suggests and not target.is_classification):
+        return None  # a random line can fit a small regression by luck
     y = y[:, : outputs.shape[1]] if target.kind == "tokens" else y
     guess = target.guess(y if target.kind == "tokens" else problem.y[problem.split.train])
     metric = default_metric(target)
@@ -187,17 +193,16 @@ def _refuse_weights_that_know_the_rows(problem: Problem, rows: Rows, outputs: np
     if suggests and target.kind == "classes":  # an overfitted model's loss can be high while its answers are right
         chance = guess.max()
         knows |= (outputs.argmax(1) == y).mean() > chance + 4 * np.sqrt(chance * (1 - chance) / len(rows))
-    if knows:
-        raise InputError(
-            f"The supplied weights already predict this data ({metric.label} {own:.3g}, against {blind:.3g} for a "
-            'guess), so they may have seen the rows that would be held out. Pass weights="reset" to train afresh, '
-            'weights="keep" if they never saw these rows, or Data(train, val=...) with rows that they have not seen.'
-        )
+    return f"{metric.label} {own:.3g}, against {blind:.3g} for a guess" if knows else None
 
 
 def head_of(model: nn.Module, found: Survey) -> nn.Linear | None:
-    """The last layer, if the outputs come straight from it and it serves nothing else: a scale can be folded into it."""
-    if found.head is None or found.output.op != "linear" or found.calls[found.head] != 1:
+    """The last layer, if it can take in a scale: it serves nothing else, and at most a ReLU follows it."""
+    if (
+        found.head is None
+        or not (found.output.op == "linear" or found.output.rectified)
+        or found.calls[found.head] != 1
+    ):
         return None
     head = model.get_submodule(found.head)
     if type(head) is not nn.Linear or not isinstance(head.weight, nn.Parameter) or not head.weight.requires_grad:
@@ -205,24 +210,23 @@ def head_of(model: nn.Module, found: Survey) -> nn.Linear | None:
     return head if sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False)) == 1 else None
 
 
-def _head(model: nn.Module, found: Survey, loss: Loss) -> nn.Linear | None:
-    head = head_of(model, found)
-    return head if head is not None and head.out_features in (1, loss.n_logits) else None
-
-
-def _with_target_scale(loss: Loss, y: np.ndarray, head: nn.Linear | None, output: Tensor, *, fresh: bool) -> Loss:
+def _with_target_scale(
+    loss: Loss, y: np.ndarray, model: nn.Module, found: Survey, output: Tensor, *, fresh: bool
+) -> Loss:
     """Let the model learn targets of ordinary size, unless they are so already or its outputs are in their units."""
+    head = head_of(model, found)
+    head = head if head is not None and head.out_features in (1, loss.n_logits) else None
     axis = 0 if head is not None and head.out_features == loss.n_logits else None
     shift, scale = y.mean(axis), np.where(y.std(axis) > 0, y.std(axis), 1)
     if ((scale > 0.5) & (scale < 2) & (np.abs(shift) < scale)).all():
         return loss
+    if head is not None and (head.bias is None or found.output.rectified):  # no shift could be folded in
+        shift, scale = 0 * shift, np.hypot(shift, scale)
     unit = float(np.mean(scale**2)) if loss.own is None else 1.0
     in_units = not fresh and float((output.mean() - y.mean()).abs()) < y.std() < 10 * float(output.std())
     if head is None or in_units:
         return replace(loss, unit=unit)
-    shift, scale = (
-        np.broadcast_to(v, loss.target.shape).ravel().tolist() for v in (shift * (head.bias is not None), scale)
-    )
+    shift, scale = (np.broadcast_to(v, loss.target.shape).ravel().tolist() for v in (shift, scale))
     return replace(loss, unit=unit, convention=replace(loss.convention, shift=shift, scale=scale))
 
 
@@ -230,10 +234,11 @@ def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | Non
     y = problem.y[rows]
     if loss.target.kind == "tokens":
         y = y[:, : output.shape[2 if loss.convention.classes_first else 1]]
-        if labels is not None and not np.array_equal(labels, y):
-            raise InputError(
-                "The collate_fn makes other targets each time, so no score would repeat. Fix them in the Dataset."
-            )
+    if labels is not None and not np.array_equal(loss.target.encode(labels).ravel(), y.ravel()):
+        raise InputError(
+            "The same rows get other targets each time they are read, so no score would repeat. Make the targets in "
+            "the Dataset, not at random in the collate_fn. autoreg can search mixup for you."
+        )
     weight = None if problem.weight is None else torch.as_tensor(problem.weight[rows]).to(output)
     try:
         value = loss(output.clone().requires_grad_(), loss.targets(y, output.device), weight)
@@ -244,5 +249,7 @@ def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | Non
             f"The loss fails on outputs of shape {list(output.shape)} and targets of shape {list(y.shape)}: "
             f"{type(error).__name__}: {error}. It must be a callable(output, target) that returns a tensor."
         ) from error
+    if not value.isfinite():
+        raise InputError(f"The loss is {value.item()} before any training. Check that it suits the model's outputs.")
     if not value.requires_grad:
         raise InputError("The loss has no gradient. Compute it from the output with torch operations.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,18 @@ from autoreg.data.streams import Stream, split_batch
 from autoreg.data.targets import Hint
 from autoreg.errors import InputError
 from autoreg.learners.torch.blueprint import Builder
-from autoreg.learners.torch.calling import Convention, first_output, takes_apart
+from autoreg.learners.torch.calling import Convention, copied, first_output, step_result
 from autoreg.learners.torch.feed import Feed, in_order
 from autoreg.learners.torch.learner import TorchLearner, torch_scope
-from autoreg.learners.torch.losses import task_of
-from autoreg.learners.torch.mlp import mlp
-from autoreg.learners.torch.origin import clone
-from autoreg.learners.torch.probe import PROBE_ROWS, make_probe
+from autoreg.learners.torch.losses import takes_one_class, task_of
+from autoreg.learners.torch.mlp import SAMPLE_ROWS, mlp
+from autoreg.learners.torch.origin import clone, in_mode, reset, unwrapped
+from autoreg.learners.torch.probe import PROBE_ROWS, Example, make_probe, sums_to_one
 from autoreg.options import Options
 from autoreg.randomness import seed_all
 
 CPU = torch.device("cpu")
+_STEP = "Training(step=...), a function of (model, batch) that returns (output, target)"
 _BUILDER_EXAMPLE = """
     def build(n_features, n_outputs):
         return nn.Sequential(nn.Linear(n_features, 128), nn.ReLU(), nn.Linear(128, n_outputs))
@@ -36,14 +38,17 @@ _BUILDER_EXAMPLE = """
 
 class TorchSubject:
     def __init__(self, model: Any, options: Options) -> None:
-        self.options, self.training = options, options.training
+        self.is_builtin = isinstance(model, str)
+        # The built-in network is always fresh, and a reset would wipe the scales of its encoding.
+        self.options = replace(options, weights="auto") if self.is_builtin else options
+        self.training = options.training
         self.own_step = self.training.step is not None
         self.ignore_index = getattr(self.training.loss, "ignore_index", -100)
-        self.is_builtin = isinstance(model, str)
         self.given = model if isinstance(model, nn.Module) else None
         self.builder = None if self.given is not None else Builder.of(mlp if self.is_builtin else model, options.space)
         self.device = _device(options.device)
         self.encoded = False
+        _check_scheduler(self.training.scheduler)
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
@@ -69,6 +74,8 @@ class TorchSubject:
         output = self._meet(inputs, rows, None)
         if self.own_step:
             labels = self._step_targets(inputs, labels, rows)
+        elif not isinstance(inputs, Stream) and _is_one_hot(labels, output):
+            labels = labels.argmax(1) if takes_one_class(self.training.loss) or sums_to_one(output) else labels
         # Sequences in a stream are padded batch by batch, and the labels to the longest of all.
         per_token = isinstance(inputs, Stream) and output.ndim == 3 and labels.ndim == 2
         last = per_token and output.shape[1] == self._labels(inputs, rows[:PROBE_ROWS]).shape[1]
@@ -85,19 +92,18 @@ class TorchSubject:
         if self.builder and self.builder.needs("n_outputs"):
             self._meet(problem.inputs, problem.split.train, problem.target.n_outputs)
         probe = make_probe(self.model, self.convention, problem, self.options, own_weights=not self.is_builtin)
+        if self.builder:
+            prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
+            self.builder = replace(self.builder, prepare=prepare)
         return TorchLearner(probe, self.builder, problem, self.options, self.device, self.home)
 
     def _meet(self, inputs: Any, rows: Rows, n_outputs: int | None) -> Tensor:
         """Make the working copy, and find a way to call it. Returns its output for a few rows."""
         seed_all(self.options.seed)
-        rows = rows[:PROBE_ROWS]
         if self.builder:
-            first = leaves(Feed(inputs, Convention(), CPU, own_step=self.own_step).sample(rows).inputs)[0]
-            if self.is_builtin and (self.own_step or not torch.is_tensor(first) or first.ndim != 2):
-                raise InputError('"mlp" takes a table or a 2-D array of rows by features. Pass your own network.')
-            sizes = {"n_features": first.shape[-1] if torch.is_tensor(first) else None, "n_outputs": n_outputs}
-            self.builder = replace(self.builder, sizes={k: v for k, v in sizes.items() if self.builder.needs(k)})
-        self.model = clone(self.builder({}) if self.builder else self.given)  # type: ignore[arg-type]
+            self.builder = self._sized(self.builder, inputs, rows, n_outputs)
+        rows = _probe_rows(inputs, rows)
+        self.model = unwrapped(self.builder({})) if self.builder else clone(unwrapped(self.given))  # type: ignore[arg-type]
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if not trainable:
             raise InputError(
@@ -105,39 +111,57 @@ class TorchSubject:
                 "not a plain list."
             )
         self.home = trainable[0].device, trainable[0].dtype
-        dtype = "float64" if self.home[1] == torch.float64 else "float32"
-        self.model.to(CPU, torch.float32 if self.home[1].itemsize < 4 else None)
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        errors, embeds = [], any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.model.modules())
-        for integers in ("long", "kept", "float") if embeds or self.own_step else ("kept", "float", "long"):
-            convention = Convention(dtype, integers)
-            batch = Feed(inputs, convention, CPU, own_step=self.own_step).sample(rows)
-            self.convention = replace(convention, apart=takes_apart(self.model, batch.inputs))
-            try:
-                with torch.no_grad():
-                    output = self.convention.call(self.model, batch.inputs, self.training.step)
-                break
-            except InputError:
-                raise
-            except Exception as error:
-                errors.append(error)
-        else:
-            raise self._failed(errors[0 if embeds else 1], batch.inputs) from errors[0]
-        for module, training in modes:
-            module.training = training
-        if output.ndim == 0 or len(output) != len(batch.rows):
+        _to_working_type(self.model)
+        with in_mode(self.model, training=False), torch.no_grad():
+            output = self._first_call(inputs, rows)
+        if output.ndim == 0 or len(output) != len(rows):
             raise InputError(
-                f"For {len(batch.rows)} rows the model gave an output of shape {tuple(output.shape)}. Its first "
+                f"For {len(rows)} rows the model gave an output of shape {tuple(output.shape)}. Its first "
                 "dimension must be the rows: check batch_first, and any view or reshape."
             )
         return output
+
+    def _sized(self, builder: Builder, inputs: Any, rows: Rows, n_outputs: int | None) -> Builder:
+        feed = Feed(inputs, Convention(integers="float"), CPU, own_step=self.own_step)
+        few = feed.sample(rows[:PROBE_ROWS]).inputs
+        if self.is_builtin:
+            if not torch.is_tensor(few) or few.ndim != 2 or self.own_step:
+                raise InputError('"mlp" takes a table or a 2-D array of rows by features. Pass your own network.')
+            most = SAMPLE_ROWS // (10 if feed.streams else 1)
+            builder = replace(builder, make=mlp.fitted(feed.sample(rows[:: 1 + len(rows) // most]).inputs.numpy()))
+        first = leaves(few)[0]
+        sizes = {"n_features": first.shape[-1] if torch.is_tensor(first) else None, "n_outputs": n_outputs}
+        return replace(builder, sizes={name: size for name, size in sizes.items() if builder.needs(name)})
+
+    def _first_call(self, inputs: Any, rows: Rows) -> Tensor:
+        """Try each type for integer inputs, and each way to pass several, until one works."""
+        dtype = "float64" if self.home[1] == torch.float64 else "float32"
+        errors, embeds = [], any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.model.modules())
+        for integers in ("long", "kept", "float") if embeds or self.own_step else ("kept", "float", "long"):
+            convention = Convention(dtype, integers)
+            batch = Feed(inputs, convention, CPU, own_step=self.own_step).sample(rows).inputs
+            for way in [convention] if self.own_step else convention.ways_to_call(self.model, batch):
+                try:
+                    output = way.call(self.model, copied(batch), self.training.step)
+                except InputError:
+                    raise
+                except Exception as error:
+                    if integers == ("long" if embeds or self.own_step else "float"):
+                        errors.append((error, batch))
+                else:
+                    self.convention = way
+                    return output
+        raise self._failed(*errors[0]) from errors[0][0]
 
     def _failed(self, error: Exception, inputs: Any) -> InputError:
         shapes = each(
             lambda part: f"{part.dtype} {list(part.shape)}" if torch.is_tensor(part) else type(part).__name__, inputs
         )
         cause = f"The model's forward pass failed on a batch of {shapes}: {type(error).__name__}: {error}"
+        if isinstance(error, NotImplementedError) and type(self.model).forward is nn.Module.forward:
+            return InputError(f"{type(self.model).__name__} has no forward method. Give it one, or pass {_STEP}.")
+        if isinstance(error, IndexError) and "index out of range in self" in str(error):
+            return InputError(f"{cause}\nSome id is negative, or too large for its nn.Embedding. Enlarge the table.")
         if self.encoded:
             return InputError(
                 f"{cause}\nThe table is {leaves(inputs)[0].shape[1]} columns wide once encoded. Give the model that "
@@ -145,7 +169,7 @@ class TorchSubject:
             )
         return InputError(
             f"{cause}\nCheck that the model takes inputs of this shape and type. If it needs a special call, pass "
-            "Training(step=...), a function of (model, batch) that returns (output, target)."
+            f"{_STEP}."
         )
 
     def _labels(self, stream: Stream, rows: Rows) -> np.ndarray:
@@ -156,10 +180,7 @@ class TorchSubject:
     def _step_target(self, batch: Any) -> np.ndarray:
         assert self.training.step is not None
         with torch.no_grad():
-            returned = self.training.step(self.model, batch)
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise InputError("Training(step=...) must return (output, target), not a loss.")
-        return as_array(first_output(returned[1]))
+            return as_array(first_output(step_result(self.training.step(self.model, copied(batch)))[1]))
 
     def _step_targets(self, stream: Stream, labels: np.ndarray, rows: Rows) -> np.ndarray:
         """The targets that the user's step makes. Unless they are the batch's own labels, that takes a pass."""
@@ -168,6 +189,10 @@ class TorchSubject:
         try:
             batch = feed.sample(rows[:64]).inputs
             made, own = self._step_target(batch), split_batch(batch)[1]
+            if not np.array_equal(made, self._step_target(batch), equal_nan=True):
+                raise InputError(
+                    "Your step makes other targets each time, so no score would repeat. Draw them in the Dataset."
+                )
             if (
                 torch.is_tensor(own)
                 and own.numel() == made.size
@@ -182,6 +207,38 @@ class TorchSubject:
         return made[:, 0] if made.shape[1:] == (1,) else made
 
 
+def _probe_rows(inputs: Any, rows: Rows) -> Rows:
+    """A few rows, with those that hold the extreme ids: an embedding that is too small should fail now."""
+    rows = rows[:PROBE_ROWS].copy()
+    ids = [] if isinstance(inputs, Stream) else [array for array in leaves(inputs) if array.dtype.kind in "iu"]
+    extremes = [place // array[0].size for array in ids for place in (array.argmax(), array.argmin())][: len(rows)]
+    rows[: len(extremes)] = extremes
+    return rows
+
+
+def _is_one_hot(labels: np.ndarray, output: Tensor) -> bool:
+    fits = labels.ndim == 2 and labels.shape[1:] == output.shape[1:] and labels.dtype.kind in "biuf"
+    return bool(fits and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
+def _to_working_type(model: nn.Module) -> None:
+    """On the CPU, and in at least single precision."""
+    is_half = any(p.requires_grad and p.dtype.itemsize < 4 for p in model.parameters())
+    model.to(CPU, torch.float32 if is_half else None)
+
+
+def _working_copy(model: nn.Module, *, example: Example, afresh: bool) -> nn.Module:
+    """A builder's model, treated as its first one was."""
+    model = clone(unwrapped(model))
+    _to_working_type(model)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        with in_mode(model, training=False), torch.no_grad():
+            example.output(model)
+    if afresh:
+        reset(model)
+    return model
+
+
 def _numeric(array: Any, name: str = "x") -> np.ndarray:
     array = densify(array)
     if array.dtype.kind in "biuf":
@@ -190,6 +247,18 @@ def _numeric(array: Any, name: str = "x") -> np.ndarray:
         return array.astype(np.float32)
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} must hold numbers ({error}). Pass a DataFrame to have text encoded.") from error
+
+
+def _check_scheduler(make: Any) -> None:
+    if make is None:
+        return
+    remedy = "Pass a function of the optimiser, such as partial(StepLR, step_size=10)."
+    try:
+        scheduler = make(torch.optim.AdamW([nn.Parameter(torch.zeros(1))]))
+    except Exception as error:
+        raise InputError(f"Training(scheduler=...) fails on an optimiser: {error}. {remedy}") from error
+    if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
+        raise InputError(f"Training(scheduler=...) returned {type(scheduler).__name__}, not a scheduler. {remedy}")
 
 
 def _device(asked: Any) -> torch.device:

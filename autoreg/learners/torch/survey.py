@@ -22,9 +22,13 @@ _LAYERS |= {"multi_head_attention_forward": "linear"}
 _RESHAPES = {"view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "float", "to", "clone", "view_as"}
 _RESHAPES |= {"permute", "transpose", "__getitem__"}
 _ADDS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
+_PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum"}
+_LINKS = {"softmax", "log_softmax", "sigmoid"}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 RATE_ARGUMENTS = dict.fromkeys(_DROPOUTS, (1, "p")) | {"scaled_dot_product_attention": (4, "dropout_p")}
 """Where each function takes its dropout rate."""
+_KIND_OF_SHARED = ("linear", "residual", "recurrent", "conv", "attention", "embedding", "input", "output")
+"""A rate that serves several places goes by the first of these among them."""
 _MARK, _MARK_STEP = 0.1234, 1e-6
 
 
@@ -38,7 +42,16 @@ class Site:
     attribute: str | None = None
     """The attribute of the module at `path` that holds the rate. None if it is written into a call."""
     call: tuple[str, float, int] | None = None
-    """For a rate written into a call: the function, the rate and the input's number of dimensions."""
+    """For a rate written into a call: the function, the rate and the input's number of dimensions.
+    Attention written by hand with no dropout counts as a softmax with the rate 0."""
+
+
+@dataclass
+class _Use:
+    """One application of a site's rate."""
+
+    site: Site
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,10 @@ class Origin:
     """The last operation that changed values."""
     module: str | None = None
     """The module that returned this very tensor."""
-    site: Site | None = None
+    dropped: _Use | None = None
     """The dropout that it has just passed."""
+    rectified: bool = False
+    """Whether it is the ReLU of a linear layer's output."""
 
 
 @dataclass
@@ -107,8 +122,12 @@ def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
     found.output = tracer.origin(output)
     found.unused = {name for name, parameter in model.named_parameters() if id(parameter) not in tracer.used}
     found.moves_weights = any(parameter.data_ptr() != data.data_ptr() for parameter, data in storage)
-    if found.output.site is not None and found.output.site.kind != "residual":
-        found.output.site.kind = "output"
+    if found.output.dropped is not None:
+        found.output.dropped.kind = "output"
+    for site in found.sites:
+        site.kind = min((use.kind for use in tracer.uses if use.site is site), key=_KIND_OF_SHARED.index)
+    if found.output.op == "softmax":  # rewriting every softmax of this rank would drop outputs too
+        found.sites = [site for site in found.sites if site.call != ("softmax", 0.0, output.ndim)]
     return found
 
 
@@ -149,6 +168,8 @@ class _Tracer(TorchFunctionMode):
         self.origins: dict[int, tuple[Tensor, Origin]] = {}  # holds the tensors, so that no id is used twice
         self.stack: list[str] = []
         self.used: set[int] = set()
+        self.uses: list[_Use] = []
+        self.softmax_ndim = 0
 
     def origin(self, tensor: Any) -> Origin:
         return self.origins.get(id(tensor), (None, Origin()))[1]
@@ -198,11 +219,17 @@ class _Tracer(TorchFunctionMode):
             weights = source.op == "softmax" and operands[0].ndim > 2
             kind = "attention" if attends or weights else "linear" if flat else source.kind
             if attends or argument(args, kwargs, 2, "training", True):
-                site = self._site(kind, rate, (name, rate, operands[0].ndim))
-                return replace(source, module=None, site=None if attends else site, op=name if attends else source.op)
+                use = self._use(kind, rate, (name, rate, operands[0].ndim))
+                return replace(source, module=None, dropped=None if attends else use, op=name if attends else source.op)
+            return replace(source, module=None)
+        if name == "softmax":
+            self.softmax_ndim = operands[0].ndim
+        if name in _PRODUCTS and self.softmax_ndim > 2 and any(o.op == "softmax" and not o.dropped for o in origins):
+            self._use("attention", 0.0, ("softmax", 0.0, self.softmax_ndim))
         if name in _ADDS and len(operands) == 2 and operands[0].shape == operands[1].shape:
             self._note_sum(source, min(origins, key=lambda origin: origin.depth), operands)
-        return Origin(source.kind, source.depth, source.layer, name)
+        dropped, rectified = source.dropped if name in _LINKS else None, (name, source.op) == ("relu", "linear")
+        return Origin(source.kind, source.depth, source.layer, name, dropped=dropped, rectified=rectified)
 
     def _note_layer(self, name: str, source: Origin, first: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
         module = self.model.get_submodule(self.stack[-1]) if self.stack else None
@@ -210,12 +237,12 @@ class _Tracer(TorchFunctionMode):
         if name == "conv2d" and source.kind == "input" and isinstance(module, CONVOLUTIONS):
             self.found.image_channels = first.shape[1]
         if name == "multi_head_attention_forward":
-            self._site("attention", argument(args, kwargs, 10, "dropout_p", 0.0), None)
+            self._use("attention", argument(args, kwargs, 10, "dropout_p", 0.0), None)
         if _LAYERS[name] == "recurrent":
-            if source.kind == "recurrent" and source.site:
-                source.site.kind = "recurrent"
+            if source.kind == "recurrent" and source.dropped:
+                source.dropped.kind = "recurrent"
             if isinstance(module, nn.RNNBase) and module.num_layers > 1:  # with one layer, torch ignores the rate
-                self._site("recurrent", module.dropout, None)
+                self._use("recurrent", module.dropout, None)
 
     def _note_sum(self, branch: Origin, skip: Origin, operands: list[Tensor]) -> None:
         if (
@@ -225,17 +252,18 @@ class _Tracer(TorchFunctionMode):
         ):
             return
         self.found.kinds.add("residual")
-        if branch.site is not None:
-            branch.site.kind = "residual"
-        elif branch.module is not None:
-            self.found.branches.append(branch.module)
+        if branch.dropped is not None:
+            branch.dropped.kind = "residual"
+        elif (end := branch.module or branch.layer) and end not in self.stack:
+            self.found.branches.append(end)
 
-    def _site(self, kind: str, rate: float, call: tuple[str, float, int] | None) -> Site | None:
+    def _use(self, kind: str, rate: float, call: tuple[str, float, int] | None) -> _Use | None:
         sites = self.found.sites
         site = self.marks.get(rate) or next((site for site in sites if call and site.call == call), None)
-        if site is None and call is not None:
-            site = Site(kind, float(rate), call=call)
-        if site is not None and not any(site is known for known in sites):
-            site.kind = kind
+        if site is None and call is None:
+            return None
+        site = site or Site(kind, float(rate), call=call)
+        if not any(site is known for known in sites):
             sites.append(site)
-        return site
+        self.uses.append(_Use(site, kind))
+        return self.uses[-1]
