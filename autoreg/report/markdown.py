@@ -36,7 +36,7 @@ def _block(block: Block) -> str:
 
 
 def _row(cells: Iterable[object]) -> str:
-    return f"| {' | '.join(map(escape, cells))} |"
+    return f"| {'&emsp; | '.join(map(escape, cells))} |"  # the dashboard leaves no space between columns
 
 
 def _told(action: Action) -> str:
