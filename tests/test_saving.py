@@ -110,7 +110,7 @@ def notebook_class():
 
 
 def test_a_class_that_cannot_be_imported_needs_the_model_or_trust(tmp_path):
-    result = tune(notebook_class(), space={"hidden": 12, "power": 2, "dropout_linear": 0.3})
+    result = tune(notebook_class(), space={"hidden": 12, "power": 2, "dropout_linear": 0.3, "width": 2})
     result.save(tmp_path)
 
     with pytest.raises(InputError, match=r"Net.*model=.*trust=True"):
@@ -122,7 +122,7 @@ def test_a_class_that_cannot_be_imported_needs_the_model_or_trust(tmp_path):
     for options in ({"model": notebook_class()}, {"model": lent}, {"trust": True}):
         loaded = autoreg.load(tmp_path, **options)
         assert np.array_equal(loaded.predict_proba(X), result.predict_proba(X))
-        assert (loaded.model.body[2].p, loaded.model.head.in_features) == (0.3, 12)
+        assert (loaded.model.body[2].p, loaded.model.head.in_features) == (0.3, 24)
     assert torch.equal(lent.head.weight, before) and lent.body[2].p == 0.1
 
 
@@ -193,15 +193,20 @@ def test_a_step_is_supplied_again_or_trusted(tmp_path):
 def test_a_hugging_face_model_loads_with_its_tuned_config(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
+    config = transformers.LlamaConfig(vocab_size=20, pad_token_id=0, attention_dropout=0.1, **sizes)
     tokens = RNG.integers(1, 20, (600, 5))
+    model = transformers.LlamaForSequenceClassification(config)
     result = tune(model, (tokens, Y), space={"dropout_attention": 0.25}, weights="keep")
-    loaded = autoreg.load(result.save(tmp_path / "run"))
+    states = result.model(torch.tensor(tokens[:2]), output_hidden_states=True).hidden_states
+    result.save(tmp_path / "run")
+    transformers.utils.output_capturing._CAN_RECORD_REGISTRY.clear()  # as in a process that has built no model
+    loaded = autoreg.load(tmp_path / "run")
 
     assert np.array_equal(loaded.predict_proba(tokens), result.predict_proba(tokens))
-    assert len(loaded.model(torch.tensor(tokens[:2]), output_hidden_states=True).hidden_states) == 2
+    again = loaded.model(torch.tensor(tokens[:2]), output_hidden_states=True).hidden_states
+    assert torch.equal(torch.stack(again), torch.stack(states))
     loaded.model.save_pretrained(tmp_path / "hub")
-    assert json.loads((tmp_path / "hub" / "config.json").read_text())["attention_probs_dropout_prob"] == 0.25
+    assert json.loads((tmp_path / "hub" / "config.json").read_text())["attention_dropout"] == 0.25
 
 
 def booster(package, name, **settings):

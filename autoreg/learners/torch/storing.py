@@ -7,6 +7,7 @@ has to come from elsewhere: by import, from the model that the user lends, or fr
 import copy
 import dataclasses
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -33,6 +34,8 @@ _HOLDERS = {
     "torch.nn.utils.spectral_norm:SpectralNorm",
     "transformers.generation.configuration_utils:GenerationConfig",
 }
+_HOOKS = {name for name, each in vars(nn.Module()).items() if "hook" in name and isinstance(each, dict)}
+_HF_CAPTURING = "transformers.utils.output_capturing"
 _TORCH_FUNCTIONS = "relu tanh sigmoid softmax log_softmax sin cos exp abs erf square add mul cat mean sum max flatten"
 
 
@@ -62,13 +65,38 @@ def _class_of(value: Any) -> Any:
     return parametrize.type_before_parametrizations(value) if isinstance(value, nn.Module) else type(value)
 
 
+def _home_of(kind: type) -> str | None:
+    """A name by which another process finds this class. One made by a decorator is found through what that returned."""
+    if kind.__module__ == "__main__":
+        return None
+    if "<locals>" not in kind.__qualname__:
+        return name_of(kind)
+    for name, value in vars(sys.modules.get(kind.__module__, sys)).items():
+        if value is kind or type(value) is kind:
+            return f"{kind.__module__}:{name}{'' if value is kind else '.__class__'}"
+    return None
+
+
+def _keeper(kind: Any) -> Any:
+    """Whose `__getstate__` and `__setstate__` to use. With its own `__reduce__`, a class's may take any form."""
+    return kind if (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__) else nn.Module
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, without hooks that take no part in predicting or that their library installs again."""
+    state = dict(_keeper(_class_of(module)).__getstate__(module))
+    state.pop("_output_capturing_hooks_installed", None)
+    hooks = state.get("_forward_hooks", {}).items()
+    state["_forward_hooks"] = OrderedDict((n, h) for n, h in hooks if getattr(h, "__module__", "") != _HF_CAPTURING)
+    return {name: each for name, each in state.items() if name not in _HOOKS or (each and "state_dict" not in name)}
+
+
 class NetworkPacker(Packer):
     def __init__(self, arrays: dict[str, np.ndarray], code: KeptCode) -> None:
         super().__init__(arrays)
         self.code = code
         self.tensors: list[Tensor] = []
         self._names = {id(each): name for name, each in _constants().items()}
-        self._blank = vars(nn.Module())
 
     def members(self, members: Sequence[nn.Module]) -> list[Any]:
         return [self.pack(member) for member in members]
@@ -106,20 +134,13 @@ class NetworkPacker(Packer):
         return {"$": "tensor", "number": len(self.tensors) - 1, "trains": trains}
 
     def _class(self, kind: type) -> Node:
-        has_no_home = kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
-        return {"class": name_of(kind), "code": self.code.keep(kind) if has_no_home else None}
+        home = _home_of(kind)
+        return {"class": name_of(kind), "code": None if home else self.code.keep(kind)} | (
+            {"home": home} if home not in (None, name_of(kind)) else {}
+        )
 
     def _object(self, value: Any) -> Node:
-        kind, state = _class_of(value), dict(vars(value))
-        if isinstance(value, nn.Module):
-            state = dict(kind.__getstate__(value))
-            # Hooks on the state_dict take no part in predicting, and torch's own are local functions.
-            unneeded = [
-                name
-                for name, each in state.items()
-                if name in self._blank and ((isinstance(each, OrderedDict) and not each) or "state_dict" in name)
-            ]
-            state = {name: each for name, each in state.items() if name not in unneeded}
+        kind, state = _class_of(value), _state_of(value) if isinstance(value, nn.Module) else vars(value)
         node = {"$": "object", **self._class(kind), "state": self.pack_values(state)}
         return node | ({"items": self.pack(dict(value))} if isinstance(value, dict) else {})
 
@@ -184,7 +205,7 @@ class NetworkUnpacker(Unpacker):
             moved = kind.__name__ == _short(node["class"]) and not node["class"].startswith("torch.")
             if each is not None and moved and not kind.__module__.startswith("torch."):
                 return kind
-        kind = self.sources.installed(node["class"])
+        kind = self.sources.installed(node.get("home", node["class"]))
         if isinstance(kind, type) and (issubclass(kind, Enum) if node["$"] == "enum" else _is_rebuilt(kind)):
             return kind
         return self.sources.kept(node["code"], f"the class {node['class']}")
@@ -201,7 +222,11 @@ class NetworkUnpacker(Unpacker):
         twin = self._twin(kind)
         self._stand_ins[id(twin)] = value
         state = {name: self._attribute(twin, name, each) for name, each in node["state"].items()}
-        kind.__setstate__(value, vars(value) | state)
+        _keeper(kind).__setstate__(value, vars(value) | state)
+        registry = getattr(sys.modules.get(_HF_CAPTURING), "_CAN_RECORD_REGISTRY", None)
+        if registry is not None and hasattr(kind, "_can_record_outputs"):
+            # As a Hugging Face model's constructor does, or it would return no hidden states.
+            registry.setdefault(str(kind), value._can_record_outputs)
         if "parametrizations" in value._modules:
             parametrize._inject_new_class(value)
             for name in value._modules["parametrizations"]:  # type: ignore[union-attr]
