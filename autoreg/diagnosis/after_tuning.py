@@ -4,13 +4,16 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
-from optuna.distributions import CategoricalDistribution
 
+from autoreg.data.inputs import Rows
 from autoreg.diagnosis import evidence, fit_rules, model_rules
 from autoreg.diagnosis.finding import Finding
 from autoreg.diagnosis.verdicts import Remedy, Suspicion, conclude
+from autoreg.estimate import Estimate
+from autoreg.metrics import Metric
 from autoreg.record import Record
 from autoreg.scoring import Scores
 from autoreg.search.candidate import Candidate
@@ -18,7 +21,7 @@ from autoreg.search.halving import Search
 from autoreg.search.space import Axis
 from autoreg.workbench import Workbench
 
-_SAMPLE_ROWS = 400
+_SAMPLE_ROWS, _FEWEST_ROWS = 400, 50
 _DEFAULT_EDGES = ("weight_decay", "width", "lr", "C", "alpha", "dropout_linear")
 
 
@@ -27,41 +30,54 @@ def explain(bench: Workbench, search: Search, scores: Scores, record: Record, *,
     deadline = math.inf if bench.options.timeout is None else deadline
     winner = next(each for each in search.finalists if each.number == record.winner)
     suspicions = [no_gain(scores), *_boundaries(bench, search, winner)]
-    checks = _checks(bench, winner, scores)
+    checks = _checks(bench, winner, scores, deadline)
     while time.monotonic() < deadline and (found := next(checks, None)) is not None:
         suspicions += found
     return conclude(suspicions)
 
 
-def _checks(bench: Workbench, winner: Candidate, scores: Scores) -> Iterator[Sequence[Suspicion | None]]:
+def _checks(
+    bench: Workbench, winner: Candidate, scores: Scores, deadline: float
+) -> Iterator[Sequence[Suspicion | None]]:
     """The cheapest and weightiest first."""
     problem, run, judge = bench.problem, winner.run, bench.judge
     yield list(evidence.copies(problem))
     runs = [each for each in winner.runs if each.outputs is not None]
     if run.outputs is None:
         return
-    rows, outputs = np.concatenate([each.fold.val for each in runs]), np.concatenate([each.outputs for each in runs])  # type: ignore[misc]
+    rows, outputs = np.concatenate([each.fold.val for each in runs]), np.concatenate([each.outputs for each in runs])
     loss = judge.score(judge.loss, rows, outputs)
     guess = math.inf if problem.target.kind == "custom" else judge.score(judge.loss, rows, bench.guess(rows))
     if 0 < 0.95 * guess < loss and not _is_rushed(bench, winner):
-        gain = bench.scored(rows, outputs, judge.loss).gain_over(bench.scored(rows, bench.guess(rows), judge.loss))
-        yield [fit_rules.no_signal([gain], guess, len(rows), "not even the best trial")]
+        yield [_no_signal(bench, rows, outputs, guess)]
     imbalance, *noise = evidence.class_suspicions(problem, rows, outputs, len(rows)) or [None]
     yield [None if bench.metric.has_threshold and bench.metric.scorer else imbalance, *noise]
-    if not hasattr(bench.learner, "examiner"):
+    # What follows reads rows and runs the model, and neither can be interrupted.
+    affordable = (deadline - time.monotonic()) / max(3 * bench.learner.seconds_per_row(), 1e-12)
+    if affordable < _FEWEST_ROWS:
         return
-    examiner = bench.learner.examiner(problem, bench.options)
-    sampler = evidence.Sampler(problem, examiner, _SAMPLE_ROWS)
+    examiner, most = bench.learner.examiner(problem, bench.options), int(min(_SAMPLE_ROWS, affordable))
+    sampler = evidence.Sampler(problem, examiner, most)
     if loss < 0.6 * guess:  # with a leak, it would do better than that
         yield [evidence.leak(sampler)]
     yield model_rules.model_suspicions(examiner.anatomy(), problem.target, problem.y[sampler.train])
     yield [evidence.scale(sampler)]
-    trained = evidence.some(run.fold.train, min(256, max(32, len(run.fold.val))))
+    trained = evidence.some(run.fold.train, min(most, max(_FEWEST_ROWS, len(run.fold.val))))
     fit = evidence.fit_of(bench, judge.loss, run, trained, bench.learner.outputs(run, trained))
     goal, score = bench.options.goal, scores.score
     short = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
     yield [fit_rules.needs_more_data(fit, short_of_goal=short)]
     yield [evidence.shift(sampler, fit)]
+
+
+def _no_signal(bench: Workbench, rows: Rows, outputs: np.ndarray, guess: float) -> Suspicion | None:
+    def gain(metric: Metric) -> Estimate:
+        return bench.scored(rows, outputs, metric).gain_over(bench.scored(rows, bench.guess(rows), metric))
+
+    objective = bench.judge.objective
+    if evidence.labels_beat_chance(bench.problem, rows, outputs) or (objective.scorer and gain(objective).low > 0):
+        return None
+    return fit_rules.no_signal([gain(bench.judge.loss)], guess, len(rows), "not even the best trial")
 
 
 def _is_rushed(bench: Workbench, winner: Candidate) -> bool:
@@ -108,7 +124,7 @@ def _boundaries(bench: Workbench, search: Search, winner: Candidate) -> Iterator
 def _edge(axis: Axis, value: object) -> tuple[str, float] | None:
     """The end of a range of numbers that a value lies at."""
     each = axis.distribution
-    values = axis.ladder or (each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high))
+    values: Any = axis.ladder or (each.low, each.high)
     if not all(isinstance(one, Real) and not isinstance(one, bool) for one in (*values, value)):
         return None
     low, high = min(values), max(values)

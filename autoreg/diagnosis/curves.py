@@ -135,4 +135,4 @@ def late_fall(curve: Curve) -> float:
     late = slice(-max(3, len(curve.values) // 4), None)
     times, values = curve.times[late], curve.values[late]
     fall = -float(np.cov(times, values)[0, 1] / times.var(ddof=1) * np.ptp(times))
-    return fall if fall > 7 * curve.noise / np.sqrt(len(values)) else 0.0
+    return fall if fall > 3 * curve.noise * np.sqrt(12 / len(values)) else 0.0

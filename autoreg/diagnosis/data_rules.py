@@ -111,7 +111,7 @@ def split_shift(train: Columns, val: Columns, *, harmed: bool) -> Suspicion | No
         return None
     names, worst = [train.names[column] for column in order], order[0]
     evidence = (
-        f"The validation rows differ from the training rows in {listed(names)}. {names[0]} has mean "
+        f"The validation rows differ from the training rows in {listed(names)}: {names[0]} has mean "
         f"{one[:, worst].mean():.3g} and standard deviation {one[:, worst].std():.3g} in training, against "
         f"{other[:, worst].mean():.3g} and {other[:, worst].std():.3g}."
     )
@@ -119,7 +119,8 @@ def split_shift(train: Columns, val: Columns, *, harmed: bool) -> Suspicion | No
         Remedy("Check that both parts are preprocessed alike, and that the rows were shuffled before the split."),
         Remedy("If the change is real, train on rows like those that you will predict."),
     ]
-    return Suspicion("split_shift", evidence, remedies, "warning" if harmed else "info", columns=names)
+    columns = [name.removeprefix("column ") for name in names if name.startswith("column ")]
+    return Suspicion("split_shift", evidence, remedies, "warning" if harmed else "info", columns=columns)
 
 
 def class_imbalance(target: Target, y_train: np.ndarray, y: np.ndarray, said: np.ndarray) -> Suspicion | None:
@@ -144,17 +145,29 @@ def class_imbalance(target: Target, y_train: np.ndarray, y: np.ndarray, said: np
     return Suspicion("class_imbalance", evidence, remedies, "warning" if total >= 3 and 3 * hits <= total else "info")
 
 
+def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
+    """How many classes the model prefers to each row's label, for each third of the rows, the surest first."""
+    order = np.argsort(-outputs.max(1), kind="stable")
+    return np.array_split((outputs > outputs[np.arange(len(y)), y, None]).sum(1)[order], 3)
+
+
 def label_noise(target: Target, y: np.ndarray, outputs: np.ndarray, rows: np.ndarray) -> Suspicion | None:
-    """Where classes only overlap, mistakes fade as the model grows sure. Wrong labels leave a floor under them."""
+    """Where classes only overlap, mistakes fade as the model grows sure, and go to the class next door. Wrong labels
+    leave a floor under the mistakes, and go anywhere."""
     assert target.classes is not None
-    said, sureness = outputs.argmax(1), outputs.max(1)
-    wrong = (said != y)[np.argsort(-sureness, kind="stable")]
-    if (third := len(y) // 3) < 40:
+    said, sureness, third = outputs.argmax(1), outputs.max(1), len(y) // 3
+    if third < 40 or np.median(sureness) > 0.999:  # a model that is sure of everything has no surest rows
         return None
-    floor, middle = float(wrong[:third].mean()), float(wrong[third : 2 * third].mean())
-    by_chance = 1 - np.bincount(y).max() / len(y)
-    margin = 2 * np.sqrt(floor * (1 - floor) / third)
-    if floor - margin < 0.04 or middle > 1.5 * floor + 0.02 or wrong.mean() > 0.8 * by_chance:
+    ranks = label_ranks(y, outputs)
+    floor, middle, last = (float((part > 0).mean()) for part in ranks)
+    error = np.sqrt(floor * (1 - floor) / third)
+    if floor - 2 * error < 0.04 or (said != y).mean() > 0.8 * (1 - np.bincount(y).max() / len(y)):
+        return None
+    # Between overlapping classes, the second third is about two fifths of the way from the first to a coin's toss.
+    level = middle - floor + 2.5 * error < 0.4 * (max(0.5, last) - floor)
+    others = target.n_outputs - 1
+    scattered = others >= 3 and (ranks[0] > 1).mean() > 0.8 * floor * (others - 1) / others
+    if not (level or scattered):
         return None
     doubt = sureness - outputs[np.arange(len(y)), y]
     suspects = np.argsort(-doubt, kind="stable")[: min(round(floor * len(y)), _MOST_ROWS_LISTED)]

@@ -10,21 +10,23 @@ import numpy as np
 from autoreg.calibration import sharpened
 from autoreg.cohort import Order
 from autoreg.data.splits import Fold
-from autoreg.diagnosis import data_rules, evidence, fit_rules, model_rules, reference, remedies
-from autoreg.diagnosis.curves import curves_of, divergence
+from autoreg.diagnosis import data_rules, evidence, fit_rules, model_rules, remedies
+from autoreg.diagnosis.curves import curves_of
+from autoreg.diagnosis.data_rules import label_ranks
 from autoreg.diagnosis.findings import Findings
 from autoreg.diagnosis.fit_rules import Fit, Network
+from autoreg.diagnosis.reference import reference_outputs
 from autoreg.diagnosis.trials import Trials
-from autoreg.diagnosis.verdicts import SYMPTOMS, Suspicion, conclude
+from autoreg.diagnosis.verdicts import SETTINGS, SYMPTOMS, Suspicion, conclude
 from autoreg.errors import InputError
-from autoreg.learners.examiner import Anatomy, repairs_to_run
+from autoreg.learners.examiner import Anatomy, Examiner, repairs_to_run
 from autoreg.learners.protocol import Run
 from autoreg.metrics import default_metric
 from autoreg.options import Options
 from autoreg.report.progress import open_progress
 from autoreg.workbench import Workbench, set_up
 
-_OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "seed", "progress", "space")
+_OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "seed", "progress")
 _SAMPLE_ROWS = 2000
 
 
@@ -91,9 +93,7 @@ def _examine_supplied(bench: Workbench, data: Any, *, knows_rows: bool) -> tuple
     if not (anatomy.pretrained or knows_rows) or (in_eval := examiner.outputs(None, rows, "eval")) is None:
         return [], False
     trials, renewed = _trials(bench, data, anatomy), examiner.outputs(None, rows, "renewed")
-    # Bad statistics can hide that the weights are trained.
-    trials.outputs = [outputs for outputs in (in_eval, renewed) if outputs is not None]
-    if not (knows_rows or trials.guess is None or any(gain.low > 0 for gain in trials.gains_over_guess())):
+    if not (trials.guess is None or _is_trained(bench, examiner, knows_rows=knows_rows)):
         return [], False
     found = []
     if anatomy.in_train_mode and (as_supplied := examiner.outputs(None, rows, "train")) is not None:
@@ -101,6 +101,15 @@ def _examine_supplied(bench: Workbench, data: Any, *, knows_rows: bool) -> tuple
     if renewed is not None:
         found.append(model_rules.batchnorm_mismatch(anatomy, trials.compare(renewed, in_eval), "the supplied weights"))
     return found, trials.guess is not None
+
+
+def _is_trained(bench: Workbench, examiner: Examiner, *, knows_rows: bool) -> bool:
+    """Random weights can be right by luck, but their loss stays near a guess's. Bad statistics can hide training."""
+    rows, metric = evidence.some(bench.problem.split.train, 256), default_metric(bench.problem.target)
+    guess = bench.judge.score(metric, rows, bench.guess(rows))
+    both = examiner.outputs(None, rows, "eval"), examiner.outputs(None, rows, "renewed")
+    loss = min(bench.judge.score(metric, rows, outputs) for outputs in both if outputs is not None)
+    return loss < 0.92 * guess or (knows_rows and loss > 1.2 * guess)
 
 
 def _trials(bench: Workbench, data: Any, anatomy: Anatomy) -> Trials:
@@ -150,10 +159,14 @@ class _Examination:
         # Settings explain one another only once all of them have been tried.
         self.trials.try_settings((remedy for each in open_ones for remedy in each.remedies), others)
 
+    def _faults(self) -> list[str]:
+        return [each.code for each in conclude(self.suspicions, self.trials.outcomes) if each.severity != "info"]
+
+    def _has(self, code: str) -> bool:
+        return code in self._faults()
+
     def _is_explained(self, code: str) -> bool:
-        found = conclude(self.suspicions, self.trials.outcomes)
-        causes = (each.code for each in found if each.severity != "info" and each.code not in SYMPTOMS[each.code])
-        return any(code in SYMPTOMS[cause] for cause in causes)
+        return any(code in SYMPTOMS[cause] for cause in self._faults() if cause not in SETTINGS)
 
     def _before_training(self) -> Iterable[Suspicion | None]:
         problem, y = self.problem, self.problem.y[self.sampler.train]
@@ -181,17 +194,20 @@ class _Examination:
         if bench.learner.has_epochs:
             self._add(fit_rules.network_suspicions(self._network(fit)), [half] * hungry)
         else:
-            own = {name: each.own for name, each in bench.learner.parameters.items()}
-            self._add(fit_rules.estimator_suspicions(fit, own, self.anatomy), [half] * hungry)
+            self._add(fit_rules.estimator_suspicions(fit, self._own(), self.anatomy), [half] * hungry)
         if half.outputs is not None and not trials.out_of_time:
             self._add([fit_rules.needs_more_data(fit, doubling=trials.compare(run.outputs, half.outputs))])
         if bench.seconds_left > 0:
-            self._add([*self._signal(fit), *self._classes(fit), self._confidence(), self._died(fit)])
+            self._add([self._confidence(), self._died()])
+            self._add(self._signal(fit))
+            self._add(self._classes(fit))
+
+    def _own(self) -> dict[str, Any]:
+        return {name: each.own for name, each in self.bench.learner.parameters.items()}
 
     def _network(self, fit: Fit) -> Network:
         training, run = self.bench.options.training, self.baseline
-        own = {name: each.own for name, each in self.bench.learner.parameters.items()}
-        own |= {"max_epochs": training.max_epochs, "patience": training.patience}
+        own = self._own() | {"max_epochs": training.max_epochs, "patience": training.patience}
         train, val = curves_of(np.array(run.train_loss), np.array(run.val_loss))
         return Network(
             fit=fit, train=train, val=val, own=own, anatomy=self.anatomy, scheduled=training.scheduler is not None
@@ -201,43 +217,54 @@ class _Examination:
         anatomy = self.anatomy
         if not anatomy.batch_norms or any(each and each.code == "batchnorm_mismatch" for each in self.suspicions):
             return None
-        if anatomy.dropout_into_norm or self.bench.learner.parameters["batch_size"].own < 16:
+        if anatomy.dropout_into_norm or self._own().get("batch_size", 64) < 16:
             return None  # each spoils the statistics, and is tried as the cause
         renewed = self.examiner.outputs(self.baseline, self.trials.rows, "renewed")
         if renewed is None:
             return None
-        return model_rules.batchnorm_mismatch(
-            anatomy, self.trials.compare(renewed), "the best weights of your training"
-        )
+        outcome = self.trials.compare(renewed)
+        if anatomy.dropout_before_norm:
+            return model_rules.dropout_shifts_statistics(anatomy, outcome)
+        return model_rules.batchnorm_mismatch(anatomy, outcome, "the best weights of your training")
 
     def _signal(self, fit: Fit) -> Iterable[Suspicion | None]:
-        trials, sampler, target = self.trials, self.sampler, self.problem.target
-        if trials.guess is None or fit.val_loss < 0.3 * fit.guess_loss:
+        trials = self.trials
+        if trials.guess is None or fit.val_loss < 0.2 * fit.guess_loss:
             return
-        tried = "neither your model nor any remedy"
-        if sampler.inputs is not None and target.kind != "tokens" and len(sampler.train) >= 20:
-            new = self.examiner.inputs(trials.rows)
-            if new is not None and new.shape[1:] == sampler.inputs.shape[1:]:
-                linear = reference.linear_outputs(target, sampler.inputs, self.problem.y[sampler.train], new)
-                trials.outputs.append(linear)
-                tried = f"neither your model, nor any remedy, nor {reference.NAME}"
-                yield fit_rules.beaten_by_reference(fit, trials.compare(linear), reference.NAME)
-        diverged = divergence(self._network(fit).train) if self.bench.learner.has_epochs else None
-        if not trials.out_of_time and not diverged:
+        tried, has_epochs = "neither your model nor any remedy", self.bench.learner.has_epochs
+        for name, outputs in self._references().items():
+            trials.outputs.append(outputs)
+            tried = "neither your model, nor any remedy, nor a linear model, nor nearest neighbours"
+            if not self._has("overconfident"):  # then a high loss need not mean a poor fit
+                yield fit_rules.beaten_by_reference(fit, trials.compare(outputs), name, is_network=has_epochs)
+        knows = evidence.labels_beat_chance(self.problem, trials.rows, outputs=np.asarray(self.baseline.outputs))
+        if not (knows or trials.out_of_time or self.baseline.stop == "diverged"):
             yield fit_rules.no_signal(trials.gains_over_guess(), fit.guess_loss, len(trials.rows), tried)
+
+    def _references(self) -> dict[str, np.ndarray]:
+        inputs, rows, target = self.sampler.inputs, self.sampler.train, self.problem.target
+        if inputs is None or target.kind == "tokens" or len(rows) < 20:
+            return {}
+        new = self.examiner.inputs(self.trials.rows)
+        if new is None or new.shape[1:] != inputs.shape[1:]:
+            return {}
+        return reference_outputs(target, inputs, self.problem.y[rows], new)
 
     def _classes(self, fit: Fit) -> list[Suspicion | None]:
         problem, run, learner = self.problem, self.baseline, self.bench.learner
         if problem.target.kind != "classes" or run.outputs is None:
             return []
-        held_out = len(run.fold.val)
-        found = evidence.class_suspicions(problem, run.fold.val, run.outputs, held_out)
-        if fit.gap < 0.25:  # it has not memorised its training rows, so they are evidence too
-            rows, outputs = run.fold.train, learner.outputs(run, run.fold.train)
-            return evidence.class_suspicions(problem, np.r_[run.fold.val, rows], np.r_[run.outputs, outputs], held_out)
-        if not found[-1] or self._is_explained("label_noise"):
-            return found
-        return evidence.class_suspicions(problem, *self._cross_predicted(), held_out)
+        y = problem.y[run.fold.val]
+        if fit.gap < 0.1:  # it has not memorised its training rows, so they are evidence too
+            rows, outputs = (
+                np.r_[run.fold.val, run.fold.train],
+                np.r_[run.outputs, learner.outputs(run, run.fold.train)],
+            )
+        elif self._is_explained("label_noise") or (label_ranks(y, run.outputs)[0] > 0).sum() <= len(y) / 60:
+            rows, outputs = run.fold.val, run.outputs
+        else:
+            rows, outputs = self._cross_predicted()
+        return evidence.class_suspicions(problem, rows, outputs, len(y))
 
     def _cross_predicted(self) -> tuple[np.ndarray, np.ndarray]:
         """The validation rows and then the training rows, each with the outputs of a model that never saw it."""
@@ -259,7 +286,7 @@ class _Examination:
         accuracy = float((outputs.argmax(1) == self.problem.y[rows]).mean())
         return fit_rules.overconfident(float(outputs.max(1).mean()), accuracy, heat, self.trials.compare(cooled[heat]))
 
-    def _died(self, fit: Fit) -> Suspicion | None:
+    def _died(self) -> Suspicion | None:
         if any(each and each.code == "dead_units" for each in self.suspicions):
             return None
         return model_rules.dead_units(self.examiner.dead_units(self.baseline), from_start=False)

@@ -151,6 +151,15 @@ def fit_of(bench: Workbench, loss: Metric, run: Run, rows: Rows, outputs: np.nda
     )
 
 
+def labels_beat_chance(problem: Problem, rows: Rows, outputs: np.ndarray) -> bool:
+    """An overconfident model can have a worse loss than a guess, and yet know much."""
+    if problem.target.kind != "classes":
+        return False
+    y, said, count = problem.y[rows], outputs.argmax(1), problem.target.n_outputs
+    chance = np.bincount(y, minlength=count) @ np.bincount(said, minlength=count) / len(y) ** 2
+    return bool((said == y).mean() > chance + 3.5 * np.sqrt(chance * (1 - chance) / len(y)))
+
+
 def class_suspicions(problem: Problem, rows: Rows, outputs: np.ndarray, held_out: int) -> list[Suspicion | None]:
     """From predictions for `rows`, of which the first `held_out` were not trained on."""
     if problem.target.kind != "classes":

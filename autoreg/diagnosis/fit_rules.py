@@ -97,7 +97,8 @@ def overfitting(network: Network) -> Suspicion | None:
         for name, rate in network.dropouts.items()
         if name != "dropout_input" and rate < (0.2 if name == "dropout_conv" else 0.5)
     }
-    decay = max(10 * own.get("weight_decay", 0), 10 * (network.anatomy.usual_decay or 0))
+    # Ten times a decay that does nearly nothing does nearly nothing.
+    decay = max(10 * own.get("weight_decay", 0), 50 * (network.anatomy.usual_decay or 0))
     actions = [
         *setting("Raise the weight decay", own, weight_decay=decay),
         *setting("Add dropout", own, **dropout),
@@ -109,7 +110,9 @@ def overfitting(network: Network) -> Suspicion | None:
         *setting("Use a smaller model", own, width=network.width(0.25)),
         *([remedies.LESS_PATIENCE] if rebound and (own["patience"] or math.inf) > 5 else []),
     ]
-    severe = rebound is not None and rise > 0.2 and rebound.rise > 0.25 * abs(rebound.low)
+    # Early stopping leaves a small rebound behind it, which then does no harm.
+    least = 0.06 if own["patience"] is None else 0.2
+    severe = rebound is not None and rise > least and rebound.rise > 1.25 * least * abs(rebound.low)
     evidence = f"{rebound.evidence} {fit}" if rebound else f"The model memorises its training rows. {fit}"
     return Suspicion("overfitting", evidence, actions, "warning" if severe else "info", _OVERFITTING)
 
@@ -219,7 +222,7 @@ def too_small(network: Network) -> Suspicion | None:
         return None
     layer, units = narrowest
     actions = setting("Use a larger model", network.own, width=network.width(min(16.0, max(2.0, 32 / units))))
-    evidence = f"Both losses level off high, and layer {layer} has only {units} unit{'s' * (units > 1)}. {network.fit}"
+    evidence = f"The model is too small: layer {layer} has {units} unit{'s' * (units > 1)}. {network.fit}"
     return Suspicion("underfitting", evidence, actions, bar=LIKELY if units <= 4 else POSSIBLE, layers=[layer])
 
 
@@ -238,13 +241,14 @@ def estimator_suspicions(fit: Fit, own: Mapping[str, Any], anatomy: Anatomy) -> 
     return [Suspicion("over_regularized", f"Both losses are higher than they need be. {fit}", actions, bar=POSSIBLE)]
 
 
-def beaten_by_reference(fit: Fit, reference: Outcome, name: str) -> Suspicion | None:
+def beaten_by_reference(fit: Fit, reference: Outcome, name: str, *, is_network: bool) -> Suspicion | None:
     """The data holds more than the model learned even on its training rows, whatever the reason."""
     reached = reference.before - reference.gain.value
-    if not reference.clears(POSSIBLE) or fit.train_loss < reached:
+    if not reference.clears(POSSIBLE) or fit.train_loss < 1.15 * reached:
         return None
     evidence = f"Both losses level off high: {name} reaches a validation loss of {reached:.3g}. {fit}"
-    return Suspicion("underfitting", evidence, remedies.FOR_UNDERFITTING, "warning")
+    flexible = Remedy("Use a more flexible model, or give this one better features.")
+    return Suspicion("underfitting", evidence, remedies.FOR_UNDERFITTING if is_network else [flexible], "warning")
 
 
 def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: str) -> Suspicion | None:
@@ -259,7 +263,7 @@ def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: st
     )
     actions = [
         Remedy("Check that rows and labels still line up: shuffling, sorting or joining one alone gives this."),
-        Remedy("Add inputs that bear on the target."),
+        Remedy("Add inputs that bear on the target, or try another kind of model."),
     ]
     return Suspicion("no_signal", evidence, actions, "warning" if rows >= 30 else "info")
 

@@ -61,7 +61,7 @@ def _overfitting(train: Curve, val: Curve) -> Suspicion | None:
 
 def _undertrained(train: Curve, val: Curve) -> Suspicion | None:
     fall, end = curves.late_fall(val), val.smooth[-1]
-    if fall < max(0.03 * abs(end), 0.02 * val.scale) or not curves.late_fall(train):
+    if fall < max(0.03 * abs(end), 0.03 * val.scale) or not curves.late_fall(train):
         return None
     evidence = f"Validation loss was still falling at the end: by {fall:.3g} over the last quarter, to {end:.3g}."
     steep = fall > 0.15 * (val.values[0] - end)  # a straight line gives a quarter

@@ -1,5 +1,7 @@
 """Mistakes in how a network is put together."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from autoreg.data.targets import Target
@@ -154,6 +156,18 @@ def batchnorm_mismatch(anatomy: Anatomy, renewed: Outcome, weights: str) -> Susp
     return Suspicion("batchnorm_mismatch", evidence, remedies, "warning", layers=anatomy.batch_norms, outcome=renewed)
 
 
+def dropout_shifts_statistics(anatomy: Anatomy, renewed: Outcome) -> Suspicion | None:
+    """The same mismatch, where dropout earlier in the model is the likely cause (Li et al., 2019)."""
+    if not (mismatch := batchnorm_mismatch(anatomy, renewed, "the best weights of your training")):
+        return None
+    return replace(
+        mismatch,
+        code="conflicting_regularizers",
+        evidence=f"Dropout before BatchNorm changes the variance that it learns. {mismatch.evidence}",
+        remedies=[mismatch.remedies[0], Remedy("Apply dropout only after the last BatchNorm.")],
+    )
+
+
 def dead_units(shares: dict[str, float], *, from_start: bool) -> Suspicion | None:
     if not (dead := {layer: share for layer, share in shares.items() if share >= 0.75}):
         return None
@@ -166,5 +180,7 @@ def dead_units(shares: dict[str, float], *, from_start: bool) -> Suspicion | Non
         Remedy("Use LeakyReLU in place of ReLU.", repair="leaky_units"),
         Remedy("Use torch's own initial weights and biases." if from_start else "Lower the learning rate."),
     ]
-    severity = "error" if from_start and max(dead.values()) == 1 else "info"
-    return Suspicion("dead_units", evidence, remedies, severity, LIKELY, layers=list(dead))  # type: ignore[arg-type]
+    found = Suspicion("dead_units", evidence, remedies, "info", LIKELY, layers=list(dead))
+    if not from_start:
+        return replace(found, symptom_of="unstable")
+    return replace(found, severity="error") if max(dead.values()) == 1 else found

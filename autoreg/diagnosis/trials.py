@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.cohort import Order
+from autoreg.cohort import Order, afresh
+from autoreg.data.inputs import Rows
 from autoreg.diagnosis.verdicts import Outcome, Remedy
 from autoreg.errors import InputError
 from autoreg.estimate import Estimate
@@ -22,6 +23,7 @@ _BASELINE_SHARE = 0.5
 _LAST_ORDER_SHARE = 0.85
 """Of the timeout. The rest is for the probes that follow."""
 _LEAST_EPOCHS = 20
+_ENOUGH_ROWS = 500
 
 
 class Trials:
@@ -45,15 +47,15 @@ class Trials:
             raise InputError(f"Training fails with {run.error}. Check the model, and Training(...) if you passed it.")
         return bool(run.stop or run.epochs >= bench.learner.max_epochs) and not run.cut
 
-    def compare(self, after: np.ndarray, before: np.ndarray | None = None) -> Outcome:
+    def compare(self, after: np.ndarray, before: np.ndarray | None = None, rows: Rows | None = None) -> Outcome:
         """`before` is by default the baseline's outputs, or a guess if it gave none."""
-        bench, rows = self.bench, self.rows
+        bench, rows = self.bench, self.rows if rows is None else rows
         before = next(each for each in (before, self.baseline.outputs, self.guess) if each is not None)
         old = bench.scored(rows, before, self.loss)
         effect = gain = bench.scored(rows, after, self.loss).gain_over(old)
         if self.metric is not self.loss:
             effect = bench.scored(rows, after, self.metric).gain_over(bench.scored(rows, before, self.metric))
-        guess = old.value if self.guess is None else bench.judge.score(self.loss, rows, self.guess)
+        guess = old.value if self.guess is None else bench.judge.score(self.loss, rows, bench.guess(rows))
         return Outcome(effect, gain, old.value, guess)
 
     @property
@@ -71,6 +73,24 @@ class Trials:
         self.train([*orders.values(), *(Order(run, self._epochs(), deadline=self.deadline) for run in others)])
         for key, order in orders.items():
             self._record(key, order)
+        self._second_opinion({key: order for key, order in orders.items() if order.run.params})
+
+    def _second_opinion(self, orders: dict[str, Order]) -> None:
+        """On few validation rows, one lucky training can pass for a gain. So close calls run on another fold too."""
+        folds, outcomes = self.bench.problem.split.folds, self.outcomes
+        if len(folds) < 2 or len(self.rows) >= _ENOUGH_ROWS or self.baseline.outputs is None or self.out_of_time:
+            return
+        leaders = sorted(orders.keys() & outcomes.keys(), key=lambda key: (-outcomes[key].gain.value, key))[:2]
+        if not leaders or not outcomes[leaders[0]].is_close:
+            return
+        first = [self.baseline, *(orders[key].run for key in leaders)]
+        again = [Order(afresh(run, fold=folds[1], repeat=1), self._epochs(), deadline=self.deadline) for run in first]
+        self.bench.train(again)
+        if any(order.is_open or order.run.cut or order.run.outputs is None for order in again):
+            return
+        before, *afters = (np.r_[run.outputs, order.run.outputs] for run, order in zip(first, again, strict=True))
+        for key, after in zip(leaders, afters, strict=True):
+            outcomes[key] = self.compare(after, before, np.r_[self.rows, folds[1].val])
 
     def train(self, orders: list[Order]) -> None:
         self.bench.train(orders)
@@ -84,7 +104,7 @@ class Trials:
             self.out_of_time = True
             return
         problem, weights = self.bench.problem, "keep" if self.bench.learner.has_epochs else "auto"
-        options = replace(self.bench.options, training=variant.training, weights=weights, space={})  # type: ignore[arg-type]
+        options = replace(self.bench.options, training=variant.training, weights=weights)  # type: ignore[arg-type]
         try:
             bench = set_up(variant.model, self.data, options)
         except InputError:
@@ -99,8 +119,7 @@ class Trials:
             self._record(repair, order)
         elif self.baseline.outputs is not None and not order.is_open:  # here the baseline is the one with the remedy
             raw = self.guess if order.run.outputs is None else order.run.outputs
-            outcome = self.compare(self.baseline.outputs, raw)
-            self.outcomes[repair] = outcome
+            self.outcomes[repair] = self.compare(self.baseline.outputs, raw)
 
     def _epochs(self, bench: Workbench | None = None) -> int:
         """Little more than the baseline took, which bounds the cost. A gain by then is a gain."""

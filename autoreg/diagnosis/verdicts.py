@@ -22,8 +22,9 @@ LIKELY = Bar(0.06, 0.01)
 POSSIBLE = Bar(0.25, 0.06)
 """For an ordinary one. Tuning gains a little on nearly any healthy model, and that is no fault."""
 
-_SETTINGS = ("unstable", "conflicting_regularizers", "over_regularized", "undertrained", "underfitting")
-_POOR_FIT = (*_SETTINGS, "dead_units", "no_signal", "class_imbalance", "overconfident", "needs_more_data")
+SETTINGS = ("unstable", "conflicting_regularizers", "over_regularized", "undertrained", "underfitting")
+_WEAK_FIT = ("overconfident", "label_noise", "class_imbalance")
+_POOR_FIT = (*SETTINGS, "dead_units", "no_signal", "class_imbalance", "overconfident", "needs_more_data")
 _BROKEN = (*_POOR_FIT, "label_noise", "overfitting", "batchnorm_mismatch")
 SYMPTOMS: Mapping[str, Sequence[str]] = {
     "leakage": (),
@@ -36,8 +37,9 @@ SYMPTOMS: Mapping[str, Sequence[str]] = {
     "batchnorm_mismatch": (*_POOR_FIT, "overfitting"),
     "split_shift": ("overfitting", "overconfident", "no_signal", "needs_more_data", "underfitting"),
     "dead_units": _POOR_FIT,
-    "no_signal": (*_SETTINGS, "overfitting", "overconfident", "label_noise", "needs_more_data"),
-    **dict.fromkeys(_SETTINGS, (*_SETTINGS, "overconfident", "label_noise")),
+    "no_signal": (*SETTINGS, "overfitting", "overconfident", "label_noise", "needs_more_data"),
+    **dict.fromkeys(SETTINGS, (*(code for code in SETTINGS if code != "conflicting_regularizers"), *_WEAK_FIT)),
+    "conflicting_regularizers": ("unstable", "undertrained", "underfitting", *_WEAK_FIT),
     "label_noise": ("overconfident",),
     "overfitting": ("overconfident",),
     **dict.fromkeys(("class_imbalance", "overconfident", "needs_more_data", "search_boundary", "no_gain"), ()),
@@ -69,6 +71,11 @@ class Outcome:
     before: float
     guess: float
 
+    @property
+    def is_close(self) -> bool:
+        """Whether it may matter, but is not beyond doubt."""
+        return self.gain.value > 0.02 * abs(self.before) and self.gain.low < self.gain.value / 2
+
     def clears(self, bar: Bar) -> bool:
         # Merely reaching the loss of a guess cures nothing.
         start = min(self.before, self.guess)
@@ -92,25 +99,25 @@ class Suspicion:
     rows: Sequence[int] = ()
     outcome: Outcome | None = None
     """Of the first remedy, where a probe has measured it already."""
+    symptom_of: str | None = None
+    """A code that explains this one where it is found, though as a rule it does not."""
 
 
 def conclude(suspicions: Iterable[Suspicion | None], outcomes: Mapping[str, Outcome] | None = None) -> list[Finding]:
     """Findings, causes before symptoms. `outcomes` are by `Remedy.key`."""
-    judged = [found for each in suspicions if each and (found := _judge(each, outcomes or {}))]
+    judged = [(each, *found) for each in suspicions if each and (found := _judge(each, outcomes or {}))]
+    faults = {finding.code for _, finding, _ in judged if finding.severity != "info"}
     codes = list(SYMPTOMS)
 
-    def place(entry: tuple[Finding, float]) -> tuple[bool, int, float]:
-        finding, strength = entry
+    def place(entry: tuple[Suspicion, Finding, float]) -> tuple[bool, bool, int, float]:
+        suspicion, finding, strength = entry
         # Settings stand in for one another, as a higher rate does for a wider layer: the strongest cure leads.
-        return (
-            finding.severity == "info",
-            codes.index(_SETTINGS[0] if finding.code in _SETTINGS else finding.code),
-            -strength,
-        )
+        rank = codes.index(SETTINGS[0] if finding.code in SETTINGS else finding.code)
+        return finding.severity == "info", suspicion.symptom_of in faults, rank, -strength
 
     ranked: list[Finding] = []
-    for finding, _ in sorted(judged, key=place):
-        cause = next((i for i, earlier in enumerate(ranked) if _explains(earlier, finding)), None)
+    for suspicion, finding, _ in sorted(judged, key=place):
+        cause = next((i for i, earlier in enumerate(ranked) if _explains(earlier, suspicion)), None)
         if cause is None:
             ranked.append(finding)
         elif finding.severity != "info" and finding.code not in (ranked[cause].code, *ranked[cause].explains):
@@ -123,10 +130,10 @@ def conclude(suspicions: Iterable[Suspicion | None], outcomes: Mapping[str, Outc
     ]
 
 
-def _explains(cause: Finding, symptom: Finding) -> bool:
+def _explains(cause: Finding, symptom: Suspicion) -> bool:
     if cause.severity == "info":
         return False
-    return symptom.code in SYMPTOMS[cause.code] or (symptom.code == cause.code and symptom.evidence == cause.evidence)
+    return symptom.code in SYMPTOMS[cause.code] or symptom.symptom_of == cause.code
 
 
 def _judge(suspicion: Suspicion, outcomes: Mapping[str, Outcome]) -> tuple[Finding, float] | None:

@@ -50,6 +50,8 @@ class Anatomy:
     batch_norms: tuple[str, ...] = ()
     dropout_into_norm: tuple[str, ...] = ()
     """BatchNorm layers that read a dropout's output directly."""
+    dropout_before_norm: bool = False
+    """Whether dropout of 0.25 or more comes anywhere before a BatchNorm."""
     dropout_after_selu: tuple[str, ...] = ()
     dropouts: tuple[tuple[str, str, float], ...] = ()
     """Each active dropout's name, kind and rate."""

@@ -1,7 +1,6 @@
 """What diagnosis may ask about an estimator: whether scale matters to it, and how to regularise it more or less."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +45,7 @@ class SklearnExaminer:
             own = self.learner.own[path]
             if name == "max_depth" and own in (None, -1):
                 stronger[path] = more(_UNLIMITED_DEPTH)
-            elif isinstance(own, Real) and own > 0 and not (has_trees and isinstance(own, float)):
+            elif isinstance(own, int | float) and own > 0 and not (has_trees and isinstance(own, float)):
                 stronger[path], weaker[path] = more(own), less(own)
         return Anatomy(stronger=stronger, weaker=weaker)
 

@@ -60,6 +60,7 @@ class TorchExaminer:
             (path, o.op, o.dropped.site) for path, o in survey.layers.items() if o.dropped and o.dropped.site.rate
         ]
         hidden = [(path, size) for path in survey.layers if path != survey.head and (size := size_out(modules[path]))]
+        before_norm = list(survey.calls)[: list(survey.calls).index(norms[-1])] if norms else []
         changing = [*(site.path or "model" for site in sites), *norms]
         with in_mode(model, training=False), torch.random.fork_rng([]):
             usual = _seeded_output(model, probe.example, 0)
@@ -82,6 +83,7 @@ class TorchExaminer:
             in_train_mode=tuple(path for path in changing if modules.get(path, model).training),
             batch_norms=tuple(norms),
             dropout_into_norm=tuple(path for path, _, _ in dropped if path in norms),
+            dropout_before_norm=any(site.rate >= 0.25 and site.path in before_norm for site in sites),
             dropout_after_selu=tuple(
                 str(site.path) for _, op, site in dropped if op == "selu" and type(modules.get(site.path)) is nn.Dropout
             ),
