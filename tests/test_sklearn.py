@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
-from sklearn.compose import make_column_transformer
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.datasets import make_classification, make_friedman1, make_multilabel_classification
 from sklearn.ensemble import (
     GradientBoostingRegressor,
@@ -152,6 +152,8 @@ def test_ranges_follow_the_scale_of_the_target():
     x, y = quantities()
     result = tune(SVR(), (x, 1e5 * y), n_trials=8)
     assert result.scores.companion_baseline.value < 0.1 and result.scores.companion_score.value > 0.8
+    wrapped = tune(TransformedTargetRegressor(SVR(), transformer=StandardScaler()), (x, 1e5 * y))
+    assert wrapped.study.trials[1].distributions["regressor__epsilon"].high < 1
 
 
 class Counter(RegressorMixin, BaseEstimator):

@@ -58,7 +58,9 @@ class SklearnLearner:
             core.set_params(**{growth.count: growth.own_count(core)})
         self.own = estimator.get_params()
 
-        facts = Facts(self.rows, probe.n_features, probe.variance, float(np.std(examples.y[train], axis=0).mean()) or 1)
+        is_transformed = "regressor" in self.prefix.split("__")  # the estimator then sees a target of about unit size
+        spread = 1.0 if is_transformed else float(np.std(examples.y[train], axis=0).mean()) or 1.0
+        facts = Facts(self.rows, probe.n_features, probe.variance, spread)
         fixed = {
             name.removeprefix(self.prefix): value
             for name, value in options.space.items()
@@ -113,17 +115,17 @@ class SklearnLearner:
         run, state = runs[0], runs[0].state
         best, params = state.best, {**run.params, **self.settled(run)}
         more = len(rows) / best.rows
-        seconds = 0.9 * seconds - state.head_seconds * more
         if self.growth and best.iterations:
-            last, affordable = take_apart(self.configure(run))[1], state.pace.amount_in(seconds / more)
-            wanted = least = self.growth.own_count(last)
+            count, last = self.prefix + self.growth.count, take_apart(self.configure(run))[1]
+            wanted, affordable = self.growth.own_count(last), state.pace.amount_in(seconds / more - state.head_seconds)
+            least = wanted if run.plain or count in self.given else math.ceil(0.7 * best.iterations)
             if self.count_is_open(run):
                 rung = int(np.nanargmin(mean_curve(runs)))
                 chosen = best.iterations if rung + 1 == run.best_epoch else self.growth.count_at(last, rung)
-                wanted, least = round(chosen * more**0.5), math.ceil(0.7 * chosen)  # more rows bear more iterations
-            if affordable < least:
+                wanted = round(chosen * more**0.5)  # more rows bear more iterations
+            if affordable < min(least, wanted):
                 return None
-            params[self.prefix + self.growth.count] = int(min(wanted, affordable))
+            params[count] = int(min(wanted, affordable))
         elif state.pace.seconds_for(len(rows)) > seconds:
             return None
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.

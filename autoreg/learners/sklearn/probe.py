@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from autoreg.data.inputs import Rows, is_frame, is_sparse
+from autoreg.data.inputs import Rows, is_frame, is_sparse, take
 from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_argument
 from autoreg.learners.sklearn.growth import growth_of
+from autoreg.learners.sklearn.spaces import is_known
 from autoreg.learners.sklearn.timing import Pace
 
 PROBE_ROWS = 300
@@ -33,28 +35,37 @@ class Probe:
     n_features: int
     variance: float
     """Of all cells that the last step is given."""
+    is_known: bool
     is_kernel: bool
     recalls_rows: bool
     """Whether predicting compares a row with the training rows."""
 
     def row_pace(self) -> Pace:
-        """A cautious one: some fits are quadratic in the rows."""
-        return Pace(self.rows, self.fixed_seconds + self.iterations * self.iteration_seconds, 2.0)
+        """A cautious one: a kernel's fit is quadratic in the rows, and an unknown estimator's may be."""
+        return Pace(self.rows, self.likely_seconds(self.rows), 1.3 if self.is_known and not self.is_kernel else 2.0)
 
     def iteration_pace(self, rows: int) -> Pace:
         """Also cautious: the time of a tree grows more slowly than the rows."""
         return Pace(1, (self.iteration_seconds + self.fixed_seconds / 50) * max(1.0, rows / self.rows))
 
+    def seconds_to_repeat(self, rows: int) -> float:
+        """What the same probe would take on so many rows."""
+        return (self.head_seconds + 3 * self.fixed_seconds + 7 * self.iteration_seconds) * self._growth(rows)
+
     def seconds_per_row(self, rows: int) -> float:
-        """To predict, once trained on so many. Fixed costs make up most of the probe's time, hence the roots."""
-        times = (rows / self.rows) ** 0.75 if self.recalls_rows else self.iterations**0.4
+        """To predict, once trained on so many."""
+        times = (rows / self.rows) ** 0.75 if self.recalls_rows else self.iterations / _ITERATIONS
         return self.predicting_seconds / self.rows * max(1.0, times)
 
     def likely_seconds(self, rows: int) -> float:
-        """Of the user's estimator on so many rows. In a small fit, much of the time does not depend on them."""
+        """Of the user's estimator on so many rows."""
+        fit = self.fixed_seconds + self.iterations * self.iteration_seconds
+        return self.head_seconds * max(1.0, rows / self.rows) + fit * self._growth(rows)
+
+    def _growth(self, rows: int) -> float:
+        """Much of a small fit's time does not depend on the rows."""
         times = max(1.0, rows / self.rows)
-        growth = times**1.6 if self.is_kernel else times**0.5 + 0.03 * times
-        return self.head_seconds * times + self.row_pace().seconds * growth
+        return times**1.6 if self.is_kernel else times**0.4 + (times - 1) * min(1.0, self.rows / 8000)
 
 
 def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size: int = PROBE_ROWS) -> Rows:
@@ -92,9 +103,7 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
 
     def fit(iterations: int) -> float:
         core.set_params(**({growth.count: iterations} if growth else {}))
-        start = time.monotonic()
-        last.fit(features, y, **weight_argument(last, weight))
-        return time.monotonic() - start
+        return _seconds(last.fit, features, y, **weight_argument(last, weight))
 
     with warnings.catch_warnings(action="ignore"):
         start = time.monotonic()
@@ -104,21 +113,29 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
             one, several = fit(1), fit(1 + _ITERATIONS)
             each = max(several - one, 0.1 * several) / _ITERATIONS
             fixed = max(0.0, one - each)
-        start = time.monotonic()
-        last.predict(features)
-        predicting = time.monotonic() - start + head_seconds / 2
+        predicting = _seconds(last.predict, features)
+        if timed and hasattr(features, "shape"):
+            one, predicting = _seconds(last.predict, take(features, np.arange(1))), _seconds(last.predict, features)
+            predicting = max(predicting - one, 0.1 * predicting)
     return Probe(
         rows=len(y),
         fixed_seconds=fixed,
         iteration_seconds=each,
         iterations=own,
         head_seconds=head_seconds,
-        predicting_seconds=predicting,
+        predicting_seconds=predicting + head_seconds / 2,
         n_features=np.shape(features)[1] if np.ndim(features) == 2 else 1,
         variance=_variance(features),
+        is_known=is_known(core),
         is_kernel=kind_of(core, ("BaseLibSVM", "KernelRidge")) is not None,
         recalls_rows=kind_of(core, ("BaseLibSVM", "KernelRidge", "KNeighborsMixin")) is not None,
     )
+
+
+def _seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    start = time.monotonic()
+    function(*args, **kwargs)
+    return time.monotonic() - start
 
 
 def _variance(features: Any) -> float:

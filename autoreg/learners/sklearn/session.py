@@ -47,7 +47,7 @@ class Member:
 @dataclass
 class State:
     pace: Pace | None = None
-    """Of the last step alone."""
+    """By iterations, of the last step alone; or else by rows, of all steps."""
     head_seconds: float = 0.0
     now: Member | None = None
     best: Member | None = None
@@ -71,6 +71,7 @@ class Session:
         rungs_left = 0 if self.run.plain else max(0, self.learner.max_epochs - 1 - epoch)
         self.exhausted = rungs_left == 0
         with warnings.catch_warnings(action="ignore"):
+            trained: tuple[Member, Prepared] | None
             if self.growth:
                 trained = self._grow(self.growth, self._iterations(self.growth, epoch, rungs_left), hurry)
             else:
@@ -114,7 +115,9 @@ class Session:
             reach = total if in_time else min(total, have + max(1, int(pace.amount_in(0.7 * seconds))))
             start = time.monotonic()
             stopped = growth.grow(last, have, reach, data.x, data.y, weight_argument(last, data.weight))
-            progress.pace, have = Pace(reach - have, time.monotonic() - start), reach
+            if progress.pace is None or reach - have >= progress.pace.amount:  # fixed costs distort a small piece
+                progress.pace = Pace(reach - have, time.monotonic() - start)
+            have = reach
             if stopped:
                 self.exhausted, have = True, reach if self.count_is_open else growth.own_count(self.last)
                 last.set_params(**{growth.count: have})
@@ -129,7 +132,7 @@ class Session:
         wanted, have = min(wanted, len(rows)), progress.now.rows if progress.now else 0
         while have < wanted:
             pace, size = progress.pace or self.learner.probe.row_pace(), wanted
-            if pace.seconds_for(wanted) > (seconds := self._seconds_left(hurry) - progress.head_seconds):
+            if pace.seconds_for(wanted) > (seconds := self._seconds_left(hurry)):
                 size = int(min(wanted, max(FEWEST_ROWS, min(4 * pace.amount, pace.amount_in(seconds)))))
                 if have and size < min(wanted, 1.5 * have):
                     self.run.cut = self.exhausted = True
@@ -137,7 +140,7 @@ class Session:
             data, start = self._prepare(self.examples.share_of(rows, size)), time.monotonic()
             with warnings.catch_warnings(record=True, action="always") as caught:
                 last = clone(self.last).fit(data.x, data.y, **weight_argument(self.last, data.weight))
-            progress.pace, have = pace.then(size, time.monotonic() - start), size
+            progress.pace, have = pace.then(size, data.seconds + time.monotonic() - start), size
             converged = not any(each.category is ConvergenceWarning for each in caught)
             trained = Member(data.head, last, data.seen, size, converged=converged), data
         self.exhausted |= have == len(rows)

@@ -59,6 +59,10 @@ class BuiltInSpace:
         return [guess | {"learning_rate": rate} for guess in self.firsts]
 
 
+def is_known(estimator: Any) -> bool:
+    return kind_of(estimator, _FAMILIES) is not None
+
+
 def is_made_of_trees(estimator: Any) -> bool:
     """Whether the scale of a feature makes no difference to it."""
     inner = getattr(estimator, "estimator", None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -22,6 +23,9 @@ from autoreg.learners.sklearn.learner import SklearnLearner
 from autoreg.learners.sklearn.probe import PROBE_ROWS, Probe, odd_rows, probe_rows, try_fit
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.options import OFF, Options, Training
+
+_TIMING_SHARE = 0.05
+"""Of the timeout, for a larger probe that foresees the cost of a fit better."""
 
 
 class SklearnSubject:
@@ -88,7 +92,7 @@ class SklearnSubject:
     def _takes(self, sample: Any) -> bool:
         """Whether the estimator can be fitted on these rows. Their labels are not known yet, so any will do."""
         estimator = clone(self.estimator).set_params(**dict.fromkeys(named(self.estimator, "class_weight")))
-        labels = np.arange(len(sample)) % 2 if is_classifier(estimator) else np.linspace(1, 2, len(sample))
+        labels: np.ndarray = np.arange(len(sample)) % 2 if is_classifier(estimator) else np.linspace(1, 2, len(sample))
         if not get_tags(take_apart(estimator)[1]).target_tags.single_output:
             labels = np.column_stack([labels, labels[::-1]])
         try:
@@ -98,16 +102,24 @@ class SklearnSubject:
         return True
 
     def _probe(self, examples: Examples, train: Rows) -> Probe:
-        inputs, target, timed = examples.inputs, examples.target, self.options.timeout is not None
-        # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
-        for size in (PROBE_ROWS, 10 * PROBE_ROWS)[: 1 + (len(train) > PROBE_ROWS)]:
+        inputs, target, timeout = examples.inputs, examples.target, self.options.timeout
+
+        def on(size: int) -> Probe:
             rows = probe_rows(inputs, train, examples.y if target.kind == "classes" else None, size)
+            x, y, weight = take(inputs, rows), examples.labels(rows), examples.weights(rows)
+            return try_fit(self.estimator, x, y, weight, timed=timeout is not None)
+
+        more = min(len(train), 10 * PROBE_ROWS)
+        # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
+        for size in sorted({min(PROBE_ROWS, more), more}):
             try:
-                return try_fit(
-                    self.estimator, take(inputs, rows), examples.labels(rows), examples.weights(rows), timed=timed
-                )
+                probe = on(size)
             except Exception as error:
                 failure = error
+                continue
+            if timeout and len(train) > more > size and probe.seconds_to_repeat(more) < _TIMING_SHARE * timeout:
+                return replace(on(more), n_features=probe.n_features, variance=probe.variance)  # these set the space
+            return probe
         cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
         if "NaN" in cause or "inf" in cause:
             check_finite(inputs, allow_nan="NaN" not in cause)
@@ -117,7 +129,7 @@ class SklearnSubject:
             remedy = "If it takes one output only, wrap it in MultiOutputRegressor or MultiOutputClassifier."
         else:
             remedy = "Check that model.fit(x, y) works on this data."
-        raise InputError(f"{self.name} could not be fitted on {len(rows)} of the rows. {cause}. {remedy}") from failure
+        raise InputError(f"{self.name} could not be fitted on a sample of the rows. {cause}. {remedy}") from failure
 
 
 def _refuse_torch_options(options: Options, name: str) -> None:
