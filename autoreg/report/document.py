@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from autoreg.diagnosis.finding import Finding
+from autoreg.diagnosis.finding import Action, Finding
 from autoreg.report.look import Json
 from autoreg.report.plot import Plot
 
@@ -45,6 +45,10 @@ class Document:
     lead: Sequence[str]
     """The answer. Its first sentence is the headline."""
     sections: Sequence[Section]
+
+
+def describe_action(action: Action) -> str:
+    return action.text + (f" Measured gain: {action.effect:.3g}." if action.effect else "")
 
 
 class Displayable:

@@ -23,6 +23,7 @@ _AXIS = {
     "gridcolor": "#e8ebee",
     "zeroline": False,
     "automargin": True,
+    "minorloglabels": "complete",
     "ticklabelstandoff": 4,
     "title": {"standoff": 8, "font": {"size": 12}},
 }
@@ -53,7 +54,7 @@ def layout(title: str, x: str, y: str, *, log_x: bool = False) -> Json:
     return {
         "template": _TEMPLATE,
         "title": {"text": as_text(title)},
-        "xaxis": {"title": {"text": as_text(x)}} | ({"type": "log"} if log_x else {}),
+        "xaxis": {"title": {"text": as_text(x)}} | ({"type": "log", "dtick": "D2"} if log_x else {}),
         "yaxis": {"title": {"text": as_text(y)}},
     }
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from autoreg.diagnosis.finding import Action, Finding
-from autoreg.report.document import Block, Document, Table
+from autoreg.diagnosis.finding import Finding
+from autoreg.report.document import Block, Document, Table, describe_action
 from autoreg.report.terminal import show
 
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
@@ -29,7 +29,7 @@ def _block(block: Block) -> str:
     if isinstance(block, Table):
         return "\n".join([_row(block.columns), "|" + ":--|" * len(block.columns), *map(_row, block.rows)])
     if isinstance(block, Finding):
-        actions = [f"{number}. {escape(_told(each))}" for number, each in enumerate(block.actions, 1)]
+        actions = [f"{number}. {escape(describe_action(each))}" for number, each in enumerate(block.actions, 1)]
         heading = f"**{escape(block.severity)}: {escape(block.code)}.** {escape(block.evidence)}"
         return "\n".join([heading, "", *actions]).rstrip()
     return "\n".join(f"- {escape(point)}" for point in block) if isinstance(block, list) else escape(block)
@@ -37,7 +37,3 @@ def _block(block: Block) -> str:
 
 def _row(cells: Iterable[object]) -> str:
     return f"| {'&emsp; | '.join(map(escape, cells))} |"  # the dashboard leaves no space between columns
-
-
-def _told(action: Action) -> str:
-    return action.text + (f" Measured gain: {action.effect:.3g}." if action.effect else "")

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoreg.diagnosis.finding import Finding
 from autoreg.errors import InputError
-from autoreg.report.document import Block, Code, Document, Table
+from autoreg.report.document import Block, Code, Document, Table, describe_action
 from autoreg.report.look import Json
 from autoreg.report.plot import PANEL_HEIGHT, Plot
 from autoreg.report.terminal import show
@@ -51,6 +51,7 @@ def _environment() -> Environment:
         loader=PackageLoader("autoreg.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"kind": _kind, "show": show, "as_plot": _as_plot, "for_page": _for_page}
+    environment.filters["describe_action"] = describe_action
     environment.tests["wide"] = _is_wide
     return environment
 

@@ -63,7 +63,7 @@ def patience(record: Record) -> Plot:
             "Best validation score by then", with_unit(record.objective), scores, yaxis={"range": padded(scores, 0.12)}
         ),
     ]
-    note = "Replayed on the tuned model's validation curve, averaged over its folds if it had several."
+    note = "Replayed on the chosen trial's validation curve, as far as it reaches."
     return Plot(title, note, panels)
 
 
