@@ -152,7 +152,7 @@ def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[A
     elif wanted:
         names["target"] = [each for each in wanted if each in frame.columns]
     for role in _ROLES:
-        if isinstance(name := getattr(data, role), str | Integral):
+        if isinstance(name := getattr(data, role), str | int):
             in_index = name not in frame.columns and name in frame.index.names
             column = frame.index.to_frame()[name] if in_index else frame[find_column(frame, name, role)]
             names[role] = [] if in_index else [column.name]

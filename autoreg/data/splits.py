@@ -131,7 +131,8 @@ class _ByTime:
         self.units = np.unique(time, return_inverse=True)[1]
         self.how = "split in time order" + (f" with a gap of {gap}" if gap else "")
         in_steps = not gap or (isinstance(gap, Integral) and not isinstance(gap, np.timedelta64))
-        self.clock, self.gap = (self.units, gap or 0) if in_steps else (time, _duration(gap, time))
+        self.clock: np.ndarray = self.units if in_steps else time
+        self.gap: Any = (gap or 0) if in_steps else _duration(gap, time)
         if not self.gap >= 0 * self.gap:
             raise InputError(f"gap must not be negative, got {gap!r}.")
 

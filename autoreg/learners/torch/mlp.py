@@ -45,7 +45,7 @@ class Mlp:
         if sample.shape[1] > _MOST_COLUMNS:
             return self
         columns = np.sort(sample.T).astype(np.float64)
-        n_numeric = np.count_nonzero(np.count_nonzero(np.diff(columns), axis=1) > 1)
+        n_numeric = int((np.count_nonzero(np.diff(columns), axis=1) > 1).sum())
         bins = min(_MOST_BINS, _BINS_IN_ALL // max(1, n_numeric), len(sample) // _ROWS_PER_BIN)
         return Mlp(tuple(Ramp(i, *ramp) for i, values in enumerate(columns) for ramp in _ramps(values, bins)))
 
