@@ -138,3 +138,20 @@ def test_a_module_that_the_builder_closes_over_is_not_trained():
         hidden=6,
     )
     assert torch.equal(body.weight, before)
+
+
+def test_a_depth_that_leaves_no_layer_is_refused_before_any_trial():
+    with pytest.raises(InputError, match="no hidden layer would be left"):
+        tune(seeded(zoo.mlp), zoo.table(), space={"depth": -5})
+
+
+def test_the_result_names_the_builders_arguments():
+    advice = bench_of(zoo.Transformer, zoo.tokens()).learner.describe({"width": 2.0, "depth": 1})
+    assert "d_model=16, dim_feedforward=32" in advice["width"]
+    assert "num_layers=3" in advice["depth"]
+
+
+def test_recurrent_dropout_still_acts_when_one_layer_is_left():
+    bench = bench_of(seeded(zoo.Recurrent, 2, 0.3), zoo.tokens())
+    with_own, without = (train(bench, depth=-1, dropout_recurrent=rate)[0].train_loss for rate in (0.3, 0.0))
+    assert with_own != without

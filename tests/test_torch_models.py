@@ -243,7 +243,7 @@ class Mine(nn.Module):
 
 x, y = zoo.table()
 space = {"dropout_linear": 0.2, "dropout_input": 0.05, "depth": 1}
-results = [zoo.tune(Mine(), (x, y), space=space, ensemble=k, n_jobs=k) for k in (1, 2)]
+results = [zoo.tune(zoo.seeded(Mine), (x, y), space=space, ensemble=k, n_jobs=k) for k in (1, 2)]
 cases = [(r.model, torch.tensor(x), torch.tensor(r.predict_proba(x)), zoo.accuracy(r, x, y)) for r in results]
 torch.save(cases, sys.argv[1])
 """

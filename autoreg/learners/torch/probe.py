@@ -1,13 +1,13 @@
 """What a few rows through the model show, before any training: its layers, its loss, and whether it is trained."""
 
 import copy
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import bdtrc
 from torch import Tensor, nn
 
 from autoreg.data.inputs import Rows, leaves
@@ -19,7 +19,6 @@ from autoreg.learners.torch.calling import Convention, copied, output_key
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import Form
 from autoreg.learners.torch.losses import Loss, is_usual
-from autoreg.learners.torch.origin import frozen_norms as frozen_norms
 from autoreg.learners.torch.origin import in_mode, looks_pretrained, reset
 from autoreg.learners.torch.survey import Survey, survey
 from autoreg.metrics import default_metric
@@ -64,7 +63,6 @@ class Probe:
     all_float: bool
     well_scaled: bool
     """Whether the inputs keep their detail in 16 bits."""
-    seconds_per_row: float
 
 
 def make_probe(
@@ -92,13 +90,9 @@ def make_probe(
     with in_mode(model, training=False), torch.no_grad():
         rows = train[np.linspace(0, len(train) - 1, min(len(train), rows_at_once, 256), dtype=int)]
         sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
-        spread, well_scaled = (
-            spread_of(sample.inputs, per_column=not pads),
-            all(map(_well_scaled, leaves(sample.inputs))),
-        )
-        start = time.perf_counter()
-        output = convention.call(model, (feed.sample(rows) if feed.streams else sample).inputs, training.step)
-        seconds = (time.perf_counter() - start) / len(sample.rows)
+        spread = spread_of(sample.inputs, per_column=not pads)
+        well_scaled = all(map(_well_scaled, leaves(sample.inputs)))
+        output = convention.call(model, sample.inputs, training.step)
         form = _form(model, example, from_arrays=getattr(problem.inputs, "from_arrays", False))
     if not output.isfinite().all():
         raise InputError("The model's outputs are NaN or infinite before any training. Check its weights and inputs.")
@@ -133,9 +127,7 @@ def make_probe(
     floats = [is_float(part) for part in leaves(block.inputs)] if training.step is None else [False]
     mixes = all(floats) and all(len(part) == len(block.rows) for part in leaves(block.inputs))
     example = replace(example, convention=loss.convention, shape=tuple(first.shape))
-    return Probe(
-        model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled, seconds
-    )
+    return Probe(model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled)
 
 
 def _classes_first(output: Tensor, n_classes: int, found: Survey) -> bool:
@@ -191,8 +183,8 @@ def _knows_the_rows(
     own, blind = metric.score(y, outputs), metric.score(y, np.broadcast_to(guess, outputs.shape))
     knows = own < (0.9 if suggests and len(rows) >= 64 else 0.4) * blind
     if suggests and target.kind == "classes":  # an overfitted model's loss can be high while its answers are right
-        chance = guess.max()
-        knows |= (outputs.argmax(1) == y).mean() > chance + 4 * np.sqrt(chance * (1 - chance) / len(rows))
+        right = int((outputs.argmax(1) == y).sum())
+        knows |= bdtrc(right - 1, len(rows), guess.max()) < 3e-5  # the chance of so many right guesses
     return f"{metric.label} {own:.3g}, against {blind:.3g} for a guess" if knows else None
 
 
