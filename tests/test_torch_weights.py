@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 
@@ -120,3 +121,19 @@ def test_a_batch_norm_put_in_eval_mode_keeps_its_statistics():
     model[1].eval()
     assert train(bench_of(model, zoo.images()))[1][1].running_mean.tolist() == [0] * 4
     assert train(bench_of(seeded(zoo.cnn), zoo.images()))[1][1].running_mean.all()
+
+
+def test_a_lucky_fresh_head_does_not_stop_the_call():
+    def build():
+        body = nn.Linear(64, 128).requires_grad_(False)
+        return nn.Sequential(body, nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+
+    x, y = load_digits(return_X_y=True)
+    assert "trainable_layers" in bench_of(seeded(build), (x[:1000] / 16, y[:1000])).learner.parameters
+
+
+def test_an_overconfident_model_that_is_mostly_right_does(trained):
+    model, (x, y) = copy.deepcopy(trained), zoo.table()
+    model[4].weight.data *= 20
+    with pytest.raises(InputError, match="already predict"):
+        bench_of(model, (x, np.where(np.arange(len(y)) % 3, y, (y + 1) % 3)))

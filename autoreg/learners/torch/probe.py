@@ -184,7 +184,9 @@ def _knows_the_rows(
     knows = own < (0.9 if suggests and len(rows) >= 64 else 0.4) * blind
     if suggests and target.kind == "classes":  # an overfitted model's loss can be high while its answers are right
         right = int((outputs.argmax(1) == y).sum())
-        knows |= bdtrc(right - 1, len(rows), guess.max()) < 3e-5  # the chance of so many right guesses
+        # A fresh head errs by whole classes, so it can beat chance by luck. Its loss then stays near a guess's.
+        luck = guess.max() if own > 1.2 * blind else (1 + guess.max()) / 2
+        knows |= bdtrc(right - 1, len(rows), luck) < 3e-5  # the probability of so many right answers
     return f"{metric.label} {own:.3g}, against {blind:.3g} for a guess" if knows else None
 
 
