@@ -1,6 +1,7 @@
 """`tune` as scikit-learn estimators, for pipelines, cross-validation and anything else that calls `fit`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -80,13 +81,22 @@ class _Tuned(BaseEstimator):
             check_classification_targets(y)
         data = Data((X, y), task=self._task, **{_ROLES[name]: values for name, values in per_row.items()})
         options = self.get_params(deep=False)
-        self.result_ = tune(options.pop("model"), data, **options)
-        self.best_params_ = self.result_.best_params
+        try:
+            self.result_ = tune(options.pop("model"), data, **options)
+        except InputError as error:
+            if "sample_weight" in per_row and "weight" in str(error):
+                raise InputError(f"{error} Here, weight is fit's sample_weight.") from error
+            raise
+        self.best_params_, self._predictor = self.result_.best_params, self.result_.predictor
+        if isinstance(self.model, str):  # scikit-learn expects a row's prediction to be the same in any batch
+            from autoreg.learners.torch.doubled import in_double_precision
+
+            self._predictor = replace(self._predictor, fitted=in_double_precision(self._predictor.fitted))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.result_.predict(self._checked(X, reset=False))
+        return self._predictor.predict(self._checked(X, reset=False))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -99,7 +109,7 @@ class _Tuned(BaseEstimator):
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """Tables, and whatever a pipeline's own steps must read, are left for `tune` to check."""
-        as_given = is_frame(X) or (isinstance(self.model, Pipeline) and _holds_text(X))
+        as_given = _is_table(X) or (isinstance(self.model, Pipeline) and _holds_text(X))
         is_estimator = hasattr(self.model, "__sklearn_tags__")
         return validate_data(
             self,
@@ -129,7 +139,7 @@ class TunedClassifier(ClassifierMixin, _Tuned):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.result_.predict_proba(self._checked(X, reset=False))
+        return self._predictor.predict_proba(self._checked(X, reset=False))
 
 
 class TunedRegressor(RegressorMixin, _Tuned):
@@ -141,6 +151,14 @@ class TunedRegressor(RegressorMixin, _Tuned):
     """
 
     _task = "regression"
+
+
+def _is_table(X: Any) -> bool:
+    """A DataFrame of numbers in unnamed columns is an array to scikit-learn, and must give the same model."""
+    if not is_frame(X):
+        return False
+    is_numbered = list(X.columns) == list(range(X.shape[1]))
+    return not (is_numbered and all(dtype.kind in "biuf" for dtype in X.dtypes) and X.notna().all(axis=None))
 
 
 def _holds_text(X: Any) -> bool:

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator, parametrize_with_checks
 
 import autoreg
 from autoreg import InputError, Training, TunedClassifier, TunedRegressor
@@ -20,6 +20,15 @@ SMALL = {"n_trials": 2, "n_jobs": 1}
 @parametrize_with_checks([TunedClassifier(LogisticRegression(), **SMALL), TunedRegressor(Ridge(), **SMALL)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def test_the_checks_that_a_network_finds_hardest():
+    tuned = TunedClassifier(training=Training(max_epochs=2), **SMALL)
+    hardest = {"check_methods_subset_invariance", "check_classifier_data_not_an_array", "check_estimators_pickle"}
+    checks = [check for _, check in estimator_checks_generator(tuned) if check.func.__name__ in hardest]
+    assert {check.func.__name__ for check in checks} == hardest
+    for check in checks:
+        check(tuned)
 
 
 def test_the_parameters_are_those_of_tune():
