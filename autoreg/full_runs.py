@@ -17,7 +17,6 @@ from autoreg.search.space import build_space
 from autoreg.workbench import Workbench
 
 _SHARED = ("timeout", "metric", "training", "space", "weights", "n_jobs", "device", "seed", "progress")
-_TRAINING_SAMPLE = 2000
 
 
 def options_without_search(given: Mapping[str, Any], call: str) -> Options:
@@ -60,15 +59,15 @@ def why_no_model(run: Run) -> str:
     return run.error or ("the loss became NaN or infinite" if run.epochs else "there was no time to train it")
 
 
-def training_sample(rows: Rows, most: int = _TRAINING_SAMPLE) -> Rows:
-    """Enough of a run's training rows to score it on."""
+def thinned(rows: Rows, most: float) -> Rows:
+    """At most so many of the distinct rows, evenly spread."""
     rows = np.unique(rows)
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most), dtype=int)]
+    return rows[np.linspace(0, len(rows) - 1, int(min(len(rows), most)), dtype=int)]
 
 
 def train_and_collect(bench: Workbench, orders: Sequence[Order], collect: Callable[[Order], None]) -> None:
     """Fill the orders. Each that ends is collected at once and its weights freed, so that few are in memory."""
-    waiting = [order for order in orders if order.is_open]
+    waiting = list(orders)
 
     def harvest() -> None:
         for order in [order for order in waiting if not order.is_open]:

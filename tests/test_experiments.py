@@ -85,7 +85,7 @@ def test_a_sweep_is_repeatable_and_leaves_the_users_things_alone():
 def test_a_value_that_diverges_spoils_only_its_own_row():
     training = autoreg.Training(torch.optim.SGD, max_epochs=3, batch_size=16)
     found = autoreg.sweep(network, sparse(), "lr", [1e9, 1e-2], training=training, **QUIET)
-    assert found.best == 1e-2 and found.table.verdict[0] == "failed" and found.table.seeds.tolist() == [0, 3]
+    assert found.best == 1e-2 and found.table.verdict[0] == "no model" and found.table.seeds.tolist() == [0, 3]
     assert "gave no model" in str(found) and len(found.plot().data[0].x) == 2
     with pytest.raises(autoreg.InputError, match="No run gave a model"):
         autoreg.sweep(network, sparse(), "lr", [1e9], training=training, **QUIET)
@@ -163,7 +163,7 @@ def test_verdicts_tell_overfitting_from_underfitting():
     x, y = sparse(300)
     labels = y + np.random.default_rng(1).normal(size=300) > 0
     training = autoreg.Training(lr=1e-2, max_epochs=50, patience=None)
-    found = autoreg.sweep("mlp", (x, labels), "weight_decay", [0, 50], seeds=1, training=training, **QUIET)
+    found = autoreg.sweep(network, (x, labels), "weight_decay", [0, 50], seeds=1, training=training, **QUIET)
     assert found.table.verdict.tolist() == ["overfits", "underfits"]
 
 

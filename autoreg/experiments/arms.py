@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from autoreg.errors import InputError
 from autoreg.estimate import Estimate
 from autoreg.experiments.inputs import RunOnInputs
 from autoreg.experiments.uncertainty import mean_gain, mean_score
-from autoreg.full_runs import has_model, is_finished, new_run, train_and_collect, training_sample, why_no_model
+from autoreg.full_runs import has_model, is_finished, new_run, thinned, train_and_collect, why_no_model
 from autoreg.intervals import Scored
 from autoreg.learners.protocol import Run
 from autoreg.metrics import companion_metric
@@ -30,6 +30,9 @@ _VERDICTS = {
     "undertrained": "underfits",
     "unstable": "unstable",
 }
+_FEW_ROWS, _MANY_ROWS = 500, 2000
+_SCORING_SHARE = 0.08
+"""Of the timeout, for predicting the scored rows with every run."""
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
@@ -94,6 +97,10 @@ class Experiment:
     done: int = 0
     cut: bool = False
 
+    def __post_init__(self) -> None:
+        seconds = _SCORING_SHARE * (self.bench.options.timeout or math.inf) / self.expected_runs
+        self.rows = thinned(self.rows, max(_FEW_ROWS, seconds / max(self.bench.learner.seconds_per_row(), 1e-6)))
+
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
         """Run each arm with the seeds that it lacks, within a `share` of the time left."""
         waves = [
@@ -135,15 +142,13 @@ class Experiment:
             "seeds": len(outcomes),
         }
 
-    def notes(self, arms: Sequence[Arm], seeds: int) -> list[str]:
+    def notes(self, arms: Mapping[str, Arm], seeds: int) -> list[str]:
         notes = []
-        if self.cut:
-            notes.append("The timeout cut training short, so the scores are not final and the epochs may differ.")
-        if (fewest := min(len(arm.outcomes | arm.failures) for arm in arms)) < seeds:
+        if (fewest := min(len(arm.outcomes | arm.failures) for arm in arms.values())) < seeds:
             notes.append(f"The timeout left room for {fewest} of {seeds} seeds.")
         notes += [
-            f"{arm.label} gave no model with {len(arm.failures)} of its seeds: {min(arm.failures.values()):.200}."
-            for arm in arms
+            f"{name} gave no model with {len(arm.failures)} of its seeds: {min(arm.failures.values()):.200}."
+            for name, arm in arms.items()
             if arm.failures
         ]
         return [*notes, *self.bench.problem.notes]
@@ -158,11 +163,19 @@ class Experiment:
     def _train_until(self, arms: dict[Order, Arm], deadline: float, *, keep_unfinished: bool) -> bool:
         """Share the time out evenly, and again whatever some runs leave. Returns whether all finished."""
         bench, of_run = self.bench, {order.run: arm for order, arm in arms.items()}
+        # Each first epoch has its own deadline, so that slow ones cannot leave the last arms untrained.
+        start, hands = time.monotonic(), bench.crew.hands
+        slot = (deadline - start) / math.ceil(len(arms) / hands)
+        bench.train(
+            [
+                Order(run, 1, deadline=start + slot * (1 + place // hands), insist=not (place or self.done))
+                for place, run in enumerate(of_run)
+            ]
+        )
         waiting, before = list(arms), -1
         while waiting and before < (before := sum(run.epochs for run in of_run)):
             seconds = (deadline - time.monotonic()) * min(1.0, bench.crew.hands / len(waiting))
             orders = [replace(order, seconds=seconds, deadline=deadline) for order in waiting]
-            orders[0] = replace(orders[0], insist=not self.done and not before)
             train_and_collect(bench, orders, lambda order: self._collect(of_run[order.run], order.run))
             waiting = [order for order in waiting if order.is_open]
         unfinished = [order.run for order in arms if not is_finished(order)]
@@ -179,7 +192,7 @@ class Experiment:
         if not has_model(run):
             arm.failures[run.repeat] = why_no_model(run)
             return
-        bench, seen = self.bench, training_sample(run.fold.train, max(500, len(self.rows)))
+        bench, seen = self.bench, thinned(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
         outputs, companion = bench.learner.outputs(run, self.rows), companion_metric(bench.metric)
         arm.outcomes[run.repeat] = Outcome(
             Curves.of(run),
@@ -196,7 +209,7 @@ class Experiment:
     def _verdict(self, arm: Arm) -> str:
         """What most seeds' curves show. Empty for a model that has none."""
         if not arm.outcomes or not self.bench.learner.has_epochs:
-            return "" if arm.outcomes else "failed"
+            return "" if arm.outcomes else "no model"
         return Counter(map(_read, arm.curves)).most_common(1)[0][0]
 
 
@@ -204,5 +217,6 @@ def _read(curves: Curves) -> str:
     if curves.stop == "diverged":
         return "unstable"
     findings = diagnose_history(curves.train_loss, curves.val_loss)
-    harms = (_VERDICTS[each.code] for each in findings if each.severity != "info")
-    return next(harms, "too short" if findings.doubt else "healthy")
+    if findings.doubt:
+        return "too short"
+    return next((_VERDICTS[each.code] for each in findings if each.code in _VERDICTS), "healthy")

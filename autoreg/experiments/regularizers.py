@@ -30,7 +30,7 @@ _STRENGTHS_SHARE = 0.6
 _RELATIONS = {
     "complement": "complement each other",
     "conflict": "conflict",
-    "unclear": "neither clearly complement each other nor conflict",
+    "unclear": "show no clear interplay",
 }
 
 
@@ -63,7 +63,7 @@ class Ranking(Shown):
     def best(self) -> str:
         return str(self.table.regularizer.iloc[0])
 
-    def lead(self) -> list[str]:
+    def _findings(self) -> list[str]:
         table = self.table
         helping, hurting = table.regularizer[table.gain_low > 0], table.regularizer[table.gain_high < 0]
         return [
@@ -71,8 +71,7 @@ class Ranking(Shown):
             f"Clearly better than none: {', '.join(helping)}." if len(helping) else "Nothing clearly beats none.",
             *([f"Clearly worse: {', '.join(hurting)}."] if len(hurting) else []),
             *(
-                f"{' and '.join(pair.names)} {_RELATIONS[pair.relation]}: together they gain {pair.gain:.2g} over the "
-                "better one."
+                f"{' and '.join(pair.names)} {_RELATIONS[pair.relation]}: {pair.gain:.2g} over the better one alone."
                 for pair in self.pairs
             ),
             "Scores are means over seeds on the test rows, which chose no strength, with 95% intervals.",
@@ -156,9 +155,10 @@ def compare_regularizers(
         metric=bench.metric.label,
         greater_is_better=bench.metric.greater_is_better,
         loss=bench.judge.loss.label,
+        finished=not experiment.cut,
         notes=[
             *(f"{name} is left out: {reason}." for name, reason in plan.left_out.items()),
-            *experiment.notes(list(arms.values()), seeds),
+            *experiment.notes(arms, seeds),
         ],
         seconds=time.monotonic() - bench.started,
     )

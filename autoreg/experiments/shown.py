@@ -27,12 +27,19 @@ class Shown(Displayable):
     greater_is_better: bool
     loss: str
     """What the curves measure."""
+    finished: bool
+    """False if the timeout cut training short, so that some variants may have trained for longer than others."""
     notes: list[str]
     seconds: float
 
     title: ClassVar[str]
 
     def lead(self) -> list[str]:
+        """The answer, most important first."""
+        cut = "The timeout cut training short, so the scores are provisional and no difference is claimed."
+        return self._findings() if self.finished else [cut, "Pass a longer timeout, or try fewer variants."]
+
+    def _findings(self) -> list[str]:
         raise NotImplementedError
 
     def _cells(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +78,7 @@ class Shown(Displayable):
 
     def _printed(self) -> Table:
         rows = [self._cells(row) for row in self.table.to_dict("records")]
-        return Table(list(rows[0]), [list(row.values()) for row in rows])
+        return Table(list(rows[0]), [["-" if cell == "nan" else cell for cell in row.values()] for row in rows])
 
     def _plot_curves(self, *, gap: bool) -> "Figure":
         """The first seed's: curves that stop at different epochs have no mean."""

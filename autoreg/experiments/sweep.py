@@ -31,7 +31,7 @@ class Sweep(Shown):
 
     title = "Sweep"
 
-    def lead(self) -> list[str]:
+    def _findings(self) -> list[str]:
         rows = list(zip(self._labels, self.table.to_dict("records"), strict=True))
         best = next(row for _, row in rows if row["value"] is self.best)
         worse = [label for label, row in rows if row["behind_low"] > 0]
@@ -101,7 +101,8 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
         metric=bench.metric.label,
         greater_is_better=bench.metric.greater_is_better,
         loss=bench.judge.loss.label,
-        notes=experiment.notes(arms, seeds),
+        finished=not experiment.cut,
+        notes=experiment.notes({arm.label: arm for arm in arms}, seeds),
         seconds=time.monotonic() - bench.started,
     )
 

@@ -112,6 +112,7 @@ class Treatments:
                     raise _LeftOut("the model has it already, or no hidden layer to take it")
             except ValueError as error:
                 raise _LeftOut(error) from error
+            return [self._arm({name: True})]
         if name == "augmentation":
             return self._ladder("augment" if "augment" in learner.parameters else "mixup")
         return self._ladder(name)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Advice = Literal["done", "fit_first", "gather", "regularize", "unknown"]
 MULTIPLES = (2, 4, 10)
+_NEARLY_ALL = 0.75
 _LEVELLED = 0.9
 """The training error is level if the larger subsets keep this share of that of the subsets below them."""
 _IMPROVE_THE_FIT = (
@@ -132,7 +133,10 @@ class DataNeeds(Displayable):
         if self._curve is None:
             return ["The data needed is unknown: no run gave a score.", *self.notes]
         today = f"With today's {self.supplied:,} rows, {self.metric} is {self.score_at(self.supplied):.3g}."
-        ahead = [f"{self.score_at(k * self.supplied):.3g} with {k} times the rows" for k in MULTIPLES]
+        if (largest := max(self.sizes)) < _NEARLY_ALL * self.trained:
+            score = self.score_at(supplied := self._supplied_for(largest))
+            today = f"With {supplied:,.0f} rows, the most measured, {self.metric} is {score:.3g}."
+        ahead = [f"{self.score_at(k * self.supplied):.3g} with {k} times today's rows" for k in MULTIPLES]
         outlook = self._curve.reason or f"Expect {ahead[0]}, {ahead[1]}, and {ahead[2]}."
         said = [today, outlook] if self.goal is None else self._advise(today, outlook)
         return [*said, f"Ranges are {LEVEL:.0%} intervals.", *self.notes]
@@ -266,7 +270,7 @@ class DataNeeds(Displayable):
         needed = self._curve.rows_for(self._error(self.goal))
         if not self._is_met:
             # Supposing that the goal is met at all favours small numbers, but today's rows are known to fall short.
-            if needed.rows and max(self.sizes) > 0.75 * self.trained:
+            if needed.rows and max(self.sizes) > _NEARLY_ALL * self.trained:
                 value, high = (max(n, self.trained + 1) for n in (needed.rows.value, needed.rows.high))
                 return replace(needed, rows=replace(needed.rows, value=value, high=high))
             return needed
@@ -279,5 +283,5 @@ class DataNeeds(Displayable):
         """The mean training error on the subsets below the largest (None if there are none), and on the largest."""
         assert self._curve is not None and self._curve.train_errors is not None
         errors, shares = self._curve.train_errors, self._curve.sizes / max(self.sizes)
-        below = errors[(shares > 0.2) & (shares <= 0.75)]
-        return float(below.mean()) if below.size else None, float(errors[shares > 0.75].mean())
+        below = errors[(shares > 0.2) & (shares <= _NEARLY_ALL)]
+        return float(below.mean()) if below.size else None, float(errors[shares > _NEARLY_ALL].mean())

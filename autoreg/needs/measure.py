@@ -20,8 +20,8 @@ from autoreg.full_runs import (
     new_run,
     options_without_search,
     share_of_time,
+    thinned,
     train_and_collect,
-    training_sample,
     why_no_model,
 )
 from autoreg.learners.protocol import Params
@@ -41,6 +41,11 @@ _LONG_EPOCH = 4096
 """An epoch of so many rows has steps enough for the user's patience to mean what they meant."""
 _USUAL_EPOCHS = 25
 _CLEAR_FALL = 0.04
+_ENOUGH_TO_SCORE = 600
+_SCORING_SHARE = 0.005
+"""Of the timeout, for one prediction of the scored rows."""
+_SHARED_LUCK = 1.3
+"""Resampling the scored rows misses the luck of the training rows, which the runs mostly share as well."""
 _OPTIONS_OF_A_RESULT = ("timeout", "n_jobs", "seed", "progress")
 
 
@@ -121,27 +126,31 @@ def _measure(bench: Workbench, settings: Params, *, plain: bool, epochs: int) ->
 
 
 def _orders(bench: Workbench, settings: Params, plain: bool, epochs: int) -> list[Order]:
-    problem, learner, split = bench.problem, bench.learner, bench.problem.split
+    problem, learner = bench.problem, bench.learner
     training_seconds = learner.seconds_per_epoch() * min(epochs, _USUAL_EPOCHS if learner.has_epochs else 1)
     affordable = float(np.clip(bench.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
     shares, deadline = ladder(problem, affordable), share_of_time(bench, 0.9)
-    # Each repeat has other validation rows, so that more rows are scored. Folds in time differ in period, and so stay.
-    # The first fold comes last, since it is the one that chose a result's settings.
-    folds = split.folds[:1] if split.in_order else split.folds[1:] + split.folds[:1]
     queue = []
     for repeat in range(REPEATS):
-        fold, rng = folds[repeat % len(folds)], np.random.default_rng(derive(bench.options.seed, repeat))
+        fold, rng = _fold(bench, repeat), np.random.default_rng(derive(bench.options.seed, repeat))
         subsets = nested_subsets(problem, fold.train, shares, rng)
         for size, rows in {len(rows): rows for rows in subsets}.items():
             passes, limit = _steps_to_converge(bench, size, epochs)
-            run = new_run(
-                bench, settings, Fold(np.tile(rows, passes), fold.val), repeat=repeat, plain=plain, calibrate=not plain
-            )
+            # Or a small subset would spend most of each epoch on validation.
+            subset = Fold(np.tile(rows, passes), thinned(fold.val, max(_ENOUGH_TO_SCORE, size)))
+            run = new_run(bench, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
             beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
             turn = (beyond_reach, repeat, size) if bench.options.timeout else (0, -size, repeat)
             queue.append((turn, Order(run, limit, deadline=deadline)))
     return [order for _, order in sorted(queue, key=lambda entry: entry[0])]
+
+
+def _fold(bench: Workbench, repeat: int) -> Fold:
+    """Each repeat has other validation rows, so that more rows are scored. The first fold comes last, since it chose a
+    result's settings. Folds in time differ in their period, so only the latest serves."""
+    split = bench.problem.split
+    return split.folds[0 if split.in_order else (repeat + 1) % len(split.folds)]
 
 
 def _steps_to_converge(bench: Workbench, size: int, epochs: int) -> tuple[int, int]:
@@ -158,10 +167,11 @@ def _steps_to_converge(bench: Workbench, size: int, epochs: int) -> tuple[int, i
 def _score(bench: Workbench, order: Order) -> _Point:
     run, problem, metric, learner = order.run, bench.problem, bench.metric, bench.learner
     assert run.outputs is not None
-    val, test = run.fold.val, problem.split.test
+    val = run.fold.val
     threshold = None if run.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
-    rows, outputs = np.r_[val, test], np.concatenate([run.outputs, learner.outputs(run, test)])
-    seen = training_sample(run.fold.train, len(rows))
+    affordable = _SCORING_SHARE * (bench.options.timeout or math.inf) / max(learner.seconds_per_row(), 1e-6)
+    rows = thinned(np.r_[_fold(bench, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
+    outputs, seen = learner.outputs(run, rows), thinned(run.fold.train, len(rows))
     return _Point(
         len(np.unique(run.fold.train)),
         bench.judge.score(metric, rows, outputs, threshold),
@@ -184,7 +194,7 @@ def _answer(bench: Workbench, points: list[_Point], notes: list[str]) -> DataNee
         rows = np.concatenate([point.rows for point in points[-REPEATS:]])
         # A row that several runs share stays in one block, so it counts once.
         band = bench.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
-        standard_error = (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
+        standard_error = _SHARED_LUCK * (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
         if problem.target.kind != "custom":
             chance = bench.judge.score(metric, rows, bench.guess(rows))
     own_parts = [part for part in ("val", "test") if problem.sizes.get(part)]
