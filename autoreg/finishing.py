@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -37,14 +38,20 @@ def refit(bench: Workbench, search: Search, members: list[Candidate]) -> list[Ru
         return None
     hands, deadline, orders = bench.crew.hands, search.deadline, []
     seconds = max(0.0, deadline - time.monotonic())
+    # Time that the refit leaves over goes to the baseline, if that can still finish. If not, the refit takes its core.
+    spare = (
+        []
+        if search.baseline in members or search.baseline_is_hopeless(seconds)
+        else search.baseline_orders(seconds, deadline)
+    )
+    threads = hands if not spare and len(members) == 1 and deadline < math.inf and bench.gains_from_threads else 1
     for number, member in enumerate(members if bench.options.refit else ()):
-        share = seconds / math.ceil(len(members) / hands)
+        share = seconds * threads**0.7 / math.ceil(len(members) / hands)
         planned = bench.learner.refit(member.runs, bench.problem.split.refit, seconds=share, repeat=number)
         orders += [Order(*planned, deadline=deadline)] if planned else []
-    # Time that the refit leaves over goes to the baseline, if that is still unfinished.
-    spare = [] if search.baseline in members else search.baseline_orders(seconds, deadline)
     try:
-        bench.train([*orders, *spare])
+        with bench.learner.scope(threads) if threads > 1 else nullcontext():
+            bench.train([*orders, *spare])
     except KeyboardInterrupt:
         search.interrupted = True
         return None
@@ -54,9 +61,8 @@ def refit(bench: Workbench, search: Search, members: list[Candidate]) -> list[Ru
 def _is_sound(order: Order) -> bool:
     """A run that carried on from the winner is good at any point. A fresh one must have come most of the way."""
     run = order.run
-    carried_on = run.anneal is not None and run.anneal[0] == 0
     return (
         run.best_epoch > 0
         and run.stop not in ("failed", "diverged")
-        and (carried_on or run.epochs >= 0.7 * order.epochs)
+        and (run.carries_on or run.epochs >= 0.6 * order.epochs)
     )

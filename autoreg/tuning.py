@@ -85,13 +85,14 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
         bench.staffed(),
         open_progress("tune", shown=bench.options.progress) as bar,
     ):
+        provenance = Provenance.of(bench.problem)
         ledger.inherited = [incumbent.params, *ledger.inherited] if incumbent else ledger.inherited
         search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
         search.run()
         members = choose_members(bench, search.finalists)
         final = refit(bench, search, members)
         search.close(members)
-        result = _conclude(bench, search, members, final, incumbent)
+        result = _conclude(bench, search, members, final, provenance, incumbent)
         if bench.options.storage is not None:
             from autoreg.report.dashboard import publish
 
@@ -101,11 +102,15 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
 
 
 def _conclude(
-    bench: Workbench, search: Search, members: list[Candidate], final: list[Run] | None, incumbent: Incumbent | None
+    bench: Workbench,
+    search: Search,
+    members: list[Candidate],
+    final: list[Run] | None,
+    provenance: Provenance,
+    incumbent: Incumbent | None,
 ) -> Result:
     problem, tested = bench.problem, try_on_test_rows(bench, members)
     scores = score(bench, tested, search.baseline, finished=search.baseline_finished)
-    provenance = Provenance.of(problem)
 
     def predictor(runs: list[Run]) -> Predictor:
         fitted = bench.learner.export(runs)

@@ -69,6 +69,11 @@ class Workbench:
             return effective_n_jobs(self.options.n_jobs or -1)
         return cpu_count() if self.options.n_jobs in (None, -1) else self.options.n_jobs
 
+    @property
+    def gains_from_threads(self) -> bool:
+        """Whether a step is long enough for one run to use several cores here."""
+        return isinstance(self.crew, LocalCrew) and self.learner.has_epochs and self.learner.seconds_per_row() > 1.2e-5
+
     @contextmanager
     def staffed(self, *, alone: bool = False) -> Iterator["Workbench"]:
         """Start the crew. Within this, the process is set up for training, and afterwards it is as it was."""

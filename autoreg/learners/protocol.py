@@ -54,8 +54,10 @@ class Run:
     """Scale the logits to fit the validation rows, if the learner can keep that in the model."""
     patience: int | None = None
     min_delta: float = 0.0
-    anneal: tuple[int, int] | None = None
+    anneal: tuple[float, float] | None = None
     """The learning rate falls to zero between these epochs."""
+    carries_on: bool = False
+    """Whether it starts from another run's best weights, and so is a good model at any point."""
 
     state: Any = field(default=None, repr=False)
     """The learner's own: enough to carry on, and to predict with the best weights so far."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoreg.diagnosis.finding import Finding
 from autoreg.estimate import figure
+from autoreg.report.document import describe_action
 
 if TYPE_CHECKING:  # findings print through here too, and need no Optuna
     from autoreg.incumbent import Comparison
@@ -98,9 +99,7 @@ def describe_findings(findings: Sequence[Finding], *, actions: int | None = None
     for finding in findings:
         lines += _wrapped(f"{finding.severity}: {finding.code}. {finding.evidence}")
         for action in finding.actions[:actions]:
-            lines += _wrapped(
-                f"-> {action.text}" + (f" Measured gain: {action.effect:.3g}." if action.effect else ""), indent=4
-            )
+            lines += _wrapped(f"-> {describe_action(action)}", indent=4)
     return lines
 
 

@@ -82,6 +82,16 @@ class Search:
         ]
         return [order for order in orders if order.is_open]
 
+    def baseline_is_hopeless(self, seconds: float) -> bool:
+        """Whether it needs more than this to finish, even if it all but stopped improving now."""
+        run, learner = self.baseline.run, self.learner
+        if not learner.has_epochs:  # its one epoch is the whole fit
+            each, least = learner.seconds_per_epoch(), learner.max_epochs
+        else:
+            each = run.seconds / run.epochs if run.epochs else 2 * learner.seconds_per_epoch()
+            least = min(learner.max_epochs, max(run.best_epoch, 1) + (run.patience or learner.max_epochs)) - run.epochs
+        return each * least * len(self.baseline.runs) > seconds
+
     def close(self, winners: list[Candidate]) -> None:
         self._close_baseline()
         self.ledger.study.set_user_attr("winners", [each.number for each in winners])
@@ -138,7 +148,7 @@ class Search:
         split, rounds = self.bench.problem.split, math.ceil(self.options.ensemble / self.bench.crew.hands)
         runs = [each.run for each in self.finalists[: max(2, self.options.ensemble)]]
         need = max((run.seconds * run.best_epoch / run.epochs for run in runs), default=math.inf)
-        return self.deadline - min(most, 1.5 * rounds * need * len(split.refit) / len(split.train) + 0.01)
+        return self.deadline - min(most, 1.8 * rounds * need * len(split.refit) / len(split.train) + 0.01)
 
     def _affordable_epochs(self) -> float:
         """How many epochs of a trial fit in the search's remaining time, over all cores."""
@@ -238,16 +248,12 @@ class Search:
             return self.baseline_orders(seconds, deadline, 3 * epochs)
         if alone:
             return self.baseline_orders(seconds, deadline) if not self._racing else []
-        run = self.baseline.run
-        each = run.seconds / run.epochs if run.epochs else 2 * self.learner.seconds_per_epoch()
-        least = min(self.learner.max_epochs, max(run.best_epoch, 1) + 1.5 * (run.patience or math.inf)) - run.epochs
-        if not self.learner.has_epochs:  # its one epoch is the whole fit
-            each, least = self.learner.seconds_per_epoch(), self.learner.max_epochs
-        hopeless = (
-            each * least * len(self.baseline.runs) > 0.4 * (self.deadline - time.monotonic()) * self.bench.crew.hands
-        )
-        if hopeless:
-            return [] if run.epochs else self.baseline_orders(0.02 * seconds, time.monotonic() + 0.15 * seconds, 1)[:1]
+        if self.baseline_is_hopeless(0.4 * (self.deadline - time.monotonic()) * self.bench.crew.hands):
+            return (
+                []
+                if self.baseline.epochs
+                else self.baseline_orders(0.02 * seconds, time.monotonic() + 0.15 * seconds, 1)[:1]
+            )
         return self.baseline_orders(min(1, _BASELINE_SHARE * self.bench.crew.hands) * seconds, deadline)
 
     def _halve(self, keep: int, protected: list[Candidate]) -> None:

@@ -120,7 +120,10 @@ class Ledger:
             self.proposer.learn({} if trial.user_attrs.get("baseline") else trial.params, math.inf)
         if own_sampler and (self.earlier or self.orphans):
             self.study.sampler.reseed_rng()  # a seeded sampler would repeat its first trials
-        self.study.set_user_attr("metric", bench.judge.objective.label)
+        # What Study.set_metric_names stores, without its warning that the feature is experimental.
+        self.study._storage.set_study_system_attr(
+            self.study._study_id, "study:metric_names", [bench.judge.objective.label]
+        )
 
     @property
     def own_sampler_ends(self) -> bool:

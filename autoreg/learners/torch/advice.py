@@ -6,6 +6,7 @@ from autoreg.learners.protocol import Params
 from autoreg.learners.torch.blueprint import Blueprint
 from autoreg.learners.torch.capacity import size_out
 from autoreg.learners.torch.dropout import DropoutPlan, few
+from autoreg.learners.torch.mlp import Mlp
 from autoreg.learners.torch.survey import Survey
 from autoreg.learners.torch.weights import input_readers
 
@@ -16,7 +17,7 @@ def advise(
     changed: Params, blueprint: Blueprint, plan: DropoutPlan, survey: Survey, stages: list[list[str]]
 ) -> dict[str, str]:
     def one(name: str, value: Any) -> str:
-        if blueprint.builder and name in blueprint.builder.arguments:
+        if blueprint.builder and name in blueprint.builder.arguments and not isinstance(blueprint.builder.make, Mlp):
             return f"pass {name}={value!r} to your builder"
         if name.startswith("dropout_"):
             return plan.advice(name.removeprefix("dropout_"), value)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -122,9 +122,7 @@ class Session:
         self.weights, self.exhausted = engine.weights, False
         state.vectors = state.vectors.to(task.feed.device)
         self.weights.load(state.vectors[CURRENT], state.buffers)
-        # A schedule is laid over the search's epochs, so it cannot also steer a refit that carries on.
-        training = replace(task.training, scheduler=None) if run.anneal and task.training.scheduler else task.training
-        self.update = make_update(training, self.weights, state, recipe.lr, recipe.weight_decay, run.plain)
+        self.update = make_update(task.training, self.weights, state, recipe.lr, recipe.weight_decay, run.plain)
         self.mean = None if run.plain else state.vectors[MEAN]
         self.intercept = engine.plan.interceptor(recipe.dropout)
         penalised = slice(self.weights.n_first or self.weights.n_decayed)

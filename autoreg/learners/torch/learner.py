@@ -17,10 +17,9 @@ from torch import nn
 from autoreg.calibration import sharpened
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
-from autoreg.data.splits import Fold
 from autoreg.errors import InputError
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
+from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run
 from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
@@ -35,6 +34,7 @@ from autoreg.learners.torch.origin import clone, frozen_norms, reshuffle
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_decoupled
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
+from autoreg.learners.torch.refit import plan_refit
 from autoreg.learners.torch.updates import TUNED_BETAS
 from autoreg.learners.torch.weights import BEST
 from autoreg.options import Options
@@ -175,15 +175,7 @@ class TorchLearner:
         return sharpened(self._at_best(run).outputs(self.task, rows), run.best_sharpness)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
-        run = runs[0]
-        per_epoch = run.seconds / run.epochs * len(rows) / (len(run.fold.train) + len(run.fold.val) / 3)
-        affordable, best = seconds / per_epoch, int(np.nanargmin(mean_curve(runs))) + 1
-        fresh = Run(params=run.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.plain)
-        fresh.sharpness = [float(np.mean([each.sharpness[:best][-1] for each in runs]))]
-        if affordable >= best or self.training.scheduler is not None:
-            return (fresh, best) if affordable >= best else None
-        epochs = max(1, int(min(affordable, best)))
-        return replace(fresh, state=run.state.from_best(), anneal=(0, epochs)), epochs
+        return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)
 
     def export(self, runs: Sequence[Run]) -> FittedNetwork:
         convention = replace(
