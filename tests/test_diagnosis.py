@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from optuna.distributions import FloatDistribution
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.naive_bayes import GaussianNB
@@ -237,6 +237,27 @@ def leaky_table():
 def test_a_text_column_that_gives_the_target_away_is_named():
     finding = diagnose(LogisticRegression(), leaky_table())[0]
     assert (finding.code, finding.columns) == ("leakage", ("folder",))
+
+
+def test_an_easy_task_is_no_leak():
+    assert "leakage" not in alarms(diagnose(LogisticRegression(), load_iris(return_X_y=True)))
+    assert "leakage" not in alarms(diagnose(LogisticRegression(), (POINTS, POINTS[:, 0] > 0)))
+
+
+@pytest.mark.parametrize("spread", [0.5, 1, 2])
+def test_classes_that_overlap_are_not_label_noise(spread):
+    y = POINTS[:, 0] + np.random.default_rng(1).normal(0, spread, 800) > 0
+    assert alarms(diagnose(LogisticRegression(), (POINTS, y))) == []
+
+
+def test_a_pattern_that_the_model_cannot_express_is_not_a_lack_of_signal():
+    assert alarms(diagnose(LogisticRegression(), (POINTS[:, :3], POINTS[:, 0] * POINTS[:, 1] > 0))) == ["underfitting"]
+
+
+def test_workers_give_the_same_findings():
+    model, training = mlp(between=[nn.Dropout(0.9)]), Training(max_epochs=8, lr=5e-3)
+    alone, shared = (autoreg.diagnose(model, (X, Y), training=training, n_jobs=n, progress=False) for n in (1, 2))
+    assert alone == shared and alarms(alone) == ["over_regularized"]
 
 
 def test_copies_of_training_rows_among_the_test_rows_are_counted():

@@ -77,7 +77,9 @@ def _no_signal(bench: Workbench, rows: Rows, outputs: np.ndarray, guess: float) 
     objective = bench.judge.objective
     if evidence.labels_beat_chance(bench.problem, rows, outputs) or (objective.scorer and gain(objective).low > 0):
         return None
-    return fit_rules.no_signal([gain(bench.judge.loss)], guess, len(rows), "not even the best trial")
+    found = gain(bench.judge.loss)
+    sure = len(rows) >= 100 and found.high < 0.04 * guess
+    return fit_rules.no_signal([found], guess, len(rows), "not even the best trial", sure=sure)
 
 
 def _is_rushed(bench: Workbench, winner: Candidate) -> bool:

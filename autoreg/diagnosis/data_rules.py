@@ -40,15 +40,20 @@ def leaking_column(columns: Columns, y: np.ndarray, *, classes: bool, in_order: 
     # In a time series, the last value often comes close to the next, and rightly.
     most = (0.12 if classes else 0.03) / (6 if in_order else 1)
     leaks = [column for column in np.argsort(left)[:2] if left[column] <= most]
-    if not leaks or (others := np.sort(left)[len(leaks)]) < max(4 * left[leaks].max(), 1.5 * most):
+    others = np.sort(left)[len(leaks)]
+    if not leaks or others < max(4 * left[leaks].max(), 0.7 if len(leaks) > 1 else 2.5 * most):
         return None
-    names = [columns.names[column] for column in leaks]
+    names, values = [columns.names[column] for column in leaks], columns.values[:, leaks[0]]
     evidence = (
-        f"Column {listed(names)} gives the target away: alone it explains {1 - max(0, left.min()):.1%} of its "
-        f"variation, and the best other column {max(0, 1 - others):.0%}."
+        f"Column {names[0]} gives the target away: alone it explains {1 - max(0, left.min()):.1%} of its variation, "
+        + (f"as does {names[1]}, " if len(names) > 1 else "")
+        + f"and the best other column {max(0, 1 - others):.0%}."
     )
     remedy = Remedy(f"Drop column {listed(names)}, unless it is really known at the time of a prediction.")
-    return Suspicion("leakage", evidence, [remedy], "warning", columns=names)
+    # A label that cuts a smooth quantity in two may be just the rule that is to be learned.
+    within = (values - (np.bincount(y, values) / np.bincount(y).clip(1))[y]).var() / values.var() if classes else 0
+    is_rule = within > 0.2 and len(np.unique(values)) > len(y) / 2
+    return Suspicion("leakage", evidence, [remedy], "info" if is_rule else "warning", columns=names)
 
 
 def shared_rows(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part: str) -> Suspicion | None:

@@ -27,7 +27,7 @@ from autoreg.report.progress import open_progress
 from autoreg.workbench import Workbench, set_up
 
 _OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "seed", "progress")
-_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS, _SAMPLING_SHARE = 2000, 0.02
 
 
 def diagnose(model: Any, data: Any, **options: Any) -> Findings:
@@ -47,7 +47,7 @@ def diagnose(model: Any, data: Any, **options: Any) -> Findings:
     with open_progress("diagnose", shown=checked.progress) as bar:
         bench, suspicions, notes = _admit(model, data, checked)
         with bench.staffed():
-            return _Examination(bench, data, suspicions, notes).run(bar.update)
+            return _Examination(bench, data, suspicions, notes, has_own_loop=not isinstance(model, str)).run(bar.update)
 
 
 def _admit(model: Any, data: Any, options: Options) -> tuple[Workbench, list[Suspicion | None], list[str]]:
@@ -126,12 +126,15 @@ class _Examination:
     data: Any
     suspicions: list[Suspicion | None]
     notes: list[str]
+    has_own_loop: bool
+    """False for the built-in network, which only autoreg trains."""
 
     def __post_init__(self) -> None:
         self.problem = self.bench.problem
         self.examiner = self.bench.learner.examiner(self.problem, self.bench.options)
         self.anatomy = self.examiner.anatomy()
-        self.sampler = evidence.Sampler(self.problem, self.examiner, _SAMPLE_ROWS)
+        affordable = _SAMPLING_SHARE * self.bench.seconds_left / max(self.bench.learner.seconds_per_row(), 2e-5)
+        self.sampler = evidence.Sampler(self.problem, self.examiner, int(max(50, min(_SAMPLE_ROWS, affordable))))
         self.trials = _trials(self.bench, self.data, self.anatomy)
         self.baseline = self.trials.baseline
 
@@ -174,7 +177,7 @@ class _Examination:
         yield from evidence.copies(problem)
         yield evidence.leak(self.sampler)
         yield evidence.scale(self.sampler)
-        yield data_rules.unscaled_target(y) if self.anatomy.standardised_target else None
+        yield data_rules.unscaled_target(y) if self.anatomy.standardised_target and self.has_own_loop else None
         yield model_rules.dead_units(self.examiner.dead_units(None), from_start=True)
 
     def _without_a_model(self) -> list[Suspicion | None]:
@@ -197,7 +200,7 @@ class _Examination:
             self._add(fit_rules.estimator_suspicions(fit, self._own(), self.anatomy), [half] * hungry)
         if half.outputs is not None and not trials.out_of_time:
             self._add([fit_rules.needs_more_data(fit, doubling=trials.compare(run.outputs, half.outputs))])
-        if bench.seconds_left > 0:
+        if trials.has_time():
             self._add([self._confidence(), self._died()])
             self._add(self._signal(fit))
             self._add(self._classes(fit))
@@ -238,8 +241,26 @@ class _Examination:
             if not self._has("overconfident"):  # then a high loss need not mean a poor fit
                 yield fit_rules.beaten_by_reference(fit, trials.compare(outputs), name, is_network=has_epochs)
         knows = evidence.labels_beat_chance(self.problem, trials.rows, outputs=np.asarray(self.baseline.outputs))
-        if not (knows or trials.out_of_time or self.baseline.stop == "diverged"):
-            yield fit_rules.no_signal(trials.gains_over_guess(), fit.guess_loss, len(trials.rows), tried)
+        if knows or trials.out_of_time or self.baseline.stop == "diverged":
+            return
+        found = fit_rules.no_signal(
+            trials.gains_over_guess(), fit.guess_loss, len(trials.rows), tried, sure=fit.rows >= 100
+        )
+        yield found if found and not self._weak_signal() else None
+
+    def _weak_signal(self) -> bool:
+        """The validation rows may be too few to show one, so each half of the training rows predicts the other."""
+        bench, inputs, rows, loss = self.bench, self.sampler.inputs, self.sampler.train, self.trials.loss
+        if inputs is None or self.problem.target.kind == "tokens" or (half := len(rows) // 2) < 20:
+            return False
+        parts = slice(half), slice(half, None)
+        first, second = (
+            reference_outputs(self.problem.target, inputs[seen], self.problem.y[rows[seen]], inputs[new])
+            for new, seen in (parts, parts[::-1])
+        )
+        guess = bench.scored(rows, bench.guess(rows), loss)
+        gains = (bench.scored(rows, np.r_[first[name], second[name]], loss).gain_over(guess) for name in first)
+        return any(gain.value > 0.01 * abs(guess.value) for gain in gains)
 
     def _references(self) -> dict[str, np.ndarray]:
         inputs, rows, target = self.sampler.inputs, self.sampler.train, self.problem.target
@@ -296,7 +317,7 @@ class _Examination:
         if not finished:
             doubt = f"the timeout ended your training after {run.epochs} epoch{'s' * (run.epochs != 1)}"
         elif trials.out_of_time:
-            doubt = "the timeout left remedies untried"
+            doubt = "the timeout left some checks undone"
         notes = [*self.notes]
         if trials.outcomes:
             notes.append(

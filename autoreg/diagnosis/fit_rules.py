@@ -251,21 +251,21 @@ def beaten_by_reference(fit: Fit, reference: Outcome, name: str, *, is_network: 
     return Suspicion("underfitting", evidence, remedies.FOR_UNDERFITTING if is_network else [flexible], "warning")
 
 
-def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: str) -> Suspicion | None:
-    """`gains` are over a guess, in the loss, for every model that was tried."""
+def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: str, *, sure: bool) -> Suspicion | None:
+    """`gains` are over a guess, in the loss, for every model that was tried. Unless `sure`, a weak signal may hide."""
     gains, size = list(gains), abs(guess_loss)
     if any(gain.value > 0.05 * size or (gain.low > 0 and gain.value > 0.015 * size) for gain in gains):
         return None
     best = max(gains, key=lambda gain: gain.value)
     evidence = (
-        f"The inputs do not seem to predict the target: {tried} beat a guess that ignores them. On {rows:,} rows, the "
+        f"Nothing was learned from the inputs: {tried} beat a guess that ignores them. On {rows:,} rows, the "
         f"guess has a loss of {guess_loss:.3g}, and the best gain on it is {best:.2g}."
     )
     actions = [
         Remedy("Check that rows and labels still line up: shuffling, sorting or joining one alone gives this."),
         Remedy("Add inputs that bear on the target, or try another kind of model."),
     ]
-    return Suspicion("no_signal", evidence, actions, "warning" if rows >= 30 else "info")
+    return Suspicion("no_signal", evidence, actions, "warning" if sure else "info")
 
 
 def overconfident(confidence: float, accuracy: float, temperature: float, cooled: Outcome) -> Suspicion | None:

@@ -36,6 +36,7 @@ class Trials:
         self.outputs: list[np.ndarray] = []
         """For the validation rows, of every run that was tried."""
         self.out_of_time = False
+        self._second_baseline: Order | None = None
         self.deadline = bench.started + _LAST_ORDER_SHARE * (bench.options.timeout or math.inf)
 
     def train_baseline(self) -> bool:
@@ -73,24 +74,38 @@ class Trials:
         self.train([*orders.values(), *(Order(run, self._epochs(), deadline=self.deadline) for run in others)])
         for key, order in orders.items():
             self._record(key, order)
-        self._second_opinion({key: order for key, order in orders.items() if order.run.params})
+        if tried := [key for key, order in orders.items() if order.run.params and key in self.outcomes]:
+            leaders = sorted(tried, key=lambda key: -self.outcomes[key].gain.value)[:2]
+            self._second_opinion(self.bench, {key: orders[key].run for key in leaders})
 
-    def _second_opinion(self, orders: dict[str, Order]) -> None:
-        """On few validation rows, one lucky training can pass for a gain. So close calls run on another fold too."""
-        folds, outcomes = self.bench.problem.split.folds, self.outcomes
-        if len(folds) < 2 or len(self.rows) >= _ENOUGH_ROWS or self.baseline.outputs is None or self.out_of_time:
+    def _second_opinion(self, bench: Workbench, runs: dict[str, Run]) -> None:
+        """On few validation rows, one lucky training can pass for a gain. So a close call runs on another fold too."""
+        folds, baseline = self.bench.problem.split.folds, self.baseline
+        if len(folds) < 2 or len(self.rows) >= _ENOUGH_ROWS or baseline.outputs is None or self.out_of_time:
             return
-        leaders = sorted(orders.keys() & outcomes.keys(), key=lambda key: (-outcomes[key].gain.value, key))[:2]
-        if not leaders or not outcomes[leaders[0]].is_close:
+        if not self.outcomes[next(iter(runs))].is_close:
             return
-        first = [self.baseline, *(orders[key].run for key in leaders)]
-        again = [Order(afresh(run, fold=folds[1], repeat=1), self._epochs(), deadline=self.deadline) for run in first]
-        self.bench.train(again)
-        if any(order.is_open or order.run.cut or order.run.outputs is None for order in again):
+
+        def again(run: Run, on: Workbench) -> Order:
+            return Order(afresh(run, fold=folds[1], repeat=1), self._epochs(on), deadline=self.deadline)
+
+        self._second_baseline = control = self._second_baseline or again(baseline, self.bench)
+        orders = {key: again(run, bench) for key, run in runs.items()}
+        if bench is self.bench:
+            bench.train([control, *orders.values()])
+        else:
+            self.bench.train([control])
+            bench.train(list(orders.values()))
+        if any(order.is_open or order.run.cut or order.run.outputs is None for order in (control, *orders.values())):
             return
-        before, *afters = (np.r_[run.outputs, order.run.outputs] for run, order in zip(first, again, strict=True))
-        for key, after in zip(leaders, afters, strict=True):
-            outcomes[key] = self.compare(after, before, np.r_[self.rows, folds[1].val])
+        before, rows = np.r_[baseline.outputs, control.run.outputs], np.r_[self.rows, folds[1].val]
+        for key, order in orders.items():
+            self.outcomes[key] = self.compare(np.r_[runs[key].outputs, order.run.outputs], before, rows)
+
+    def has_time(self) -> bool:
+        """Ask before a step that would be skipped without it."""
+        self.out_of_time |= time.monotonic() > self.deadline
+        return not self.out_of_time
 
     def train(self, orders: list[Order]) -> None:
         self.bench.train(orders)
@@ -100,8 +115,7 @@ class Trials:
         """A repaired model is another model, so it gets a bench of its own."""
         if repair in self.outcomes or (variant := self.examiner.variant(repair)) is None:
             return
-        if time.monotonic() > self.deadline:
-            self.out_of_time = True
+        if not self.has_time():
             return
         problem, weights = self.bench.problem, "keep" if self.bench.learner.has_epochs else "auto"
         options = replace(self.bench.options, training=variant.training, weights=weights)  # type: ignore[arg-type]
@@ -114,12 +128,15 @@ class Trials:
         order = Order(bench.baseline(problem.split.folds[0]), self._epochs(bench), deadline=self.deadline)
         with bench.staffed(alone=True):
             bench.train([order])
-        self.out_of_time |= order.is_open
-        if repair != "raw_target":
+            self.out_of_time |= order.is_open
+            if repair == "raw_target":  # here the baseline is the one with the remedy
+                if self.baseline.outputs is not None and not order.is_open:
+                    raw = self.guess if order.run.outputs is None else order.run.outputs
+                    self.outcomes[repair] = self.compare(self.baseline.outputs, raw)
+                return
             self._record(repair, order)
-        elif self.baseline.outputs is not None and not order.is_open:  # here the baseline is the one with the remedy
-            raw = self.guess if order.run.outputs is None else order.run.outputs
-            self.outcomes[repair] = self.compare(self.baseline.outputs, raw)
+            if repair in self.outcomes:
+                self._second_opinion(bench, {repair: order.run})
 
     def _epochs(self, bench: Workbench | None = None) -> int:
         """Little more than the baseline took, which bounds the cost. A gain by then is a gain."""

@@ -19,7 +19,7 @@ class Bar(NamedTuple):
 
 LIKELY = Bar(0.06, 0.01)
 """For a setting that looks wrong in itself."""
-POSSIBLE = Bar(0.25, 0.06)
+POSSIBLE = Bar(0.25, 0.1)
 """For an ordinary one. Tuning gains a little on nearly any healthy model, and that is no fault."""
 
 SETTINGS = ("unstable", "conflicting_regularizers", "over_regularized", "undertrained", "underfitting")
