@@ -72,7 +72,8 @@ class Job:
         named = [self.settings[key].rpartition(":")[0] for key in ("model", "training") if key in self.settings]
         files = [Path(each).expanduser() for each in named if each.endswith(".py")]
         homes = [self.folder.resolve(), *((self.folder / each).resolve().parent for each in files)]
-        installed = [Path(each).resolve() for each in (*site.getsitepackages(), sysconfig.get_path("stdlib"))]
+        libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+        installed = [Path(each).resolve() for each in libraries]
         packages, found = {each.partition(".")[0] for each in named}, set()
         for name, module in list(sys.modules.items()):
             file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]

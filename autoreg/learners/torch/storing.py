@@ -205,7 +205,7 @@ class NetworkUnpacker(Unpacker):
             moved = kind.__name__ == _short(node["class"]) and not node["class"].startswith("torch.")
             if each is not None and moved and not kind.__module__.startswith("torch."):
                 return kind
-        kind = self.sources.installed(node.get("home", node["class"]))
+        kind = self.sources.installed(node.get("home") or node["class"])
         if isinstance(kind, type) and (issubclass(kind, Enum) if node["$"] == "enum" else _is_rebuilt(kind)):
             return kind
         return self.sources.kept(node["code"], f"the class {node['class']}")
