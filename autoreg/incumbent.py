@@ -38,7 +38,7 @@ class Provenance:
         target = problem.target
         labels = target.classes[problem.y] if target.kind == "classes" and target.classes is not None else problem.y
         return cls(
-            np.unique(np.concatenate([each[learned] for each in _identities(problem)])),
+            np.sort(np.concatenate([each[learned] for each in _identities(problem)])),
             problem.keys,
             mix(problem.keys) ^ row_keys(labels),
             problem.names,
