@@ -2,12 +2,13 @@
 
 import copy
 from dataclasses import replace
+from typing import cast
 
 from autoreg.learners.protocol import Fitted
 from autoreg.learners.torch.fitted import FittedNetwork
 
 
-def in_double_precision(fitted: Fitted) -> FittedNetwork:
+def in_double_precision(fitted: Fitted) -> Fitted:
     assert isinstance(fitted, FittedNetwork)
     members = [copy.deepcopy(member).cpu().double() for member in fitted.members]
-    return replace(fitted, members=members, convention=replace(fitted.convention, dtype="float64"))
+    return cast(Fitted, replace(fitted, members=members, convention=replace(fitted.convention, dtype="float64")))
