@@ -74,3 +74,7 @@ def test_a_threshold_decides_the_positive_class_and_the_likeliest_other_takes_th
     outputs = np.array([[0.6, 0.3, 0.1], [0.1, 0.2, 0.7], [0.2, 0.5, 0.3]])
     assert target.decode(outputs, 0.25).tolist() == ["b", "c", "b"]
     assert target.decode(outputs, 0.6).tolist() == ["a", "c", "c"]
+
+
+def test_a_label_at_even_odds_is_absent_as_in_scikit_learn():
+    assert infer([[0, 1], [1, 0]]).decode(np.array([[0.5, 0.51]])).tolist() == [[0, 1]]

@@ -64,7 +64,7 @@ class Target:
     def decide(self, outputs: np.ndarray, threshold: float | None = None) -> np.ndarray:
         """Encoded predictions. `threshold` is the probability from which the positive class is predicted."""
         if self.kind == "multilabel":
-            return (outputs >= (0.5 if threshold is None else threshold)).astype(np.int64)
+            return (outputs > 0.5 if threshold is None else outputs >= threshold).astype(np.int64)
         if self.classes is None:
             return outputs
         if threshold is None or self.positive is None:
