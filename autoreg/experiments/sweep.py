@@ -56,7 +56,7 @@ class Sweep(Shown):
         figure = new_figure(f"{self.metric} by {self.name}", self.name, self.metric)
         figure.update_xaxes(type="category", categoryarray=x)  # a log axis has no place for 0
         scored = table[table.seeds > 0]
-        add_band(figure, [x[row] for row in scored.index], scored.low, scored.high, name="95% interval")  # type: ignore[misc]
+        add_band(figure, [x[row] for row in scored.index], scored.low, scored.high, name="95% interval")
         for column, name, color in (("score", "validation rows", BLUE), ("train_score", "training rows", ORANGE)):
             figure.add_scatter(x=x, y=table[column].tolist(), name=name, mode="lines+markers", line_color=color)
         return figure

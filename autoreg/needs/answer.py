@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -87,31 +88,28 @@ class DataNeeds(Displayable):
     @property
     def verdict(self) -> Verdict | None:
         """Whether the goal is "reachable" (as it is once met), "unlikely" or "unknown". None without a goal."""
-        return self._needed and self._needed.verdict
+        return self._needed.verdict if self._needed else None
 
     @property
     def probability(self) -> float | None:
         """The chance of meeting the goal with a hundred times the rows. Read `rows` together with it."""
-        return self._needed and self._needed.probability
+        return self._needed.probability if self._needed else None
 
     @property
     def rows(self) -> Estimate | None:
         """The rows that a reachable goal takes in all, supposing that it is met at all."""
-        if self._needed is None or (rows := self._needed.rows) is None:
-            return None
-        return Estimate(*(round(self._supplied_for(size)) for size in (rows.value, rows.low, rows.high)), LEVEL)
+        sizes = self._needed.rows if self._needed else None
+        return sizes and _mapped(sizes, lambda size: round(self._supplied_for(size)))
 
     @property
     def additional(self) -> Estimate | None:
         """`rows` less today's, and at least 0."""
-        rows = self.rows
-        return rows and Estimate(*(max(0, n - self.supplied) for n in (rows.value, rows.low, rows.high)), LEVEL)
+        return self.rows and _mapped(self.rows, lambda n: max(0, n - self.supplied))
 
     @property
     def multiple(self) -> Estimate | None:
         """`rows` over today's."""
-        rows = self.rows
-        return rows and Estimate(*(n / self.supplied for n in (rows.value, rows.low, rows.high)), LEVEL)
+        return self.rows and _mapped(self.rows, lambda n: n / self.supplied)
 
     @property
     def advice(self) -> Advice | None:
@@ -174,11 +172,11 @@ class DataNeeds(Displayable):
         return textwrap.fill(" ".join(self.sentences()), 110)
 
     def _advise(self, today: str, outlook: str) -> list[str]:
-        assert self._needed is not None
+        assert self._needed is not None and self.goal is not None
         goal, advice = f"{self.metric} {self.goal:g}", self.advice
         if advice == "done":
             now = self.score_at(self.supplied)
-            narrow = ["The goal lies within that interval, so the margin is thin."] * (now.low < self.goal < now.high)  # type: ignore[operator]
+            narrow = ["The goal lies within that interval, so the margin is thin."] * (now.low < self.goal < now.high)
             return [f"The goal, {goal}, is already met: no more rows are needed.", today, *narrow]
         on_training = f"{self._perfect + self._sign * self._training_errors[1]:.3g}"
         if advice == "fit_first":
@@ -203,9 +201,7 @@ class DataNeeds(Displayable):
                 "Regularise or shrink the model, as autoreg.tune does.",
             ]
         assert self.rows and self.additional and self.multiple and self.probability
-        rows, more = (
-            Estimate(*(float(f"{n:.2g}") for n in (e.value, e.low, e.high))) for e in (self.rows, self.additional)
-        )
+        rows, more = (_mapped(each, lambda n: float(f"{n:.2g}")) for each in (self.rows, self.additional))
         lead = "Gather" if self.probability >= 0.5 else "It is doubtful, but with luck it is enough to gather"
         return [
             f"{lead} about {more.value:,.0f} more rows to reach {goal}.",
@@ -285,3 +281,7 @@ class DataNeeds(Displayable):
         errors, shares = self._curve.train_errors, self._curve.sizes / max(self.sizes)
         below = errors[(shares > 0.2) & (shares <= _NEARLY_ALL)]
         return float(below.mean()) if below.size else None, float(errors[shares > _NEARLY_ALL].mean())
+
+
+def _mapped(estimate: Estimate, rising: Callable[[float], float]) -> Estimate:
+    return Estimate(rising(estimate.value), rising(estimate.low), rising(estimate.high), estimate.level)
