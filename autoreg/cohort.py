@@ -15,6 +15,8 @@ from autoreg.data.inputs import Rows
 from autoreg.learners.protocol import Learner, Run, Session
 from autoreg.metrics import Metric
 
+_PARTS = 12
+
 
 @dataclass(frozen=True)
 class Order:
@@ -97,12 +99,27 @@ class Trainer:
                 elif session.exhausted:
                     run.stop = "done"
                 elif run.patience and run.val_cost and run.epochs - _last_gain(run) >= run.patience:
-                    run.stop = "plateau"
+                    run.stop = None if run.lenient and self._deserves_longer(run) else "plateau"
                 spent, done = time.monotonic() - start, run.epochs - first
                 if late or spent * (done + 0.5) / done > order.seconds:
                     return
         finally:
             run.state = session.state()
+
+    def _deserves_longer(self, run: Run) -> bool:
+        best, rows = run.best_epoch - 1, run.fold.val
+        if not run.noise and run.outputs is not None and len(rows) >= 2 * _PARTS:
+            parts = [self.judge.score(self.judge.loss, rows[i::_PARTS], run.outputs[i::_PARTS]) for i in range(_PARTS)]
+            # Two epochs err mostly on the same rows, so their difference is steadier than either loss.
+            run.noise = 0.6 * float(np.std(parts, ddof=1)) / math.sqrt(_PARTS)
+        still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(
+            run.train_loss[max(0, 2 * run.epochs // 3 - 2) :][:3]
+        )
+        return bool(
+            still_learning
+            and min(run.val_loss[-3:]) < run.val_loss[best] + run.noise
+            and run.epochs < 4 * run.best_epoch
+        )
 
     def _validate(self, run: Run, session: Session) -> tuple[float, bool]:
         """Record this epoch's scores. Returns its loss, and whether it is the best so far."""
@@ -148,6 +165,7 @@ def replay_patience(costs: Sequence[float], patience: int, min_delta: float = 0.
 def afresh(run: Run, **changes: object) -> Run:
     """The same request with no training done."""
     request = {
-        name: getattr(run, name) for name in ("params", "fold", "repeat", "plain", "calibrate", "patience", "min_delta")
+        name: getattr(run, name)
+        for name in ("params", "fold", "repeat", "plain", "calibrate", "patience", "min_delta", "lenient")
     }
     return replace(Run(**request), **changes)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from autoreg.cohort import Order
 from autoreg.errors import InputError
 from autoreg.options import Options
 from autoreg.record import describe_split
-from autoreg.search.halving import WAVE, usual_epochs
+from autoreg.search.budget import WAVE, usual_epochs
 from autoreg.search.ledger import plan_search, search_folds
 from autoreg.workbench import set_up
 

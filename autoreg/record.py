@@ -131,7 +131,7 @@ def _recipe(bench: Workbench, members: list[Candidate], final: list[Run] | None)
     runs = final or [each.run for each in members]
     recipe = list(bench.learner.recipe(runs[0]))
     if final:
-        recipe.append(f"refitted on all {len(final[0].fold.train):,} rows")
+        recipe.append(f"refitted on all {len(bench.problem.split.refit):,} rows")
     if len(runs) > 1:
         recipe.append(f"a blend of {len(runs)} models, from trials {', '.join(str(each.number) for each in members)}")
     return recipe

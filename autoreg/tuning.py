@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from autoreg.diagnosis.after_tuning import explain
-from autoreg.finishing import choose_members, refit
+from autoreg.finishing import choose_members, finish
 from autoreg.incumbent import Incumbent, Provenance, compare, open_incumbent
 from autoreg.learners.protocol import Run
 from autoreg.options import Options, Training
@@ -16,8 +16,9 @@ from autoreg.record import make_record
 from autoreg.report.progress import Progress, open_progress
 from autoreg.result import Result
 from autoreg.scoring import score, try_on_test_rows
+from autoreg.search.budget import WAVE
 from autoreg.search.candidate import Candidate
-from autoreg.search.halving import WAVE, Search
+from autoreg.search.halving import Search
 from autoreg.search.ledger import open_ledger, plan_search
 from autoreg.workbench import Workbench, set_up
 
@@ -89,8 +90,8 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
         ledger.inherited = [incumbent.params, *ledger.inherited] if incumbent else ledger.inherited
         search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
         search.run()
-        members = choose_members(bench, search.finalists)
-        final = refit(bench, search, members)
+        members = choose_members(bench, search.finalists, bench.options.ensemble)
+        final = finish(bench, search, members)
         search.close(members)
         result = _conclude(bench, search, members, final, provenance, incumbent)
         if bench.options.storage is not None:
@@ -138,7 +139,12 @@ def _closing_seconds(bench: Workbench) -> float:
     timeout, learner, members = bench.options.timeout, bench.learner, bench.options.ensemble
     if timeout is None:
         return 0.0
-    predicting = 1.3 * (members + 1) * len(bench.problem.split.test) * learner.seconds_per_row()
+    predicting = (
+        1.3
+        * (members + 1 + 2 * (bench.options.incumbent is not None))
+        * len(bench.problem.split.test)
+        * learner.seconds_per_row()
+    )
     scoring = 0.006 if bench.metric.scorer is None else 0.15
     return min(0.5 * timeout, predicting + scoring + members * learner.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout)
 

@@ -54,10 +54,15 @@ class Run:
     """Scale the logits to fit the validation rows, if the learner can keep that in the model."""
     patience: int | None = None
     min_delta: float = 0.0
+    lenient: bool = False
+    """Outlast the patience while training still gains, and the validation rows are too few to say that it harms."""
     anneal: tuple[float, float] | None = None
     """The learning rate falls to zero between these epochs."""
     carries_on: bool = False
     """Whether it starts from another run's best weights, and so is a good model at any point."""
+    teachers: int = 0
+    lesson: Any = field(default=None, repr=False)
+    """What so many teachers said. The run learns this in place of the rows' own targets."""
 
     state: Any = field(default=None, repr=False)
     """The learner's own: enough to carry on, and to predict with the best weights so far."""
@@ -71,6 +76,8 @@ class Run:
     """Counted from 1. Without validation rows it is the last."""
     outputs: np.ndarray | None = field(default=None, repr=False)
     """For the validation rows, at the best epoch."""
+    noise: float = 0.0
+    """How far two epochs' validation losses may differ by the luck of the rows, once the patience has run out."""
     seconds: float = 0.0
     stop: Stop | None = None
     error: str | None = None
@@ -138,6 +145,7 @@ class Learner(Protocol):
     has_epochs: bool
     """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
     calibrates: bool
+    distils: bool
     max_epochs: int
     may_train_on: bool
     """Whether a leader may pass `max_epochs`."""
@@ -172,6 +180,9 @@ class Learner(Protocol):
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         """A run that makes the most on `rows` of one configuration's `runs` (one for each fold), and the epoch to
         train it to. None if none fits in the time."""
+
+    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> tuple[Run, int] | None:
+        """Likewise, a run that teaches the first of `runs` the blend of them all. Asked only if it `distils`."""
 
     def export(self, runs: Sequence[Run]) -> Fitted:
         """The run at its best epoch as a plain model, or a blend of several."""

@@ -252,6 +252,7 @@ class Ledger:
         own = self.space.own.get("patience")
         patience = params.get("patience", own if "patience" in self.bench.options.space else own or 10)
         request = {"params": {k: v for k, v in params.items() if k != "patience"}, "plain": False, "calibrate": True}
+        request["lenient"] = "patience" not in self.bench.options.space
         request["patience"] = patience if self.bench.learner.has_epochs else None
         return Candidate(
             trial.number, params, [self.bench.baseline(fold, **request) for fold in self.folds], open_trial

@@ -36,7 +36,9 @@ class Proposer:
                 value = each.get(name, self.space.own[name])
                 if name in strata and not (number == 0 and axis.holds(value)):
                     value = self._at(name, (strata[name][number % 8] + self.rng.random()) / 8)
-                elif not axis.holds(value) or (guesses and value != self.space.own[name]):
+                elif value == self.space.own[name] and axis.holds(value):
+                    value = self.space.own[name]
+                elif guesses or not axis.holds(value):
                     place = axis.place(value)
                     value = self._at(name, self.rng.random()) if place is None else axis.value(place)
                 params[name] = value

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,12 @@ class Task:
     loss: Loss
     training: Training
     seed: int
+
+    def on(self, inputs: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> "Task":
+        """The same task on other rows."""
+        return replace(
+            self, feed=Feed(inputs, self.feed.convention, self.feed.device, own_step=False), y=y, weight=weight
+        )
 
 
 class Engine:
@@ -112,7 +118,7 @@ class Recipe:
     label_smoothing: float = 0.0
     dropout: dict[str, float]
     """Only the kinds whose rate differs from the model's own."""
-    augmentation: Augmentation
+    augmentation: Augmentation = field(default_factory=Augmentation)
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 

@@ -17,9 +17,11 @@ from torch import nn
 from autoreg.calibration import sharpened
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
+from autoreg.data.splits import Fold
 from autoreg.errors import InputError
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run
+from autoreg.learners.torch import distillation
 from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
@@ -35,6 +37,7 @@ from autoreg.learners.torch.parameters import catalogue, central_lr, is_decouple
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
 from autoreg.learners.torch.refit import plan_refit
+from autoreg.learners.torch.survey import Survey
 from autoreg.learners.torch.updates import TUNED_BETAS
 from autoreg.learners.torch.weights import BEST
 from autoreg.options import Options
@@ -99,6 +102,8 @@ class TorchLearner:
         self.own_loss: OwnLoss | None = probe.loss.of_outputs if probe.loss.own is not None else None
         straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None
         self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
+        plain_rows = isinstance(problem.inputs, np.ndarray) and probe.loss.takes_soft_targets
+        self.distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
         self.channels_last = self._takes_channels_last()
         self._row_seconds = self._time_a_row()
 
@@ -169,13 +174,41 @@ class TorchLearner:
                 reshuffle(engine.model)
                 engine.weights.pull()
             state = engine.weights.new_state()
-        return Session(engine, self.task, self._recipe(run, engine), run, state)
+        recipe = self._recipe(run, engine)
+        if run.lesson is None:
+            return Session(engine, self.task, recipe, run, state)
+        # The teachers' answers hold no noise to regularise against.
+        dropout, lr = (
+            dict.fromkeys(KINDS, 0.0),
+            distillation.RATE * max(recipe.lr, central_lr(self.probe, self._options) / 2),
+        )
+        bare = Recipe(lr=lr, weight_decay=0, batch_size=recipe.batch_size, dropout=dropout, precision=recipe.precision)
+        return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         return sharpened(self._at_best(run).outputs(self.task, rows), run.best_sharpness)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)
+
+    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> tuple[Run, int] | None:
+        (inputs, _, weight), student = self._data, runs[0]
+        # Seconds to train on one row. Predicting one takes about a third of that.
+        costs = [run.seconds / (run.epochs * len(rows)) for run in runs]
+        affordable = seconds / (distillation.PASSES * costs[0] + sum(costs) / 3)
+        if not (size := distillation.lesson_size(inputs, rows, affordable)):
+            return None
+        near, origins = distillation.rows_nearby(inputs, rows, size, np.random.default_rng(self.seed))
+        task, every = self.task.on(near, np.zeros(0), None), np.arange(size)
+        outputs = np.mean([sharpened(self._at_best(run).outputs(task, every), run.best_sharpness) for run in runs], 0)
+        sound = every[np.isfinite(outputs.reshape(size, -1)).all(1)]
+
+        engine = self._at_best(student)
+        _rescale(engine.model, engine.survey, [0.0], [student.best_sharpness])
+        engine.weights.pull()
+        lesson = distillation.Lesson(near, outputs, None if weight is None else weight[origins])
+        run = Run(params=student.params, fold=Fold(sound, sound[:0]), state=engine.weights.new_state(), lesson=lesson)
+        return replace(run, anneal=(0, distillation.PASSES), carries_on=True, teachers=len(runs)), distillation.PASSES
 
     def export(self, runs: Sequence[Run]) -> FittedNetwork:
         convention = replace(
@@ -204,6 +237,7 @@ class TorchLearner:
         facts = {
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
             "weights averaged over training": not run.plain,
+            f"distilled from a blend of {run.teachers} refitted finalists": run.teachers > 0,
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
             f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
@@ -347,12 +381,16 @@ class TorchLearner:
         engine.plan.set_rates(model, wanted := self._dropout(run.params, engine.plan))
         engine.plan.write_config(model, wanted)
         convention = self.probe.loss.convention
-        factors = convention.shift or [0.0], convention.scale or [run.best_sharpness]
-        if factors != ([0], [1]) and (head := head_of(model, engine.survey)) is not None:
-            shift, scale = (head.weight.new_tensor(values[: head.out_features]) for values in factors)
-            with torch.no_grad():
-                head.weight.mul_(scale[:, None])
-                if head.bias is not None:
-                    head.bias.mul_(scale).add_(shift)
+        _rescale(model, engine.survey, convention.shift or [0.0], convention.scale or [run.best_sharpness])
         model.zero_grad()
         return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()
+
+
+def _rescale(model: nn.Module, survey: Survey, shift: list[float], scale: list[float]) -> None:
+    """Fold `output * scale + shift` into the last layer."""
+    if (shift, scale) != ([0], [1]) and (head := head_of(model, survey)) is not None:
+        shifts, scales = (head.weight.new_tensor(values[: head.out_features]) for values in (shift, scale))
+        with torch.no_grad():
+            head.weight.mul_(scales[:, None])
+            if head.bias is not None:
+                head.bias.mul_(scales).add_(shifts)

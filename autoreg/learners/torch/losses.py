@@ -74,7 +74,9 @@ class Loss:
         values = torch.as_tensor(y, device=device)
         if target.kind == "custom":
             return values.to(convention.float_type) if values.is_floating_point() else values
-        if target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
+        if target.kind == "classes" and values.ndim == 2:  # a teacher's probabilities
+            values = values if self.n_logits > 1 else values[:, 1]
+        elif target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
             if target.kind == "tokens" or not (soft or smoothing):
                 return values
             values = F.one_hot(values, self.n_logits)

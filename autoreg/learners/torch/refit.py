@@ -30,9 +30,14 @@ def plan_refit(
 
     # The lowest point of a flat curve is luck, and a falling rate needs some epochs of its own.
     losses = mean_curve([replace(each, val_cost=each.val_loss) for each in runs])
-    flat_until = np.flatnonzero(losses <= losses[best - 1] + _FLAT * abs(losses[best - 1]))[-1] + 1
+    flat_until = (
+        np.flatnonzero(
+            losses <= losses[best - 1] + max(_FLAT * abs(losses[best - 1]), run.noise / math.sqrt(len(runs)))
+        )[-1]
+        + 1
+    )
     wanted = _LONGER * math.sqrt(best * flat_until)
-    improving = run.stop is None and best > 0.9 * len(curve)
+    improving = run.stop is None and flat_until == len(curve)
     if affordable >= 0.8 * wanted and not (improving and repeat == 0):
         epochs = max(1, round(min(wanted, affordable)))
         return replace(fresh, anneal=(epochs * (1 - _ANNEALED_SHARE), epochs)), epochs
