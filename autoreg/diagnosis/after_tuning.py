@@ -67,7 +67,7 @@ def _checks(
     goal, score = bench.options.goal, scores.score
     short = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
     yield [fit_rules.needs_more_data(fit, short_of_goal=short)]
-    yield [evidence.shift(sampler, fit)]
+    yield [evidence.shift(sampler, fit, run)]
 
 
 def _no_signal(bench: Workbench, rows: Rows, outputs: np.ndarray, guess: float) -> Suspicion | None:

@@ -191,7 +191,7 @@ class _Examination:
         if run.outputs is None:
             return
         fit = evidence.fit_of(bench, trials.loss, run, rows, bench.learner.outputs(run, rows))
-        self._add([evidence.shift(self.sampler, fit), self._statistics()])
+        self._add([evidence.shift(self.sampler, fit, run), self._statistics()])
         half = bench.baseline(Fold(evidence.some(run.fold.train, max(2, fit.rows // 2)), run.fold.val))
         hungry = fit_rules.needs_more_data(fit) is not None and not self._is_explained("needs_more_data")
         if bench.learner.has_epochs:
@@ -276,7 +276,7 @@ class _Examination:
         if problem.target.kind != "classes" or run.outputs is None:
             return []
         y = problem.y[run.fold.val]
-        if fit.gap < 0.1:  # it has not memorised its training rows, so they are evidence too
+        if fit.gap < 0.03:  # it has not memorised its training rows, so they are evidence too
             rows, outputs = (
                 np.r_[run.fold.val, run.fold.train],
                 np.r_[run.outputs, learner.outputs(run, run.fold.train)],

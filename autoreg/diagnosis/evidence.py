@@ -119,13 +119,15 @@ def leak(sampler: Sampler) -> Suspicion | None:
     )
 
 
-def shift(sampler: Sampler, fit: Fit) -> Suspicion | None:
+def shift(sampler: Sampler, fit: Fit, run: Run) -> Suspicion | None:
     """Rows that autoreg split at random differ only by chance."""
     problem = sampler.problem
     if not ("val" in problem.sizes or problem.split.in_order) or not (parts := sampler.comparable()):
         return None
+    # A shift makes the best epoch an early one, before the gap has opened.
+    gap = max(fit.gap, (run.val_loss[-1] - run.train_loss[-1]) / abs(fit.guess_loss))
     # Seasons come and go, so rows in time order must do worse before that is called harm.
-    return data_rules.split_shift(*parts, harmed=fit.gap > (0.3 if problem.split.in_order else 0.1))
+    return data_rules.split_shift(*parts, harmed=gap > (0.3 if problem.split.in_order else 0.1))
 
 
 def scale(sampler: Sampler) -> Suspicion | None:

@@ -222,7 +222,7 @@ def too_small(network: Network) -> Suspicion | None:
         return None
     layer, units = narrowest
     actions = setting("Use a larger model", network.own, width=network.width(min(16.0, max(2.0, 32 / units))))
-    evidence = f"The model is too small: layer {layer} has {units} unit{'s' * (units > 1)}. {network.fit}"
+    evidence = f"A larger model does better: layer {layer} has {units} unit{'s' * (units > 1)}. {network.fit}"
     return Suspicion("underfitting", evidence, actions, bar=LIKELY if units <= 4 else POSSIBLE, layers=[layer])
 
 

@@ -74,7 +74,7 @@ class Outcome:
     @property
     def is_close(self) -> bool:
         """Whether it may matter, but is not beyond doubt."""
-        return self.gain.value > 0.02 * abs(self.before) and self.gain.low < self.gain.value / 2
+        return self.gain.value > 0.04 * abs(self.before) and self.gain.low < self.gain.value / 2
 
     def clears(self, bar: Bar) -> bool:
         # Merely reaching the loss of a guess cures nothing.
