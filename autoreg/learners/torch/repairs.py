@@ -10,7 +10,7 @@ from autoreg.learners.examiner import Anatomy, Variant
 from autoreg.learners.torch.origin import clone
 from autoreg.options import Training
 
-_CONTAINERS = {list: nn.ModuleList, tuple: nn.ModuleList, dict: nn.ModuleDict}
+_CONTAINERS: dict[type, Any] = {list: nn.ModuleList, tuple: nn.ModuleList, dict: nn.ModuleDict}
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
