@@ -139,6 +139,7 @@ def _orders(bench: Workbench, settings: Params, plain: bool, epochs: int) -> lis
             # Or a small subset would spend most of each epoch on validation.
             subset = Fold(np.tile(rows, passes), thinned(fold.val, max(_ENOUGH_TO_SCORE, size)))
             run = new_run(bench, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
+            run.lenient = not plain and "patience" not in settings  # as in the search
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
             beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
             turn = (beyond_reach, repeat, size) if bench.options.timeout else (0, -size, repeat)
