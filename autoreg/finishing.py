@@ -8,7 +8,7 @@ import numpy as np
 
 from autoreg.cohort import Order
 from autoreg.learners.protocol import Run
-from autoreg.search.budget import DISTILLING, refit_seconds
+from autoreg.search.budget import DISTILLING, HURRIED, refit_seconds
 from autoreg.search.candidate import Candidate
 from autoreg.search.halving import Search
 from autoreg.workbench import Workbench
@@ -60,7 +60,7 @@ def _teachers(bench: Workbench, search: Search) -> list[Candidate]:
     teachers = choose_members(bench, search.finalists, search.budget.teachers if search.finalists[1:] else 1)
     while len(teachers) > 1:
         each = [refit_seconds(bench, teacher) for teacher in teachers]
-        if max(sum(each) / hands, *each) + DISTILLING * each[0] < 1.25 * seconds:
+        if HURRIED * (max(sum(each) / hands, *each) + DISTILLING * each[0]) < seconds:
             break
         teachers.pop()
     return teachers
@@ -87,7 +87,7 @@ def _refit(bench: Workbench, search: Search, members: list[Candidate], deadline:
     """Each member trained on every row that may be learned from, or None where that was not possible."""
     hands, seconds = bench.crew.hands, max(0.0, deadline - time.monotonic())
     # Time left over goes to the baseline, if that can still finish. If not, a lone refit takes its core.
-    spare = [] if search.baseline in members else search.last_baseline_orders(deadline)
+    spare = search.last_baseline_orders() if deadline == search.deadline else []
     threads = hands if not spare and len(members) == 1 and deadline < math.inf and bench.gains_from_threads else 1
     costs = [refit_seconds(bench, member) for member in members]
     orders = []

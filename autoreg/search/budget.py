@@ -12,8 +12,10 @@ WAVE = 18
 TEACHERS = 6
 DISTILLING = 1.2
 """The lesson's time, in refits."""
-_REFIT_SHARE, _DISTILLED_SHARE = 0.3, 0.45
-_TRIAL_LENGTH = 0.6
+HURRIED = 0.3
+"""The least share of its time that a refit or a lesson is worth starting with."""
+_REFIT_SHARE, _DISTILLED_SHARE = 0.4, 0.55
+_TRIAL_LENGTH = 0.7
 """The time to allow for each trial of a wave, in usual lengths."""
 _STATE_BYTES = 6 << 30
 
@@ -65,7 +67,7 @@ class Budget:
             return self.deadline - _REFIT_SHARE * self.whole
         hands, costs = self.bench.crew.hands, [refit_seconds(self.bench, each) for each in finalists]
         usual = max(costs[0], sum(costs) / len(costs))
-        if self.teachers > 1 and (math.ceil(2 / hands) + DISTILLING) * usual < _DISTILLED_SHARE * self.whole:
+        if self.teachers > 1 and HURRIED * (math.ceil(2 / hands) + DISTILLING) * usual < _DISTILLED_SHARE * self.whole:
             need, most = (math.ceil(self.teachers / hands) + DISTILLING) * usual, _DISTILLED_SHARE
         else:
             need = 1.2 * math.ceil(self.options.ensemble / hands) * usual

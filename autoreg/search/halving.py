@@ -18,7 +18,6 @@ from autoreg.workbench import Workbench
 KEPT_SHARE = 1 / 3
 _MAX_WAVES_UNASKED, _WORTHWHILE_GAIN = 5, 0.01
 _BASELINE_SHARE = 0.2
-_EXP = 0.5
 _FINALISTS = 6
 _CHECKED_FOLDS = 2
 """No new wave starts unless time would remain to check the finalists on so many folds."""
@@ -72,11 +71,12 @@ class Search:
         runs = self.baseline.runs
         return all((run.stop or run.epochs >= self.learner.max_epochs) and not run.cut for run in runs)
 
-    def last_baseline_orders(self, deadline: float | None = None) -> list[Order]:
+    def last_baseline_orders(self) -> list[Order]:
         """For a core that is idle during the finish, if the baseline can still end in time."""
-        if self.budget.is_hopeless(self.baseline, self.deadline - time.monotonic()):
+        seconds = self.deadline - time.monotonic()
+        if self.baseline is self.finalists[0] or self.budget.is_hopeless(self.baseline, seconds):
             return []
-        return self._baseline_orders(0.9 * ((deadline or self.deadline) - time.monotonic()), self.deadline)
+        return self._baseline_orders(0.9 * seconds, self.deadline)
 
     def _baseline_orders(self, seconds: float, deadline: float, epochs: float = math.inf) -> list[Order]:
         runs, epochs = self.baseline.runs, int(min(epochs, self.learner.max_epochs))
@@ -190,7 +190,7 @@ class Search:
         if not self.budget.timed or not self._racing:
             return self._baseline_orders(seconds, deadline, 3 * epochs)
         improving = self.baseline.run.best_epoch >= self.baseline.epochs - 2
-        expecting = _EXP * usual_epochs(self.bench) * improving
+        expecting = usual_epochs(self.bench) * improving
         if not self.budget.is_hopeless(self.baseline, 0.3 * (self.deadline - now) * hands, expecting=expecting):
             return self._baseline_orders(min(1, _BASELINE_SHARE * hands) * seconds, deadline)
         return [] if self.baseline.epochs else self._baseline_orders(0.02 * seconds, now + 0.1 * seconds, 1)[:1]

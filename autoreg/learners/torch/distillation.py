@@ -9,9 +9,9 @@ import numpy as np
 
 from autoreg.data.inputs import Rows
 
-PASSES = 4
+PASSES = 3
 """Over the new rows."""
-RATE = 0.2
+RATE = 0.3
 """Of the student's own learning rate."""
 _MOST_ROWS, _MOST_BYTES, _PER_ROW = 32_000, 128 << 20, 16
 _REACH = 0.3
