@@ -42,7 +42,7 @@ _THREADED_FROM_ROWS = 30_000
 
 
 class SklearnLearner:
-    has_epochs = calibrates = may_train_on = False
+    has_epochs = calibrates = distils = may_train_on = False
     own_loss: OwnLoss | None = None
 
     def __init__(self, estimator: Any, examples: Examples, probe: Probe, train: Rows, options: Options) -> None:
@@ -131,6 +131,9 @@ class SklearnLearner:
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
         planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness)
         return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
+
+    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> None:
+        """An estimator takes no soft targets."""
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]
