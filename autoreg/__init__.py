@@ -16,6 +16,8 @@ _HOMES = {
     "load": "saving",
     "Estimate": "estimate",
     "InputError": "errors",
+    "SearchError": "search.halving",
+    "StorageError": "search.durable",
     "RefiningGrid": "search.grid",
     "extrapolate": "needs.extrapolation",
     "data_needs": "needs.measure",

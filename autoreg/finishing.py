@@ -1,4 +1,4 @@
-"""From the finalists to the returned model: refit them on all rows, then blend them, or teach the winner their blend."""
+"""From the finalists to the returned model: refit them on all rows, then blend them or distil their blend."""
 
 import math
 import time

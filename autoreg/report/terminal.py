@@ -32,7 +32,8 @@ def verdict(scores: Scores) -> str:
         share = "" if scores.greater_is_better or baseline <= 0 else f" ({gain.value / baseline:.0%})"
         return f"The gain is real: {scores.metric} is better by {figure(gain.value, 3)}{share} than with your settings."
     if gain.high < 0:
-        return f"The tuned model scored worse than your settings, by {figure(-gain.value, 3)}: keep yours, or search longer."
+        loss = figure(-gain.value, 3)
+        return f"The tuned model scored worse than your settings, by {loss}: keep yours, or search longer."
     return "The gain is within noise: the tuned model is not clearly better than your settings."
 
 

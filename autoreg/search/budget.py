@@ -80,7 +80,7 @@ class Budget:
         return seconds * self.bench.crew.hands / (each * len(self.ledger.folds))
 
     def wave_size(self, seconds: float, *, needed: bool) -> int:
-        """How many trials to start with so much search time left. One that is `needed` starts however little that is."""
+        """How many trials to start in the search time left. A wave that is `needed` starts however little that is."""
         options, hands = self.options, self.bench.crew.hands
         size = float(WAVE if options.pruner is None else self.bench.cores)
         if self.timed:
@@ -92,7 +92,7 @@ class Budget:
         return int(max(0, min(size, in_memory, (options.n_trials or math.inf) - self.ledger.count)))
 
     def is_hopeless(self, baseline: Candidate, seconds: float, *, expecting: float = 0) -> bool:
-        """Whether the baseline needs more than this to finish, even if its best epoch is past, or is the one expected."""
+        """Whether the baseline needs longer than this to finish, with its best epoch past or the one expected."""
         run, learner = baseline.run, self.learner
         if not learner.has_epochs:  # its one epoch is the whole fit
             each, least = learner.seconds_per_epoch(), learner.max_epochs

@@ -23,7 +23,8 @@ def advise(
             return plan.advice(name.removeprefix("dropout_"), value)
         if name in ("width", "depth") and name not in (arguments := blueprint.structure({name: value})):
             together = blueprint.structure(changed)
-            return f"pass {', '.join(f'{key}={together.get(key, each)!r}' for key, each in arguments.items())} to your builder"
+            call = ", ".join(f"{key}={together.get(key, each)!r}" for key, each in arguments.items())
+            return f"pass {call} to your builder"
         if name in ("width", "depth", "batch_norm"):
             sizes = [size for module in blueprint.build(changed).modules() if (size := size_out(module))]
             shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
