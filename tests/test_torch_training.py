@@ -110,6 +110,17 @@ def test_a_step_over_arrays_predicts_from_inputs_alone():
     assert np.array_equal(result.model(torch.tensor(-x)).argmax(1), result.predict(x))
 
 
+def test_a_step_over_a_dataset_never_takes_a_row_for_a_batch():
+    x, y = map(torch.tensor, zoo.table())
+    step = {"step": lambda model, batch: (model(batch[0]), batch[1])}
+    result = tune(seeded(zoo.mlp), TensorDataset(x, y), training=step, epochs=2)
+    assert np.array_equal(result.predict(x[:9]), result.model(x[:9]).argmax(1))
+    assert np.array_equal(result.predict((x[:9], y[:9])), result.predict(x[:9]))
+    result = tune(seeded(zoo.mlp), TensorDataset(x, y, y), training=step, epochs=2)
+    with pytest.raises(InputError, match="several parts"):
+        result.predict(x[:9])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

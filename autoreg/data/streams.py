@@ -220,10 +220,6 @@ class Stream:
         return cls((Indexed(range(len(y)), _Arrays(x, y), index=np.arange(len(y))),), (len(y),))
 
     @property
-    def from_arrays(self) -> bool:
-        return isinstance(self.sources[0].collate, _Arrays)
-
-    @property
     def may_pad(self) -> bool:
         """Whether batches may differ in shape."""
         return any(source.collate is not default_collate for source in self.sources)

@@ -13,7 +13,18 @@ from torch import fx, nn
 
 from autoreg.data.datasets import batches_in_order
 from autoreg.data.gather import is_dataset
-from autoreg.data.inputs import Selection, as_array, as_inputs, check_finite, count, densify, each, is_frame, take
+from autoreg.data.inputs import (
+    Selection,
+    as_array,
+    as_inputs,
+    check_finite,
+    count,
+    densify,
+    each,
+    is_frame,
+    leaves,
+    take,
+)
 from autoreg.data.streams import split_batch
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
@@ -95,8 +106,13 @@ class FittedNetwork:
         check_finite(inputs)
         for start in range(0, max(1, count(inputs)), self.convention.rows_at_once):
             batch = each(densify, take(inputs, slice(start, start + self.convention.rows_at_once)))
-            if self.step and self.form.label_type:
+            if self.form.label_type and len(leaves(batch)) == len(self.form.arguments):
                 batch = batch, np.zeros((count(batch), *self.form.label_shape), self.form.label_type)
+            elif self.step and self.form.arguments and isinstance(batch, np.ndarray):
+                # The step would take its first row for the first part of a batch.
+                raise InputError(
+                    "Your step takes batches of several parts. Pass a Dataset like the one it learned from."
+                )
             yield batch
 
     def _blend(self) -> nn.Module:

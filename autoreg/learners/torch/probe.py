@@ -10,9 +10,8 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor, nn
 
-from autoreg.data.inputs import Rows, leaves
+from autoreg.data.inputs import Rows, as_array, leaves
 from autoreg.data.problem import Problem
-from autoreg.data.streams import split_batch
 from autoreg.errors import InputError
 from autoreg.learners.torch.augment import is_float, spread_of
 from autoreg.learners.torch.calling import Convention, copied, output_key
@@ -93,7 +92,7 @@ def make_probe(
         spread = spread_of(sample.inputs, per_column=not pads)
         well_scaled = all(map(_well_scaled, leaves(sample.inputs)))
         output = convention.call(model, sample.inputs, training.step)
-        form = _form(model, example, from_arrays=getattr(problem.inputs, "from_arrays", False))
+        form = _form(model, example)
     if not output.isfinite().all():
         raise InputError("The model's outputs are NaN or infinite before any training. Check its weights and inputs.")
 
@@ -152,17 +151,14 @@ def _well_scaled(part: Any) -> bool:
     return bool(((centre.abs() <= 8 * spread) | (spread == 0)).all())
 
 
-def _form(model: nn.Module, example: Example, *, from_arrays: bool) -> Form:
+def _form(model: nn.Module, example: Example) -> Form:
     inputs, convention = example.inputs, example.convention
     if example.step is not None:
-        labels = split_batch(inputs)[1] if from_arrays else None
-        return Form(
-            [],
-            False,
-            None,
-            False,
-            *(("", []) if labels is None else (str(labels.numpy().dtype), list(labels.shape[1:]))),
-        )
+        parts = tuple(inputs) if isinstance(inputs, list | tuple) else ()
+        is_pair = len(parts) == 2 and isinstance(parts[1], Tensor)
+        names = [f"x{i}" for i in range(len(leaves(parts[0] if is_pair else parts)))]
+        labels = (str(as_array(parts[1]).dtype), list(parts[1].shape[1:])) if is_pair else ("", [])
+        return Form(names, False, None, False, *labels)
     returned = convention.forward(model, copied(inputs))
     key = None if isinstance(returned, Tensor) else output_key(returned)
     args, kwargs = convention.arguments(inputs)
