@@ -9,8 +9,8 @@ from autoreg.search.ledger import Ledger
 from autoreg.workbench import Workbench
 
 WAVE = 18
-TEACHERS = 6
-DISTILLING = 1.2
+TEACHERS = 8
+DISTILLING = 1.5
 """The lesson's time, in refits."""
 HURRIED = 0.3
 """The least share of its time that a refit or a lesson is worth starting with."""

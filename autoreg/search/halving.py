@@ -18,6 +18,8 @@ from autoreg.workbench import Workbench
 KEPT_SHARE = 1 / 3
 _MAX_WAVES_UNASKED, _WORTHWHILE_GAIN = 5, 0.01
 _BASELINE_SHARE = 0.2
+_LAST_RUNG = 0.6
+"""Where the last cut falls, as a share of a good trial's length."""
 _FINALISTS = 6
 _CHECKED_FOLDS = 2
 """No new wave starts unless time would remain to check the finalists on so many folds."""
@@ -131,7 +133,9 @@ class Search:
         """Train `_racing` rung by rung until each trial has been pruned or has finished."""
         cap, size = self.learner.max_epochs, len(self._racing)
         # A blend wants several different finalists, and those of the first wave differ most.
-        wanted = max(self.options.ensemble, min(4, size // 3) if self.budget.teachers > 1 else 0) if is_first else 0
+        wanted = (
+            max(self.options.ensemble, min(_FINALISTS, size // 3) if self.budget.teachers > 1 else 0) if is_first else 0
+        )
         last = max(2, min(self.bench.cores, size // 3), wanted)
         rungs = max(0, math.ceil(math.log(max(1, size) / last, 1 / KEPT_SHARE) - 0.2))
         if self.options.pruner is not None:
@@ -139,7 +143,7 @@ class Search:
             rungs = 0
         for rung in range(rungs):
             left = rungs - 1 - rung
-            epochs = max(rung + 1, round(0.6 * usual_epochs(self.bench) * KEPT_SHARE**left))
+            epochs = max(rung + 1, round(_LAST_RUNG * usual_epochs(self.bench) * KEPT_SHARE**left))
             self._train(min(epochs, cap), share=0.8 / (left + 2))
             self._halve(max(last, math.ceil(len(self._racing) * KEPT_SHARE) if left else 0), protected)
         self._train(cap, share=1)

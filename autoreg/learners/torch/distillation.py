@@ -9,11 +9,11 @@ import numpy as np
 
 from autoreg.data.inputs import Rows
 
-PASSES = 3
+FEWEST_PASSES, MOST_PASSES = 3, 6
 """Over the new rows."""
 RATE = 0.3
 """Of the student's own learning rate."""
-_MOST_ROWS, _MOST_BYTES, _PER_ROW = 32_000, 128 << 20, 16
+_MOST_ROWS, _MOST_BYTES, _PER_ROW = 48_000, 128 << 20, 24
 _REACH = 0.3
 
 

@@ -195,7 +195,7 @@ class TorchLearner:
         (inputs, _, weight), student = self._data, runs[0]
         # Seconds to train on one row. Predicting one takes about a third of that.
         costs = [run.seconds / (run.epochs * len(rows)) for run in runs]
-        affordable = seconds / (distillation.PASSES * costs[0] + sum(costs) / 3)
+        affordable = seconds / (distillation.FEWEST_PASSES * costs[0] + sum(costs) / 3)
         if not (size := distillation.lesson_size(inputs, rows, affordable)):
             return None
         near, origins = distillation.rows_nearby(inputs, rows, size, np.random.default_rng(self.seed))
@@ -208,7 +208,10 @@ class TorchLearner:
         engine.weights.pull()
         lesson = distillation.Lesson(near, outputs, None if weight is None else weight[origins])
         run = Run(params=student.params, fold=Fold(sound, sound[:0]), state=engine.weights.new_state(), lesson=lesson)
-        return replace(run, anneal=(0, distillation.PASSES), carries_on=True, teachers=len(runs)), distillation.PASSES
+        passes = int(
+            np.clip((seconds / size - sum(costs) / 3) / costs[0], distillation.FEWEST_PASSES, distillation.MOST_PASSES)
+        )
+        return replace(run, anneal=(0, passes), carries_on=True, teachers=len(runs)), passes
 
     def export(self, runs: Sequence[Run]) -> FittedNetwork:
         convention = replace(

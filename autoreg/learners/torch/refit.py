@@ -31,10 +31,7 @@ def plan_refit(
     # The lowest point of a flat curve is luck, and a falling rate needs some epochs of its own.
     losses = mean_curve([replace(each, val_cost=each.val_loss) for each in runs])
     flat_until = (
-        np.flatnonzero(
-            losses <= losses[best - 1] + max(_FLAT * abs(losses[best - 1]), run.noise / math.sqrt(len(runs)))
-        )[-1]
-        + 1
+        np.flatnonzero(losses <= losses[best - 1] + max(_FLAT * abs(losses[best - 1]), run.noise) / len(runs))[-1] + 1
     )
     wanted = _LONGER * math.sqrt(best * flat_until)
     improving = run.stop is None and flat_until == len(curve)
