@@ -17,8 +17,8 @@ class Predictor:
     fitted: Fitted
     target: Target
     preprocessor: Any
-    columns: tuple[Any, ...] | None
-    """The table's feature columns, before encoding."""
+    columns: dict[Any, str] | None
+    """The table's feature columns before encoding, and how each was stored."""
     threshold: float | None
     """The probability from which the positive class is predicted, if one was tuned."""
 
@@ -33,19 +33,26 @@ class Predictor:
             raise InputError(f"There are no class probabilities, since the task is {self.target}. Use predict.")
         return self.outputs(x)
 
-    def _encoded(self, x: Any, columns: tuple[Any, ...]) -> Any:
+    def text_columns(self) -> list[str]:
+        """The columns of a file that must stay as written, to mean what they meant in training."""
+        from autoreg.data import encoding
+
+        if self.preprocessor is not None:
+            return encoding.text_columns(self.preprocessor)
+        return [str(name) for name, storage in (self.columns or {}).items() if storage == "text"]
+
+    def _encoded(self, x: Any, columns: dict[Any, str]) -> Any:
         import pandas as pd
 
         from autoreg.data import encoding
         from autoreg.data.files import read_table
 
         if isinstance(x, str | os.PathLike):
-            as_text = () if self.preprocessor is None else encoding.text_columns(self.preprocessor)
-            x = read_table(os.fspath(x), text_columns=as_text)
+            x = read_table(os.fspath(x), text_columns=self.text_columns())
         elif isinstance(x, dict) or (isinstance(x, list) and x and isinstance(x[0], dict)):
             x = pd.DataFrame(x if isinstance(x, list) or np.ndim(next(iter(x.values()))) else [x])
         elif isinstance(x, pd.Series):
-            x = pd.DataFrame([x.to_dict()]) if len(columns) > 1 else x.to_frame(columns[0])
+            x = pd.DataFrame([x.to_dict()]) if len(columns) > 1 else x.to_frame(next(iter(columns)))
         elif not is_frame(x := as_inputs(x)):
             array = as_array(x)
             if array.shape[1:] != (len(columns),):
@@ -54,6 +61,4 @@ class Predictor:
                     "Pass a DataFrame with those columns."
                 )
             x = pd.DataFrame(array, columns=list(columns)).infer_objects()
-        return (
-            encoding.match_columns(x, columns) if self.preprocessor is None else encoding.encode(self.preprocessor, x)
-        )
+        return encoding.as_stored(x, columns) if self.preprocessor is None else encoding.encode(self.preprocessor, x)

@@ -433,3 +433,19 @@ def test_torch_is_never_imported():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_pipeline_tuned_on_a_frame_reads_the_same_cells_from_a_file(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "zip": rng.choice(["00501", "90210"], 300),
+            "since": rng.choice(["2024-01-31", "2024-02-29"], 300),
+            "autopay": rng.choice(np.array([True, False, np.nan], dtype=object), 300),
+        }
+    )
+    y = (frame["zip"] == "00501") * 4.0 + (frame["since"] == "2024-01-31") * 2 + frame["autopay"].isna()
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge(1e-6))
+    autoreg.tune(model, (frame, y), n_trials=1, n_jobs=1, progress=False).save(tmp_path / "run")
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    assert autoreg.load(tmp_path / "run").predict(tmp_path / "new.csv") == pytest.approx(y.to_numpy(), abs=0.01)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +98,22 @@ def match_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> pd.DataFram
     """The columns of `frame` that `names` mean, under those names and in their order."""
     names = list(names)
     return frame[find_columns(frame, names, "feature")].set_axis(names, axis=1)
+
+
+def storage_of(values: pd.Series) -> str:
+    """The name of the column's type, or "text" for strings however they are kept."""
+    return "text" if pd.api.types.infer_dtype(values) == "string" else str(values.dtype)
+
+
+def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, str]) -> pd.DataFrame:
+    """`frame` for a model that takes a table unencoded, whose own encoders know cells only in their training form."""
+    frame = match_columns(frame, columns)
+    for name, storage in columns.items():
+        # pandas reads booleans with gaps as objects, and an all-empty column of text as floats.
+        values = frame[name]
+        if values.dtype != object and (storage == "object" or (storage == "text" and values.isna().all())):
+            frame[name] = values.astype(object).mask(values.isna(), np.nan)
+    return frame
 
 
 def column_notes(encoder: TransformerMixin) -> list[str]:

@@ -47,8 +47,8 @@ class Problem:
     table: Any
     """The feature columns as given, if the data is a table."""
     preprocessor: Any
-    columns: tuple[Any, ...] | None
-    """The table's feature columns, before encoding."""
+    columns: dict[Any, str] | None
+    """The table's feature columns before encoding, each with its `storage_of`."""
     names: dict[str, tuple[str, ...]]
     """The table's columns for "target", "id", "groups", "time" and "weight". With no id, those that look like one."""
     batch_size: int | None
@@ -65,9 +65,9 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     split = split_rows(gathered, data.gap)
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
     if is_frame(inputs):
-        from autoreg.data.encoding import column_notes, encode
+        from autoreg.data.encoding import column_notes, encode, storage_of
 
-        columns = tuple(inputs.columns)
+        columns = {name: storage_of(values) for name, values in inputs.items()}
         if (preprocessor := reader.fit_preprocessor(inputs, split.train)) is not None:
             inputs = encode(preprocessor, inputs)
             notes += column_notes(preprocessor)

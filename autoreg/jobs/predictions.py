@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from autoreg.data.encoding import text_columns
 from autoreg.data.files import find_column, read_table
 from autoreg.errors import InputError
 from autoreg.saving.folder import replace_file
@@ -24,7 +23,7 @@ def predict_table(result: "Result", path: str, keep: Sequence[str]) -> pd.DataFr
     """The columns that name each row, as they were written, and then the predictions."""
     predictor, names = result.predictor, result.provenance.names
     naming = [name for role in ("id", "groups", "time") for name in names.get(role, ())]
-    as_written = [*naming, *keep, *(() if predictor.preprocessor is None else text_columns(predictor.preprocessor))]
+    as_written = [*naming, *keep, *predictor.text_columns()]
     features = set(predictor.columns or ())
     if predictor.preprocessor is None:  # the model takes these as they are, so they must keep their types
         as_written = [name for name in as_written if name not in features]

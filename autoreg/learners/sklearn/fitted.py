@@ -33,7 +33,7 @@ class FittedEstimator:
             raise
         except (ValueError, TypeError) as error:
             raise InputError(
-                f"The model cannot take these inputs: {error} Give them as they were in training."
+                f"The model cannot take these inputs: {str(error).rstrip('.')}. Give them as they were in training."
             ) from error
         return as_outputs(said, self.target, self.seen, self.sharpness)
 
