@@ -240,3 +240,12 @@ def shuffle_labels(items):
 def test_mistakes_are_named_before_any_trial(make, message):
     with pytest.raises(InputError, match=message):
         bench_of(seeded(zoo.mlp), make())
+
+
+def test_one_image_without_its_row_axis_is_explained():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(2 * X.shape[1], 3))
+    images = X[:, None, None]
+    result = tune(model, (images, Y), epochs=1, weights="reset")
+    assert result.predict(images[0][None]) == result.predict(images)[0]
+    with pytest.raises(InputError, match=r"x\[None\] for one row"):
+        result.predict(images[0])

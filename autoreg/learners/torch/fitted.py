@@ -78,9 +78,12 @@ class FittedNetwork:
                         [(b.rows, self._outputs(b.inputs, device)) for b in blocks], inputs.rows, join_outputs
                     )
                 return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
-        except (RuntimeError, IndexError, KeyError, TypeError) as error:
+        except InputError:
+            raise
+        except (RuntimeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"The model cannot take these inputs: {error}. Give them as they were in training."
+                f"The model cannot take these inputs: {error}. Give them as it got them in training: after your "
+                "transforms or tokenizer, and with the rows first (x[None] for one row)."
             ) from error
 
     def _outputs(self, batch: Any, device: torch.device) -> np.ndarray:
