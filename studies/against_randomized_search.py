@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import kit
 import numpy as np
 import pandas as pd
 from scipy.stats import loguniform, uniform
@@ -32,13 +33,6 @@ PEER_SPACE = {
     "l2_regularization": loguniform(1e-3, 10),
     "max_features": uniform(0.3, 0.7),
 }
-
-
-def split(path, rows, seed):
-    frame = pd.read_csv(path)
-    frame = frame.drop_duplicates(list(frame.columns[:-1])).sample(frac=1, random_state=seed)
-    n = min(rows, int(0.7 * len(frame)))
-    return frame[:n], frame[n : n + 3000]
 
 
 def loss(model, predictor, test, classes):
@@ -92,7 +86,7 @@ def main():
     for table in args.tables:
         name = table.name.split(".")[0]
         kind = HistGradientBoostingRegressor if name in args.regression else HistGradientBoostingClassifier
-        model, (train, test) = kind(random_state=args.seed), split(table, args.rows, args.seed)
+        model, (train, test) = kind(random_state=args.seed), kit.train_and_test(table, args.rows, args.seed)
         key = f"{name} {args.rows} {args.folds} {args.seed}"
         with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
             train.to_csv(path := Path(folder) / "train.csv", index=False)

@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import kit
 import numpy as np
 import pandas as pd
 import torch
@@ -20,15 +21,10 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import autoreg
 
-TEST_ROWS = 3000
-
 
 def parts(path: Path, rows: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    table = pd.read_csv(path)
-    table = table.drop_duplicates(table.columns.drop("target")).sample(frac=1, random_state=seed)
-    size = min(rows, int(0.7 * len(table)))
-    train, test = table[:size], table[size : size + TEST_ROWS]
-    if pd.api.types.is_string_dtype(table["target"]):  # no model can be scored on a class that it never saw
+    train, test = kit.train_and_test(path, rows, seed)
+    if pd.api.types.is_string_dtype(train["target"]):  # no model can be scored on a class that it never saw
         test = test[test["target"].isin(train["target"])]
     return train, test
 

@@ -1,6 +1,5 @@
 """The time of `sweep` and `data_needs` over that of the plain loops that they replace."""
 
-import copy
 import time
 from functools import partial
 
@@ -10,8 +9,6 @@ import torch
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.preprocessing import StandardScaler
-from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
 
 import autoreg
 
@@ -24,21 +21,7 @@ def ordinary_training(build, x, y, seed, weight_decay=1e-2):
     x, y, train = torch.from_numpy(x), torch.from_numpy(y), int(0.68 * len(y))
     model, val = build(), slice(train, int(0.85 * len(y)))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=weight_decay)
-    loader = DataLoader(TensorDataset(x[:train], y[:train]), batch_size=64, shuffle=True)
-    best = float("inf"), 0, None
-    for epoch in range(100):
-        model.train()
-        for inputs, labels in loader:
-            optimizer.zero_grad()
-            cross_entropy(model(inputs), labels).backward()
-            optimizer.step()
-        with torch.no_grad():
-            loss = float(cross_entropy(model.eval()(x[val]), y[val]))
-        if loss < best[0]:
-            best = loss, epoch, copy.deepcopy(model.state_dict())
-        if epoch - best[1] >= 10:
-            break
-    model.load_state_dict(best[2])
+    return kit.train_plainly(model, optimizer, (x[:train], y[:train]), (x[val], y[val]))
 
 
 def main():

@@ -1,12 +1,17 @@
-"""What the numbered studies share: their arguments, data, models and page."""
+"""What the studies share: their arguments, data, models, plain training loop and page."""
 
 import argparse
+import copy
 import html
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -17,10 +22,21 @@ def parser(description: str) -> argparse.ArgumentParser:
     return found
 
 
-def table(folder: Path, name: str, seed: int = 0) -> pd.DataFrame:
-    """Shuffled, and without repeated rows."""
-    frame = pd.read_csv(folder / "tabular" / f"{name}.csv.gz")
+def read_table(path: Path, seed: int = 0) -> pd.DataFrame:
+    """A CSV file with a `target` column, shuffled and without repeated rows."""
+    frame = pd.read_csv(path)
     return frame.drop_duplicates(list(frame.columns.drop("target"))).sample(frac=1, random_state=seed)
+
+
+def table(folder: Path, name: str, seed: int = 0) -> pd.DataFrame:
+    return read_table(folder / "tabular" / f"{name}.csv.gz", seed)
+
+
+def train_and_test(path: Path, rows: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """At most so many rows of a table, and up to 3,000 others."""
+    frame = read_table(path, seed)
+    size = min(rows, int(0.7 * len(frame)))
+    return frame[:size], frame[size : size + 3000]
 
 
 def eurosat(folder: Path, rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -48,6 +64,40 @@ def mlp(n_features: int, n_outputs: int, width: int = 128, rate: float = 0.0) ->
         *(nn.Linear(width, width), nn.ReLU(), nn.Dropout(rate)),
         nn.Linear(width, n_outputs),
     )
+
+
+def train_plainly(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    train: tuple[torch.Tensor, torch.Tensor],
+    val: tuple[torch.Tensor, torch.Tensor],
+    *,
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = nn.functional.cross_entropy,
+    batch_size: int = 64,
+    max_epochs: int = 100,
+    patience: int | None = 10,
+    clip_norm: float | None = None,
+    augment: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+) -> nn.Module:
+    """An ordinary DataLoader loop that owes nothing to autoreg. It stops early, and restores the best weights."""
+    batches = DataLoader(TensorDataset(*train), batch_size, shuffle=True)
+    best, best_epoch, weights = math.inf, 0, copy.deepcopy(model.state_dict())
+    for epoch in range(max_epochs):
+        model.train()
+        for x, y in batches:
+            optimizer.zero_grad()
+            loss(model(augment(x)), y).backward()
+            if clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            optimizer.step()
+        with torch.no_grad():
+            val_loss = float(loss(model.eval()(val[0]), val[1]))
+        if val_loss < best:
+            best, best_epoch, weights = val_loss, epoch, copy.deepcopy(model.state_dict())
+        if not math.isfinite(val_loss) or epoch - best_epoch >= (patience or math.inf):
+            break
+    model.load_state_dict(weights)
+    return model.eval()
 
 
 def write_page(path: Path, title: str, *parts: object) -> None:

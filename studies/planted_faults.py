@@ -7,18 +7,17 @@ time is compared, with an ordinary DataLoader loop that owes nothing to autoreg.
 """
 
 import argparse
-import copy
-import math
 import statistics
 import time
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
+import kit
 import torch
 from fault_catalogue import DATA_SETS, SET_UPS, USUAL, USUAL_BY_ROLE, SetUp, Task, build, read
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 import autoreg
 
@@ -39,28 +38,17 @@ def augmented(x, settings):
 def train(task: Task, settings: dict, seed: int) -> nn.Module:
     """On four fifths of the rows. The rest stop it early, and the best weights are restored."""
     torch.manual_seed(seed)
-    model, rows = build(task, settings), TensorDataset(torch.tensor(task.x), torch.tensor(task.y))
-    cut, make = int(0.8 * len(rows)), settings.get("optimizer", torch.optim.AdamW)
-    batches = DataLoader(TensorDataset(*rows[:cut]), settings["batch_size"], shuffle=True)
-    optimizer = make(model.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"])
-    best, best_epoch, weights = math.inf, 0, copy.deepcopy(model.state_dict())
-    for epoch in range(settings["max_epochs"]):
-        model.train()
-        for x, y in batches:
-            optimizer.zero_grad()
-            loss_of(model(augmented(x, settings)), y, settings.get("loss")).backward()
-            if settings.get("clip_norm"):
-                nn.utils.clip_grad_norm_(model.parameters(), settings["clip_norm"])
-            optimizer.step()
-        with torch.no_grad():
-            x, y = rows[cut:]
-            loss = float(loss_of(model.eval()(x), y, settings.get("loss")))
-        if loss < best:
-            best, best_epoch, weights = loss, epoch, copy.deepcopy(model.state_dict())
-        if not math.isfinite(loss) or epoch - best_epoch >= (settings["patience"] or math.inf):
-            break
-    model.load_state_dict(weights)
-    return model.eval()
+    model, x, y = build(task, settings), torch.tensor(task.x), torch.tensor(task.y)
+    cut, make = int(0.8 * len(y)), settings.get("optimizer", torch.optim.AdamW)
+    return kit.train_plainly(
+        model,
+        make(model.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]),
+        (x[:cut], y[:cut]),
+        (x[cut:], y[cut:]),
+        loss=partial(loss_of, own=settings.get("loss")),
+        augment=partial(augmented, settings=settings),
+        **{name: settings.get(name) for name in ("batch_size", "max_epochs", "patience", "clip_norm")},
+    )
 
 
 def unseen_loss(model: nn.Module, task: Task) -> float:
