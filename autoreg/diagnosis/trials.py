@@ -14,6 +14,7 @@ from autoreg.data.inputs import Rows
 from autoreg.diagnosis.verdicts import Outcome, Remedy
 from autoreg.errors import InputError
 from autoreg.estimate import Estimate
+from autoreg.full_runs import is_finished
 from autoreg.learners.examiner import Examiner, Repair
 from autoreg.learners.protocol import Run
 from autoreg.metrics import Metric
@@ -43,10 +44,10 @@ class Trials:
         """Returns whether it finished."""
         bench, run = self.bench, self.baseline
         seconds = _BASELINE_SHARE * bench.seconds_left
-        bench.train([Order(run, bench.learner.max_epochs, seconds, self.deadline, insist=True)])
+        bench.train([order := Order(run, bench.learner.max_epochs, seconds, self.deadline, insist=True)])
         if run.error:
             raise InputError(f"Training fails with {run.error}. Check the model, and Training(...) if you passed it.")
-        return bool(run.stop or run.epochs >= bench.learner.max_epochs) and not run.cut
+        return is_finished(order)
 
     def compare(self, after: np.ndarray, before: np.ndarray | None = None, rows: Rows | None = None) -> Outcome:
         """`before` is by default the baseline's outputs, or a guess if it gave none."""
@@ -96,7 +97,7 @@ class Trials:
         else:
             self.bench.train([control])
             bench.train(list(orders.values()))
-        if any(order.is_open or order.run.cut or order.run.outputs is None for order in (control, *orders.values())):
+        if any(not is_finished(order) or order.run.outputs is None for order in (control, *orders.values())):
             return
         before, rows = np.r_[baseline.outputs, control.run.outputs], np.r_[self.rows, folds[1].val]
         for key, order in orders.items():
@@ -109,7 +110,7 @@ class Trials:
 
     def train(self, orders: list[Order]) -> None:
         self.bench.train(orders)
-        self.out_of_time |= any(order.is_open or order.run.cut for order in orders)
+        self.out_of_time |= not all(map(is_finished, orders))
 
     def try_repair(self, repair: Repair) -> None:
         """A repaired model is another model, so it gets a bench of its own."""
@@ -162,7 +163,7 @@ class Trials:
         if run.outputs is None or (self.baseline.outputs is None and self.guess is None):
             return
         outcome = self.compare(run.outputs)
-        if outcome.gain.low > 0 or not (order.is_open or run.cut):  # one that was cut short proves only a gain
+        if outcome.gain.low > 0 or is_finished(order):  # one that was cut short proves only a gain
             self.outcomes[key] = outcome
             self.outputs.append(run.outputs)
         run.state = None
