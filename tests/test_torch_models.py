@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -294,3 +295,12 @@ def one_large_id():
 def test_mistakes_are_named_before_any_trial(make, data, message):
     with pytest.raises(InputError, match=message):
         zoo.bench_of(seeded(make), data())
+
+
+def test_a_language_model_given_raw_text_asks_for_tokens():
+    model = nn.Linear(2, 2)
+    model.main_input_name = "input_ids"  # how Hugging Face models say what they take
+    texts, labels = [f"please pay bill {i % 7} of month {i}" for i in range(200)], np.arange(200) % 2
+    for x in (texts, pd.DataFrame({"text": texts})):
+        with pytest.raises(InputError, match=r"tokenizer\(texts"):
+            tune(model, (x, labels))

@@ -28,6 +28,7 @@ from autoreg.options import Options
 from autoreg.randomness import seed_all
 
 CPU = torch.device("cpu")
+_TOKENISED = '(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"), labels)'
 _STEP = "Training(step=...), a function of (model, batch) that returns (output, target)"
 _BUILDER_EXAMPLE = """
     def build(n_features, n_outputs):
@@ -110,6 +111,8 @@ class TorchSubject:
                 "The model has no trainable parameters. Unfreeze a layer, and keep layers in an nn.ModuleList, "
                 "not a plain list."
             )
+        if self.encoded and not self.own_step and getattr(self.model, "main_input_name", None) == "input_ids":
+            raise InputError(f"{type(self.model).__name__} takes tokens, not a table. Pass {_TOKENISED}.")
         self.home = trainable[0].device, trainable[0].dtype
         _to_working_type(self.model)
         with in_mode(self.model, training=False), torch.no_grad():
@@ -246,7 +249,8 @@ def _numeric(array: Any, name: str = "x") -> np.ndarray:
     try:
         return array.astype(np.float32)
     except (ValueError, TypeError) as error:
-        raise InputError(f"{name} must hold numbers ({error}). Pass a DataFrame to have text encoded.") from error
+        remedy = f"Pass a DataFrame to have text encoded or, for a language model, {_TOKENISED}."
+        raise InputError(f"{name} must hold numbers ({error}). {remedy}") from error
 
 
 def _check_scheduler(make: Any) -> None:
