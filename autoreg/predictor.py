@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.data.inputs import as_array, as_inputs, is_frame
+from autoreg.data.inputs import Storage, as_array, as_inputs, is_frame
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Fitted
@@ -17,7 +17,7 @@ class Predictor:
     fitted: Fitted
     target: Target
     preprocessor: Any
-    columns: dict[Any, str] | None
+    columns: dict[Any, Storage] | None
     """The table's feature columns before encoding, and how each was stored."""
     threshold: float | None
     """The probability from which the positive class is predicted, if one was tuned."""
@@ -39,9 +39,13 @@ class Predictor:
 
         if self.preprocessor is not None:
             return encoding.text_columns(self.preprocessor)
-        return [str(name) for name, storage in (self.columns or {}).items() if storage == "text"]
+        return [
+            str(name)
+            for name, storage in (self.columns or {}).items()
+            if storage == "text" or (isinstance(storage, list) and any(isinstance(each, str) for each in storage))
+        ]
 
-    def _encoded(self, x: Any, columns: dict[Any, str]) -> Any:
+    def _encoded(self, x: Any, columns: dict[Any, Storage]) -> Any:
         import pandas as pd
 
         from autoreg.data import encoding

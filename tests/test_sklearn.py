@@ -449,3 +449,16 @@ def test_a_pipeline_tuned_on_a_frame_reads_the_same_cells_from_a_file(tmp_path):
     autoreg.tune(model, (frame, y), n_trials=1, n_jobs=1, progress=False).save(tmp_path / "run")
     frame.to_csv(tmp_path / "new.csv", index=False)
     assert autoreg.load(tmp_path / "run").predict(tmp_path / "new.csv") == pytest.approx(y.to_numpy(), abs=0.01)
+
+
+@pytest.mark.parametrize(("library", "name"), [("lightgbm", "LGBMRegressor"), ("xgboost", "XGBRegressor")])
+def test_a_booster_tuned_on_categories_predicts_from_a_file_or_a_record(tmp_path, library, name):
+    settings = {"verbose": -1} if library == "lightgbm" else {"enable_categorical": True}
+    model = getattr(pytest.importorskip(library), name)(**settings)
+    frame = pd.DataFrame({"zip": ["90210", "00501", "10001"] * 200, "shop": [7, 3] * 300}).astype("category")
+    y = (frame["zip"] == "00501") * 4.0 + (frame["shop"] == 7)
+    autoreg.tune(model, (frame, y), n_trials=1, n_jobs=1, progress=False).save(tmp_path / "run")
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    loaded = autoreg.load(tmp_path / "run")
+    assert loaded.predict(tmp_path / "new.csv") == pytest.approx(y.to_numpy(), abs=0.1)
+    assert loaded.predict({"zip": "00501", "shop": 7}) == pytest.approx([5], abs=0.1)

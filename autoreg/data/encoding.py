@@ -18,6 +18,7 @@ from autoreg.data.branches import TRUSTED_TYPES
 from autoreg.data.columns import Column, coerce, describe, level_codes
 from autoreg.data.dates import DAY_FIRST
 from autoreg.data.files import find_columns
+from autoreg.data.inputs import Storage
 from autoreg.errors import InputError
 
 __all__ = ["TRUSTED_TYPES", "column_notes", "encode", "fit_encoder", "match_columns", "source_columns", "text_columns"]
@@ -100,18 +101,21 @@ def match_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> pd.DataFram
     return frame[find_columns(frame, names, "feature")].set_axis(names, axis=1)
 
 
-def storage_of(values: pd.Series) -> str:
-    """The name of the column's type, or "text" for strings however they are kept."""
+def storage_of(values: pd.Series) -> Storage:
+    if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.inferred_type in ("string", "integer"):
+        return list(values.cat.categories.tolist())
     return "text" if pd.api.types.infer_dtype(values) == "string" else str(values.dtype)
 
 
-def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, str]) -> pd.DataFrame:
+def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, Storage]) -> pd.DataFrame:
     """`frame` for a model that takes a table unencoded, whose own encoders know cells only in their training form."""
     frame = match_columns(frame, columns)
     for name, storage in columns.items():
-        # pandas reads booleans with gaps as objects, and an all-empty column of text as floats.
         values = frame[name]
-        if values.dtype != object and (storage == "object" or (storage == "text" and values.isna().all())):
+        if isinstance(storage, list):
+            frame[name] = values.astype("category").cat.set_categories(storage)
+        elif values.dtype != object and (storage == "object" or (storage == "text" and values.isna().all())):
+            # pandas reads booleans with gaps as objects, and an all-empty column of text as floats.
             frame[name] = values.astype(object).mask(values.isna(), np.nan)
     return frame
 

@@ -11,6 +11,9 @@ from autoreg.errors import InputError
 Rows = np.ndarray
 """Row numbers."""
 
+Storage = str | list[Any]
+"""How a table's column was kept: its categories, "text" for strings, or else the name of its type."""
+
 MAX_DENSE_BYTES = 8 << 30
 
 

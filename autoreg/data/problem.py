@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from autoreg.data.gather import gather
-from autoreg.data.inputs import Rows, is_frame
+from autoreg.data.inputs import Rows, Storage, is_frame
 from autoreg.data.spec import Data
 from autoreg.data.splits import Split, split_rows, with_every_class
 from autoreg.data.targets import Hint, Target, infer_target
@@ -47,8 +47,8 @@ class Problem:
     table: Any
     """The feature columns as given, if the data is a table."""
     preprocessor: Any
-    columns: dict[Any, str] | None
-    """The table's feature columns before encoding, each with its `storage_of`."""
+    columns: dict[Any, Storage] | None
+    """The table's feature columns before encoding."""
     names: dict[str, tuple[str, ...]]
     """The table's columns for "target", "id", "groups", "time" and "weight". With no id, those that look like one."""
     batch_size: int | None
