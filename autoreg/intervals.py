@@ -57,7 +57,7 @@ class Scored:
         low, high = value - margin, value + margin
         if (least, most) == (0, math.inf) and value > 0:
             # Losses are skewed: a few bad rows that these rows lack would raise one far more than luck lowers it.
-            stretch = math.exp(min(margin / value, 50))
+            stretch = math.exp(margin / value) if margin < 10 * value else math.inf
             low, high = value / stretch, value * stretch
         elif not least <= value <= most:  # a scorer's options can change its range
             least, most = -math.inf, math.inf
@@ -71,7 +71,7 @@ class Scored:
 
     def gain_over(self, other: "Scored", level: float = LEVEL) -> Estimate:
         """Positive where this score is the better."""
-        value = self.metric.sign * (other.value - self.value)
+        value = self.metric.sign * (other.value - self.value) + 0.0  # never -0
         margin = _margin(other.without - self.without, level)
         return Estimate(value, value - margin, value + margin, level)
 

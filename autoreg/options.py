@@ -8,6 +8,7 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from autoreg.data.spec import Data
 from autoreg.errors import InputError, did_you_mean
 
 
@@ -30,6 +31,13 @@ def check_number(name: str, value: Any, *, least: float, whole: bool = False, st
     if not (valid and math.isfinite(value) and (value > least if strictly else value >= least)):
         kind, bound = "a whole number" if whole else "a number", "above" if strictly else "of at least"
         raise InputError(f"{name} must be {kind} {bound} {least}, got {value!r}.")
+
+
+def _use_plain_numbers(options: Any) -> None:
+    """NumPy's can neither seed `random` nor be stored as JSON."""
+    for name, value in vars(options).items():
+        if isinstance(value, Real) and hasattr(value, "item"):
+            object.__setattr__(options, name, value.item())
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,10 @@ class Training:
     """`step(model, batch)` returns `(output, target)`, for a model that is not simply called on its inputs."""
 
     def __post_init__(self) -> None:
+        _use_plain_numbers(self)
+        for name in ("max_epochs", "min_delta"):
+            if getattr(self, name) is None:
+                raise InputError(f"Training({name}=...) got None. Pass a number, or leave it out.")
         remedies = {
             "optimizer": "the class, such as torch.optim.SGD, or partial(torch.optim.SGD, momentum=0.9)",
             "scheduler": "a function of the optimiser, such as partial(StepLR, step_size=10)",
@@ -108,8 +120,12 @@ class Options:
         """Options from keyword arguments, where None means the default."""
         known = [each.name for each in fields(cls)]
         for name in given.keys() - known:
-            in_training = name in {each.name for each in fields(Training)}
-            remedy = f"Pass training=autoreg.Training({name}=...)." if in_training else did_you_mean(name, known)
+            homes = {
+                Training: f"training=autoreg.Training({name}=...)",
+                Data: f"autoreg.Data(data, {name}=...) as the data",
+            }
+            calls = [call for home, call in homes.items() if name in {each.name for each in fields(home)}]
+            remedy = f"Pass {calls[0]}." if calls else did_you_mean(name, known)
             raise InputError(f"There is no option {name!r}. {remedy}")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
@@ -120,6 +136,7 @@ class Options:
         return {name: repr(value) for name, value in given.items() if repr(value) != repr(getattr(usual, name))}
 
     def __post_init__(self) -> None:
+        _use_plain_numbers(self)
         check_number("timeout", self.timeout, least=0, strictly=True)
         check_number("goal", self.goal, least=-math.inf)
         check_number("seed", self.seed, least=0, whole=True)

@@ -11,6 +11,8 @@ from autoreg.search.halving import Search
 from autoreg.search.space import PATIENCES
 from autoreg.workbench import Workbench
 
+_FEW_POSITIVES = 50
+
 
 @dataclass(frozen=True)
 class Curves:
@@ -152,8 +154,14 @@ def _notes(bench: Workbench, search: Search, final: list[Run] | None) -> list[st
         notes.append(
             f"The {' and '.join(ledger.changed)} changed, so a new study began from the last one's best settings."
         )
+    if bench.options.goal is not None and bench.options.metric is None and target.is_classification:
+        notes.append('The goal is in log loss, the default metric. For a goal in accuracy, pass metric="accuracy".')
     if bench.crew.trouble:
         notes.append(f"Not every core could be used ({bench.crew.trouble[:200]}).")
     if bench.metric.scorer is not None and target.positive is not None and target.classes is not None:
-        notes.append(f"The positive class is {target.classes.tolist()[target.positive]!r}.")
+        count = int((bench.problem.y[bench.problem.split.test] == target.positive).sum())
+        few = ", which is too few for a narrow interval" * (count < _FEW_POSITIVES)
+        notes.append(
+            f"The positive class is {target.classes.tolist()[target.positive]!r}, with {count} test rows{few}."
+        )
     return notes

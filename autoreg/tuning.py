@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 from autoreg.diagnosis.after_tuning import explain
 from autoreg.finishing import choose_members, finish
@@ -48,6 +49,7 @@ def tune(
     device: Any = None,
     seed: int = 0,
     progress: bool = True,
+    **misplaced: Never,
 ) -> Result:
     """Find the best regularisation for your model, and return it trained, with a score you can trust.
 
@@ -74,7 +76,8 @@ def tune(
         seed: Without `timeout`, the same seed gives the same result.
         progress: Whether to show progress on standard error.
     """
-    options = Options.of({name: value for name, value in locals().items() if name not in ("model", "data")})
+    given = {name: value for name, value in locals().items() if name not in ("model", "data", "misplaced")}
+    options = Options.of(given | misplaced)
     bench = set_up(model, data, options)
     return _tune(bench, open_incumbent(bench, model))
 
@@ -93,11 +96,16 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
         members = choose_members(bench, search.finalists, bench.options.ensemble)
         final = finish(bench, search, members)
         search.close(members)
-        result = _conclude(bench, search, members, final, provenance, incumbent)
+        conclude = partial(_conclude, bench, search, members, final, provenance, incumbent)
+        try:
+            result = conclude()
+        except KeyboardInterrupt:  # the model is made, and one Ctrl-C must not lose it
+            result = conclude()
         if bench.options.storage is not None:
             from autoreg.report.dashboard import publish
 
-            publish(result, deadline=bench.deadline)
+            with suppress(KeyboardInterrupt):
+                publish(result, deadline=bench.deadline)
     result.seconds = time.monotonic() - bench.started
     return result
 

@@ -129,7 +129,7 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
         stack.enter_context(subject.scope(1))
         problem = prepare(data, subject, deadline=started + _READING_SHARE * (options.timeout or math.inf))
         learner = subject.learner(problem)
-    problem, target = _affordable(problem, learner, options.timeout), problem.target
+    problem, target = _affordable(problem, learner, options), problem.target
     if learner.own_loss:
         loss = Metric("loss", False, target, loss=learner.own_loss)
     else:
@@ -147,18 +147,23 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
     )
 
 
-def _affordable(problem: Problem, learner: Learner, timeout: float | None) -> Problem:
+def _affordable(problem: Problem, learner: Learner, options: Options) -> Problem:
     """Score fewer rows where a slow model would spend its time, or huge outputs the memory, on scoring."""
     split, target = problem.split, problem.target
     values = target.n_outputs * (math.prod(target.shape) if target.kind == "tokens" else 1)
-    seconds = max(0.05, _SCORING_SHARE * (timeout or math.inf))
+    seconds = max(0.05, _SCORING_SHARE * (options.timeout or math.inf))
     most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.seconds_per_row(), 1e-12))))
-    if max(len(split.val), len(split.test)) <= most:
+    # A stored study's scores must mean the same in every call, so the clock has no say in its validation rows.
+    most_val = most if options.storage is None else int(max(32, _MAX_OUTPUT_VALUES / values))
+    if len(split.val) <= most_val and len(split.test) <= most:
         return problem
 
-    def thinned(rows: Rows) -> Rows:
+    def thinned(rows: Rows, most: int) -> Rows:
         return rows[np.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=int)]
 
-    split = replace(split, folds=tuple(Fold(f.train, thinned(f.val)) for f in split.folds), test=thinned(split.test))
-    note = f"Scoring this model is costly, so at most {most:,} validation and {most:,} test rows were used."
+    # Rows left out to save time must not pass for a shortage that cross-validation should make up for.
+    folds = split.folds if len(split.val) <= most_val else (Fold(split.train, thinned(split.val, most_val)),)
+    split = replace(split, folds=folds, test=thinned(split.test, most))
+    used = f"{len(split.val):,} validation and {len(split.test):,} test rows"
+    note = f"Scoring this model is costly, so only {used} were used."
     return replace(problem, split=split, notes=(*problem.notes, note))

@@ -82,12 +82,16 @@ def run_trials(x: torch.Tensor, y: torch.Tensor, rows: int, journal: str, seed: 
     return kept
 
 
-def by_hand(x: torch.Tensor, y: torch.Tensor, rows: int, seed: int = 0, trials: int = 40, epochs: int = 100) -> torch.nn.Module:
+def by_hand(
+    x: torch.Tensor, y: torch.Tensor, rows: int, seed: int = 0, trials: int = 40, epochs: int = 100
+) -> torch.nn.Module:
     """The study's best model, from the first `rows` rows."""
     cores = min(4, joblib.cpu_count())
     with tempfile.TemporaryDirectory() as folder:
         share = joblib.delayed(run_trials)
-        found = joblib.Parallel(cores)(share(x, y, rows, f"{folder}/log", seed * cores + i, trials, epochs) for i in range(cores))
+        found = joblib.Parallel(cores)(
+            share(x, y, rows, f"{folder}/log", seed * cores + i, trials, epochs) for i in range(cores)
+        )
     return min((pair for pairs in found for pair in pairs), key=lambda pair: pair[0])[1]
 
 
@@ -121,7 +125,9 @@ def main() -> None:
                     found.append(float(loss(ours(x[rows:]), y[rows:]) / loss(theirs(x[rows:]), y[rows:])))
             cells = "  ".join(f"{speedup:g}x {found[-1]:.3f}" for speedup, found in ratios.items())
             print(f"{name:20} seed {seed}  study {seconds:5.1f} s  {cells}", flush=True)
-    print("geometric mean:", "  ".join(f"{speedup:g}x {geometric_mean(found):.3f}" for speedup, found in ratios.items()))
+    print(
+        "geometric mean:", "  ".join(f"{speedup:g}x {geometric_mean(found):.3f}" for speedup, found in ratios.items())
+    )
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ def write_table(path: Path, rows: int) -> None:
 
     x, y = make_classification(rows, 20, n_informative=8, n_classes=3, flip_y=0.05, random_state=1)
     table = pd.DataFrame(x.round(4)).add_prefix("x")
-    table.assign(x0=pd.cut(table.x0, 5, labels=list("abcde")), y=[f"class {label}" for label in y]).to_csv(path, index=False)
+    table.assign(x0=pd.cut(table.x0, 5, labels=list("abcde")), y=[f"class {label}" for label in y]).to_csv(
+        path, index=False
+    )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from autoreg.cohort import Order
 from autoreg.options import Options
 from autoreg.workbench import set_up
 
+LOG_RANGE = optuna.distributions.FloatDistribution(1e-3, 1e-1, log=True)
 QUICK = {"training": autoreg.Training(max_epochs=8), "n_trials": 6, "n_jobs": 1, "progress": False}
 
 
@@ -154,9 +155,14 @@ def test_7_every_searched_parameter_acts(rings, network):
         (lambda x, y: {"space": {"dropout_conv": 0.1}}, "no hidden conv layer"),
         (lambda x, y: {"metric": "acuracy"}, "Did you mean 'accuracy'"),
         (lambda x, y: {"metric": "accuracy", "goal": 95}, "0 to 1"),
+        (lambda x, y: {"target": "y"}, r"autoreg.Data\(data, target="),
+        (lambda x, y: {"lr": 0.1}, r"autoreg.Training\(lr="),
         (lambda x, y: {"timeout": 0}, "above 0"),
         (lambda x, y: {"sampler": "randum"}, "Did you mean 'random'"),
-        (lambda x, y: {"sampler": "grid", "n_trials": 5}, "trials, but the budget is 5"),
+        (
+            lambda x, y: {"sampler": autoreg.RefiningGrid(3, 2), "space": {"lr": LOG_RANGE}, "n_trials": 5},
+            "trials, but the budget is 5",
+        ),
         (lambda x, y: {"max_parameters": 10}, "none that small"),
     ],
 )

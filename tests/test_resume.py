@@ -102,3 +102,13 @@ def test_after_kill_9_no_trial_is_lost_orphans_are_retried_and_no_worker_remains
     retried = {trial.user_attrs.get("retry_of") for trial in after}
     assert {trial.number for trial in before if not trial.state.is_finished()} <= retried
     assert sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in after) == len(before) + 3
+
+
+def test_a_slow_model_under_a_timeout_continues_its_study(rings, network, tmp_path):
+    """Its scoring rows are thinned by the clock, which must not make the data look changed."""
+    network.register_forward_pre_hook(
+        lambda _, inputs: time.sleep(1e-3 * len(inputs[0]) * (not torch.is_grad_enabled()))
+    )
+    first, second = (autoreg.tune(network, rings, timeout=t, n_trials=2, storage=tmp_path, **QUICK) for t in (1, 3))
+    assert first.scores.rows < second.scores.rows
+    assert first.study.study_name == second.study.study_name

@@ -172,3 +172,47 @@ def test_plan_prints_the_split_the_space_and_the_time(rings, network, capsys):
     assert all(word in printed for word in ("validation", "weight_decay", "dropout_linear", "Expected time"))
     with pytest.raises(autoreg.InputError, match="Did you mean 'timeout'"):
         autoreg.plan(network, rings, timout=1)
+
+
+@pytest.mark.parametrize(("n_trials", "points"), [(3, 2), (8, 4), (10, 9)])
+def test_the_usual_grid_fits_the_budget(n_trials, points, rings, network):
+    result = autoreg.tune(network, rings, sampler="grid", **QUICK | {"n_trials": n_trials})
+    assert len({repr(trial.params) for trial in result.study.trials[1:]}) == len(result.study.trials) - 1 == points
+
+
+def test_brute_force_covers_its_space(rings, network):
+    options = QUICK | {"n_trials": None, "seed": np.int64(1), "sampler": optuna.samplers.BruteForceSampler()}
+    result = autoreg.tune(network, rings, space={"dropout_linear": FloatDistribution(0, 0.2, step=0.1)}, **options)
+    assert sorted(trial.params["dropout_linear"] for trial in result.study.trials[1:]) == pytest.approx([0, 0.1, 0.2])
+
+
+def test_a_pruner_with_no_budget_gets_a_full_search(rings, network):
+    result = autoreg.tune(network, rings, pruner=optuna.pruners.MedianPruner(), **QUICK | {"n_trials": None})
+    assert len(result.study.trials) > 30
+
+
+@pytest.mark.parametrize("task", ["two logits", "one logit", "large targets"])
+def test_a_thorough_search_distils_its_finalists_into_one_model_of_the_winners_shape(task, rings, network):
+    x, y = rings
+    network[-1] = nn.Linear(24, 2 if task == "two logits" else 1)
+    y = 1e6 + 1e4 * (x[:, 0] + x[:, 1] ** 2) if task == "large targets" else y
+    options = QUICK | {"n_trials": 18, "training": autoreg.Training(max_epochs=15)}
+    result = autoreg.tune(network, (x[:500], y[:500]), **options)
+    assert "distilled from a blend of 8" in " ".join(result.record.recipe)
+    assert repr(result.model) == repr(result.before_refit.fitted.model)
+    if task == "large targets":
+        assert np.std(result.predict(x[500:]) - y[500:]) < 0.25 * np.std(y)
+    else:
+        assert -np.log(result.predict_proba(x[500:])[np.arange(200), y[500:]]).mean() < 0.3
+
+
+def test_ctrl_c_while_concluding_still_returns_the_model(rings, network, monkeypatch):
+    from autoreg import tuning
+
+    def interrupt(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    expected = autoreg.tune(network, rings, **QUICK).predict_proba(rings[0])
+    monkeypatch.setattr(tuning, "explain", interrupt)
+    assert np.array_equal(autoreg.tune(network, rings, **QUICK).predict_proba(rings[0]), expected)

@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
@@ -36,7 +38,14 @@ class ClusterCrew:
         # An array, because Dask and Ray send an array that many tasks share to each worker only once.
         self._parcel = np.frombuffer(pack(trainer), np.uint8)
         self._delivered, self._closed, self._stack = False, False, ExitStack()
-        streams = get_active_backend()[0].supports_return_generator
+        backend = get_active_backend()[0]
+        streams = backend.supports_return_generator
+        if type(backend).__module__ == "joblib._dask" and "submit" not in vars(backend):
+            backend.submit = partial(_submit_reporting_losses, backend.submit)
+            # With one worker left, joblib would run the trial that killed the others in this process.
+            backend.effective_n_jobs = lambda n_jobs: max(2, self.hands)
+            for name in ("submit", "effective_n_jobs"):
+                self._stack.callback(delattr, backend, name)
         parallel = Parallel(
             n_jobs or -1, batch_size=1, pre_dispatch="all", return_as="generator_unordered" if streams else "list"
         )
@@ -77,6 +86,13 @@ class ClusterCrew:
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
+
+
+def _submit_reporting_losses(submit: Callable[..., Any], task: Any, callback: Callable[[Any], None]) -> Any:
+    """joblib's Dask backend never calls back for a task that Dask gave up on, so the call would wait for ever."""
+    future = submit(task, callback=callback)
+    future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
+    return future
 
 
 def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, Run | None]:

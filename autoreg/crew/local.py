@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
@@ -91,8 +92,8 @@ class LocalCrew:
         assert self._parcel is not None
         healthy = True
         try:
-            if worker is None:
-                _everyone.add(worker := Worker())
+            if (worker := worker or self._recruit()) is None:
+                return
             if not counted:
                 self._warm(worker)
             if not self._closed:
@@ -116,6 +117,17 @@ class LocalCrew:
                 _idle.append(worker)
         elif worker is not None:
             _everyone.discard(worker)
+
+    def _recruit(self) -> Worker | None:
+        """Wait for any that an earlier call is still starting, or a row of quick calls would each start their own."""
+        while sum(each.is_alive for each in list(_everyone)) >= self.cores - 1:
+            if self._closed:
+                return None
+            with suppress(IndexError):
+                return _idle.pop()
+            time.sleep(0.02)
+        _everyone.add(worker := Worker())
+        return worker
 
     def _warm(self, worker: Worker) -> None:
         started = worker.executor.submit(int)

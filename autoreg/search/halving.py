@@ -58,6 +58,7 @@ class Search:
             if self.interrupted:
                 raise KeyboardInterrupt
             causes = "".join(f"\n  {count} x {cause}" for cause, count in self.ledger.failures.most_common())
+            causes = causes or " they were all pruned. Pass a milder pruner, or more trials."
             raise SearchError(f"None of the {self.ledger.count} trials gave a usable model:{causes}")
 
     def close(self, winners: list[Candidate]) -> None:
@@ -117,9 +118,12 @@ class Search:
                 break
             self._race(protected=revived, is_first=wave == 0)
             revived, gained = [], best - self._best_cost() > _WORTHWHILE_GAIN * abs(self._best_cost())
+            enough = budget.heavy or wave + 1 >= _MAX_WAVES_UNASKED or (wave > 0 and not gained)
+            if self.options.pruner is not None:  # its waves hold only one trial for each core
+                enough = ledger.count > (WAVE // 3 if budget.heavy else 2 * WAVE)
             done = (
                 done
-                or (unasked and (budget.heavy or wave + 1 >= _MAX_WAVES_UNASKED or (wave > 0 and not gained)))
+                or (unasked and enough)
                 or (
                     self._may_cross_check()
                     and self._fold_seconds(self.finalists) * _CHECKED_FOLDS > 0.6 * self._seconds_left()

@@ -5,12 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import optuna
+from optuna.distributions import CategoricalDistribution
 from optuna.pruners import BasePruner, NopPruner
-from optuna.samplers import BaseSampler, RandomSampler
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from autoreg.data.splits import Fold, Split
@@ -21,14 +23,16 @@ from autoreg.randomness import derive
 from autoreg.search.candidate import Candidate
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.proposals import Proposer
-from autoreg.search.space import Space, build_space
+from autoreg.search.space import Axis, Space, build_space
 from autoreg.search.studies import ORPHANED, OpenedStudy, add_curve, batched, open_study, ranked
 from autoreg.workbench import Workbench
 
 MIN_VALIDATION_ROWS = 75
 """With fewer, every trial is cross-validated."""
 _GRID_DEFAULT = ("weight_decay", "dropout_linear")
-_GRIDS = (RefiningGrid, optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler)
+_GRIDS = (RefiningGrid, GridSampler, BruteForceSampler)
+_MAX_GRID = 100_000
+_GRID_POINTS = 5
 _MAX_RETRIES = 3
 
 
@@ -44,18 +48,27 @@ def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
             raise InputError(
                 f"There is no sampler {sampler!r}. {did_you_mean(sampler, names)} Or pass one of Optuna's."
             )
-        sampler = RandomSampler(options.seed) if sampler == "random" else RefiningGrid(5, 1)
+        sampler = RandomSampler(options.seed) if sampler == "random" else RefiningGrid(_GRID_POINTS, 1)
     for name, value, kind in (("sampler", sampler, BaseSampler), ("pruner", options.pruner, BasePruner)):
         if value is not None and not isinstance(value, kind):
             raise InputError(f"{name} must be an instance of one of Optuna's {name}s, got {value!r}.")
     is_grid = isinstance(sampler, _GRIDS)
     space = build_space(learner, options, only_given=is_grid)
     if is_grid and not space.axes:
-        axes = build_space(learner, options).axes
-        usual = [name for name in _GRID_DEFAULT if name in axes] or list(axes)[:2]
-        space = Space({name: axes[name] for name in usual}, space.fixed, space.own, space.left_out)
+        space = replace(space, axes=_usual_grid(build_space(learner, options), options.n_trials))
+    if options.sampler == "grid":  # the user chose no number of points, so take the most that fit
+        grids = [RefiningGrid(points, 1) for points in range(_GRID_POINTS, 1, -1)]
+        room = (options.n_trials or math.inf) - 1
+        sampler = next((grid for grid in grids if grid.size(space.distributions) <= room), grids[-1])
     if not space.axes and not space.fixed and not options.space:
         raise InputError("autoreg knows no settings to tune for this estimator. Name some with space={...}.")
+    if isinstance(sampler, BruteForceSampler):  # its tree of trials has no place for a baseline outside the space
+        sampler = GridSampler(_every_value(space), options.seed)
+    if isinstance(sampler, GridSampler) and sampler._search_space.keys() - space.fixed.keys() != space.axes.keys():
+        raise InputError(
+            f"The GridSampler covers {', '.join(sampler._search_space)}, and space must search just those. Give each a "
+            'CategoricalDistribution in space; sampler="grid" then needs no second list.'
+        )
     if isinstance(sampler, RefiningGrid):
         sampler.check_budget(space.distributions, options.n_trials or sampler.max_trials)
     if options.max_parameters and (size := learner.n_parameters(space.fixed)):
@@ -68,6 +81,34 @@ def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
                 "holds none that small. Raise it, or pass a smaller model."
             )
     return space, sampler
+
+
+def _usual_grid(space: Space, n_trials: int | None) -> dict[str, Axis]:
+    """A few values of weight decay and dropout, or of an estimator's first two parameters, within the budget."""
+    room = max(2, (n_trials or _GRID_POINTS**2 + 1) - 1)
+    names = ([name for name in _GRID_DEFAULT if name in space.axes] or list(space.axes))[: 1 if room < 4 else 2]
+    places = np.linspace(0, 1, min(_GRID_POINTS, int(room ** (1 / max(1, len(names))))))
+    ladders = {name: tuple(dict.fromkeys(space.axes[name].value(place) for place in places)) for name in names}
+    return {name: Axis(CategoricalDistribution(ladder), ladder, given=False) for name, ladder in ladders.items()}
+
+
+def _every_value(space: Space) -> dict[str, Any]:
+    counts = {
+        name: len(axis.ladder) if axis.ladder else round((each.high - each.low) / each.step) + 1 if each.step else 0
+        for name, axis in space.axes.items()
+        for each in [axis.distribution]
+    }
+    if not 0 < math.prod(counts.values()) <= _MAX_GRID:
+        raise InputError(
+            f'BruteForceSampler needs a space of at most {_MAX_GRID:,} points. Give each range a step, or pass "grid".'
+        )
+    return {
+        name: space.axes[name].ladder or _steps(space.axes[name].distribution, count) for name, count in counts.items()
+    }
+
+
+def _steps(each: Any, count: int) -> list[float]:
+    return [min(each.high, each.low + number * each.step) for number in range(count)]
 
 
 @contextmanager
@@ -227,7 +268,7 @@ class Ledger:
         if not self.space.axes and self.count > 1:
             return None
         sampler = self.study.sampler
-        if isinstance(sampler, optuna.samplers.GridSampler) and len(sampler._all_grids) < self.count:
+        if isinstance(sampler, GridSampler) and len(sampler._all_grids) < self.count:
             return None
         return self._ask(None, {})
 

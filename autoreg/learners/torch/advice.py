@@ -26,7 +26,11 @@ def advise(
             call = ", ".join(f"{key}={together.get(key, each)!r}" for key, each in arguments.items())
             return f"pass {call} to your builder"
         if name in ("width", "depth", "batch_norm"):
-            sizes = [size for module in blueprint.build(changed).modules() if (size := size_out(module))]
+            sizes = [
+                size
+                for module in blueprint.build(changed).modules()
+                if (size := size_out(module)) and next(module.parameters()).requires_grad
+            ]
             shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
             return "add BatchNorm after each hidden layer" if name == "batch_norm" else shape
         first = input_readers(blueprint.template, survey)
