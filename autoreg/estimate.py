@@ -1,5 +1,6 @@
 """A figure together with its uncertainty."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -35,3 +36,6 @@ class Estimate:
 
     def __str__(self) -> str:
         return format(self)
+
+
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)

@@ -73,9 +73,11 @@ def _distilled(bench: Workbench, search: Search, teachers: list[Candidate]) -> l
     if student is None:
         return None
     runs = [student, *(run for run in others if run)]
-    planned = (
-        bench.learner.distil(runs, bench.problem.split.refit, seconds=deadline - time.monotonic()) if runs[1:] else None
-    )
+    try:
+        seconds = deadline - time.monotonic()
+        planned = bench.learner.distil(runs, bench.problem.split.refit, seconds=seconds) if runs[1:] else None
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # the model rejects rows that are not real ones
+        planned = None
     if planned is None:
         return [student]
     bench.train([order := Order(*planned, deadline=deadline), *search.last_baseline_orders()])

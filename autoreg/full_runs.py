@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autoreg.cohort import Order
-from autoreg.data.inputs import Rows
+from autoreg.data.inputs import Rows, thinned
 from autoreg.data.splits import Fold
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Params, Run
@@ -59,10 +59,9 @@ def why_no_model(run: Run) -> str:
     return run.error or ("the loss became NaN or infinite" if run.epochs else "there was no time to train it")
 
 
-def thinned(rows: Rows, most: float) -> Rows:
-    """At most so many of the distinct rows, evenly spread."""
-    rows = np.unique(rows)
-    return rows[np.linspace(0, len(rows) - 1, int(min(len(rows), most)), dtype=int)]
+def distinct_sample(rows: Rows, most: float) -> Rows:
+    """At most so many rows, each once: a small subset repeats its rows within an epoch."""
+    return thinned(np.unique(rows), most)
 
 
 def train_and_collect(bench: Workbench, orders: Sequence[Order], collect: Callable[[Order], None]) -> None:

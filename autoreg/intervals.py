@@ -76,14 +76,6 @@ class Scored:
         return Estimate(value, value - margin, value + margin, level)
 
 
-def mean_estimate(values: np.ndarray, level: float = LEVEL) -> Estimate:
-    """The mean of independent repeats, with Student's interval."""
-    values = np.asarray(values, dtype=np.float64)
-    mean = float(values.mean())
-    margin = _margin((values.sum() - values) / max(1, len(values) - 1), level)
-    return Estimate(mean, mean - margin, mean + margin, level)
-
-
 def _margin(without: np.ndarray, level: float) -> float:
     without = without[np.isfinite(without)]
     if len(without) < 2:

@@ -41,7 +41,7 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
     """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
     bench = set_up(model, data, Options.of(options))
     space, _ = plan_search(bench)
-    learner, folds, run = bench.learner, search_folds(bench.problem.split), bench.baseline()
+    learner, folds, run = bench.learner, search_folds(bench), bench.baseline()
     with bench.staffed(alone=True):
         bench.train([Order(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
     if run.error:

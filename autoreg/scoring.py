@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autoreg.data.inputs import Rows
-from autoreg.estimate import Estimate
+from autoreg.estimate import UNKNOWN, Estimate
 from autoreg.learners.protocol import Run
 from autoreg.metrics import companion_metric
 from autoreg.search.candidate import Candidate
 from autoreg.workbench import Workbench
 
-_UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 _THRESHOLD_ROWS = 5000
 
 
@@ -85,7 +84,7 @@ def score(bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bo
         metric=metric.label,
         greater_is_better=metric.greater_is_better,
         score=ours.estimate(),
-        baseline=_UNKNOWN,
+        baseline=UNKNOWN,
         gain=Estimate(0.0, -math.inf, math.inf),
         doubt=f"your own settings gave no model ({baseline.error or 'the loss became NaN or infinite'})",
         guess=guess.estimate() if guess else None,

@@ -1,9 +1,10 @@
 """`tune`: prepare, search, finish, explain."""
 
+import gc
 import math
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, Never
 
@@ -24,6 +25,7 @@ from autoreg.search.ledger import open_ledger, plan_search
 from autoreg.workbench import Workbench, set_up
 
 _FINDINGS_SHARE = 0.03
+_SHORT_SECONDS = 3
 
 
 def tune(
@@ -78,8 +80,22 @@ def tune(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "misplaced")}
     options = Options.of(given | misplaced)
-    bench = set_up(model, data, options)
-    return _tune(bench, open_incumbent(bench, model))
+    with _undisturbed(options.timeout):
+        bench = set_up(model, data, options)
+        return _tune(bench, open_incumbent(bench, model))
+
+
+@contextmanager
+def _undisturbed(timeout: float | None) -> Iterator[None]:
+    """With torch loaded, a full garbage collection takes longer than a short timeout may be overrun."""
+    paused = timeout is not None and timeout < _SHORT_SECONDS and gc.isenabled()
+    if paused:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if paused:
+            gc.enable()
 
 
 def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
@@ -161,7 +177,9 @@ def _show(bar: Progress, search: Search) -> None:
     if bar.shown:
         options, objective, count = search.options, search.bench.judge.objective, search.ledger.count
         by_time = (time.monotonic() - search.bench.started) / (options.timeout or math.inf)
-        by_trials = search.ledger.told / (options.n_trials or (math.inf if options.timeout else count + 2 * WAVE))
+        by_trials = (
+            (search.ledger.told + count) / 2 / (options.n_trials or (math.inf if options.timeout else count + 2 * WAVE))
+        )
         best = f", best {objective.label} {objective.sign * search.leading_cost:.4g}" * math.isfinite(
             search.leading_cost
         )

@@ -13,7 +13,7 @@ from joblib import cpu_count, effective_n_jobs
 from autoreg.cohort import Judge, Order, Trainer
 from autoreg.crew import cluster
 from autoreg.crew.local import LocalCrew
-from autoreg.data.inputs import Rows
+from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem, prepare
 from autoreg.data.splits import Fold
 from autoreg.intervals import Scored, blocks_of
@@ -157,9 +157,6 @@ def _affordable(problem: Problem, learner: Learner, options: Options) -> Problem
     most_val = most if options.storage is None else int(max(32, _MAX_OUTPUT_VALUES / values))
     if len(split.val) <= most_val and len(split.test) <= most:
         return problem
-
-    def thinned(rows: Rows, most: int) -> Rows:
-        return rows[np.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=int)]
 
     # Rows left out to save time must not pass for a shortage that cross-validation should make up for.
     folds = split.folds if len(split.val) <= most_val else (Fold(split.train, thinned(split.val, most_val)),)

@@ -32,22 +32,42 @@ CASES = [
     ("tune", "Python", WARM, "autoreg.tune('mlp', data, timeout=TIMEOUT, **quiet)"),
     ("tune", "wrapper", WARM, "autoreg.TunedClassifier(timeout=TIMEOUT).fit(features, table.y)"),
     ("tune", "command line", None, "tune table.csv --target y --timeout TIMEOUT --out run"),
-    ("predict", "by hand: encode, forward", LOADED, "with torch.no_grad(): model(torch.tensor(result.preprocessor.transform(features), dtype=torch.float32)).softmax(1)"),
+    (
+        "predict",
+        "by hand: encode, forward",
+        LOADED,
+        "with torch.no_grad(): model(torch.tensor(result.preprocessor.transform(features)).float()).softmax(1)",
+    ),
     ("predict", "Python", LOADED, "result.predict_proba(features)"),
-    ("predict", "wrapper", "fitted = autoreg.TunedClassifier(timeout=0.5).fit(features, table.y)", "fitted.predict_proba(features)"),
+    (
+        "predict",
+        "wrapper",
+        "fitted = autoreg.TunedClassifier(timeout=0.5).fit(features, table.y)",
+        "fitted.predict_proba(features)",
+    ),
     ("predict", "command line", None, "predict run table.csv --out said.csv"),
-    ("save, load", "by hand: joblib", LOADED, "joblib.dump((model, result.preprocessor, result.study), 'pickle'); joblib.load('pickle')"),
+    (
+        "save, load",
+        "by hand: joblib",
+        LOADED,
+        "joblib.dump((model, result.preprocessor, result.study), 'pickle'); joblib.load('pickle')",
+    ),
     ("save, load", "Python", LOADED, "autoreg.load(result.save('copy'))"),
     ("diagnose", "by hand: 5 trainings", "plain(1)", "plain(5)"),
     ("diagnose", "Python", WARM, "autoreg.diagnose(network(x, y), (x, y), **quiet)"),
     ("diagnose", "command line", None, "diagnose table.csv --target y"),
     ("data_needs", "Python", WARM, "autoreg.data_needs(network(x, y), (x, y), **quiet)"),
     ("data_needs", "command line", None, "needs table.csv --target y"),
-    ("sweep", "Python: 5 values, 3 seeds", WARM, "autoreg.sweep(network(x, y), (x, y), 'weight_decay', [0, 0.01, 0.1, 0.3, 1], **quiet)"),
+    (
+        "sweep",
+        "Python: 5 values, 3 seeds",
+        WARM,
+        "autoreg.sweep(network(x, y), (x, y), 'weight_decay', [0, 0.01, 0.1, 0.3, 1], **quiet)",
+    ),
     ("compare_regularizers", "Python", WARM, "autoreg.compare_regularizers(network(x, y), (x, y), **quiet)"),
     ("report", "Python", LOADED, "result.report('report.html')"),
     ("report", "command line", None, "report run --out report.html"),
-]  # fmt: skip
+]
 
 
 def measure(folder: str, before: str | None, timed: str) -> tuple[float, float]:

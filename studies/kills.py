@@ -49,7 +49,8 @@ def survive(storage: str, kills: int) -> None:
     lost = sum((trials[n].state, trials[n].value, trials[n].params) != was for n, was in known.items())
     done = [repr(trial.params) for trial in trials if trial.state.name in ("COMPLETE", "PRUNED")]
     print(
-        f"{redact(storage)}: {kills} kills, {len(done)} trials done, {lost} lost, {len(done) - len(set(done))} repeated, "
+        f"{redact(storage)}: {kills} kills, {len(done)} trials done, {lost} lost, "
+        f"{len(done) - len(set(done))} repeated, "
         f"{sum(not trial.state.is_finished() for trial in trials)} unfinished; under way within {max(waits):.2f} s"
     )
 

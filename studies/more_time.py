@@ -24,6 +24,6 @@ for name, model, x, y in cases():
         result = autoreg.tune(model, (x[:cut], y[:cut]), timeout=timeout, n_jobs=args.n_jobs, progress=False)
         loss = log_loss(y[cut:], np.asarray(result.predict_proba(x[cut:])), labels=result.classes)
         print(
-            f"{name:10} timeout {timeout:4g}: {result.seconds:6.1f} s, {result.record.n_trials:4} trials, log loss {loss:.4f}",
+            f"{name:10} timeout {timeout:4g}: {result.seconds:6.1f} s, log loss {loss:.4f}",
             flush=True,
         )

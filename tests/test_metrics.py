@@ -5,7 +5,7 @@ from sklearn import metrics
 
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
-from autoreg.intervals import Scored, blocks_of, mean_estimate
+from autoreg.intervals import Scored, blocks_of
 from autoreg.metrics import check_metric, resolve_metric
 
 BINARY = Target("classes", np.array(["ill", "well"]), positive=0)
@@ -201,8 +201,3 @@ def test_a_perfect_recall_is_only_as_sure_as_its_few_positive_rows():
     estimate = scored(resolve_metric("recall", BINARY), y, expit(10 * np.eye(2)[y] - 5)).estimate()
     assert (estimate.value, estimate.high) == (1, 1)
     assert estimate.low == pytest.approx(8 / (8 + 1.96**2), abs=1e-3)  # Wilson's bound
-
-
-def test_the_mean_of_repeats_has_students_interval():
-    estimate = mean_estimate(np.array([1.0, 2.0, 3.0]))
-    assert (estimate.low, estimate.high) == pytest.approx((2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5), abs=1e-3)

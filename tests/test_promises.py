@@ -1,6 +1,7 @@
 """One test or more for each promise in docs/promises.md. Number 8 is in test_step, and 9 in test_resume."""
 
 import copy
+import gc
 import logging
 import random
 import subprocess
@@ -32,6 +33,7 @@ def surroundings():
         torch.get_num_threads(),
         (torch.tensor(1e-40) * 1).item(),
         torch.is_grad_enabled(),
+        gc.isenabled(),
         optuna.logging.get_verbosity(),
         logging.getLogger().handlers[:],
     )
@@ -42,7 +44,7 @@ def test_1_nothing_of_the_users_changes(rings, network):
     weights, data = copy.deepcopy(network.state_dict()), copy.deepcopy(rings)
     with torch.no_grad():
         before, filters = surroundings(), warnings.filters[:]
-        autoreg.tune(network, rings, **QUICK)
+        autoreg.tune(network, rings, timeout=2, **QUICK)
         assert surroundings() == before
     assert warnings.filters == filters
     torch.testing.assert_close(network.state_dict(), weights, rtol=0, atol=0)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import optuna
 import pytest
@@ -38,9 +40,11 @@ def test_space_searches_fixes_and_switches_off(rings, network):
 
 
 def test_the_users_settings_cannot_win_from_outside_their_space(rings, network):
-    result = autoreg.tune(network, rings, space={"lr": 1e-7}, **QUICK)
+    result = autoreg.tune(
+        network, rings, space={"lr": 1e-7}, **QUICK | {"training": autoreg.Training(lr=0.03, max_epochs=6)}
+    )
     assert result.best_params["lr"] == 1e-7
-    assert result.gain.value <= 0 and result.study.best_trial.number != 0
+    assert result.gain.high < 0 and result.study.best_trial.number != 0
 
 
 def test_best_params_retrain_with_no_search(rings, network):
@@ -109,9 +113,9 @@ class Fragile(nn.Module):
         self.fault, self.layer = fault, nn.Linear(6, 2)
 
     def forward(self, x):
-        if torch.is_grad_enabled() and self.fault == "memory":
+        if (training := self.training and len(x) > 16) and self.fault == "memory":
             raise torch.OutOfMemoryError("out of memory")
-        return self.layer(x) * (torch.nan if torch.is_grad_enabled() and self.fault == "nan" else 1)
+        return self.layer(x) * (torch.nan if training and self.fault == "nan" else 1)
 
 
 def test_a_trial_that_diverges_or_runs_out_of_memory_ends_alone(rings):
@@ -216,3 +220,17 @@ def test_ctrl_c_while_concluding_still_returns_the_model(rings, network, monkeyp
     expected = autoreg.tune(network, rings, **QUICK).predict_proba(rings[0])
     monkeypatch.setattr(tuning, "explain", interrupt)
     assert np.array_equal(autoreg.tune(network, rings, **QUICK).predict_proba(rings[0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "acts"),
+    [
+        (partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=6), False),
+        (partial(torch.optim.lr_scheduler.CyclicLR, base_lr=0.001, max_lr=0.01), False),
+        (partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda epoch: epoch / 6), True),
+    ],
+)
+def test_the_rate_is_searched_unless_the_scheduler_sets_it(scheduler, acts, rings, network):
+    result = autoreg.tune(network, rings, **QUICK | {"training": autoreg.Training(max_epochs=6, scheduler=scheduler)})
+    assert ("lr" in result.best_params) == acts and ("lr" in result.record.left_out) != acts
+    assert TrialState.FAIL not in [trial.state for trial in result.study.trials]

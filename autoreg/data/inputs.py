@@ -45,6 +45,11 @@ def take(inputs: Any, rows: Rows | slice) -> Any:
     return each(lambda part: part.iloc[rows] if hasattr(part, "iloc") else part[rows], inputs)
 
 
+def thinned(rows: Rows, most: float) -> Rows:
+    """At most so many of the rows, evenly spread."""
+    return rows[np.linspace(0, len(rows) - 1, int(min(len(rows), most)), dtype=int)]
+
+
 def count(inputs: Any) -> int:
     return int(leaves(inputs)[0].shape[0])
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
@@ -31,8 +32,11 @@ def explain(bench: Workbench, search: Search, scores: Scores, record: Record, *,
     winner = next(each for each in search.finalists if each.number == record.winner)
     suspicions = [no_gain(scores), *_boundaries(bench, search, winner)]
     checks = _checks(bench, winner, scores, deadline)
-    while time.monotonic() < deadline and (found := next(checks, None)) is not None:
-        suspicions += found
+    try:
+        while time.monotonic() < deadline and (found := next(checks, None)) is not None:
+            suspicions += found
+    except Exception as error:  # the checks run the user's code in new ways, and must not cost them a tuned model
+        warnings.warn(f"Some checks of the tuned model failed: {type(error).__name__}: {error}", stacklevel=2)
     return conclude(suspicions)
 
 
@@ -50,8 +54,7 @@ def _checks(
     guess = math.inf if problem.target.kind == "custom" else judge.score(judge.loss, rows, bench.guess(rows))
     if 0 < 0.95 * guess < loss and not _is_rushed(bench, winner):
         yield [_no_signal(bench, rows, outputs, guess)]
-    imbalance, *noise = evidence.class_suspicions(problem, rows, outputs, len(rows)) or [None]
-    yield [None if bench.metric.has_threshold and bench.metric.scorer else imbalance, *noise]
+    yield evidence.class_suspicions(bench, rows, outputs, len(rows))
     # What follows reads rows and runs the model, and neither can be interrupted.
     affordable = (deadline - time.monotonic()) / max(3 * bench.learner.seconds_per_row(), 1e-12)
     if affordable < _FEWEST_ROWS:
@@ -95,6 +98,8 @@ def no_gain(scores: Scores) -> Suspicion | None:
     keep, longer = Remedy("Keep your own settings."), Remedy("Give the search more time or trials.")
     if scores.doubt:
         return Suspicion("no_gain", f"No gain is claimed: {scores.doubt}.", [longer], "info")
+    if gain.low == gain.high == 0:
+        return Suspicion("no_gain", "No trial beat your own settings.", [keep, longer], "info")
     reading = "a loss" if gain.high < 0 else "within noise"
     evidence = f"On {scores.rows:,} test rows, the gain in {scores.metric} is {gain:.3g}, which is {reading}."
     return Suspicion("no_gain", evidence, [keep, longer], "info")

@@ -102,7 +102,7 @@ def unscaled_target(y: np.ndarray) -> Suspicion | None:
     return Suspicion("unscaled_data", evidence, [remedy], "info", LIKELY, columns=["target"])
 
 
-def split_shift(train: Columns, val: Columns, *, harmed: bool) -> Suspicion | None:
+def split_shift(train: Columns, val: Columns, *, harmed: bool, in_order: bool = False) -> Suspicion | None:
     """Columns whose mean or spread differs between the parts by far more than sampling would make it."""
     one, other = train.values, val.values
     if min(len(one), len(other)) < 20:
@@ -124,6 +124,8 @@ def split_shift(train: Columns, val: Columns, *, harmed: bool) -> Suspicion | No
         Remedy("Check that both parts are preprocessed alike, and that the rows were shuffled before the split."),
         Remedy("If the change is real, train on rows like those that you will predict."),
     ]
+    if in_order:
+        remedies[0] = Remedy("Seasons and drift do this, so the score holds for this period only. Supply whole cycles.")
     columns = [name.removeprefix("column ") for name in names if name.startswith("column ")]
     return Suspicion("split_shift", evidence, remedies, "warning" if harmed else "info", columns=columns)
 

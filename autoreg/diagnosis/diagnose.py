@@ -285,7 +285,7 @@ class _Examination:
             rows, outputs = run.fold.val, run.outputs
         else:
             rows, outputs = self._cross_predicted()
-        return evidence.class_suspicions(problem, rows, outputs, len(y))
+        return evidence.class_suspicions(self.bench, rows, outputs, len(y))
 
     def _cross_predicted(self) -> tuple[np.ndarray, np.ndarray]:
         """The validation rows and then the training rows, each with the outputs of a model that never saw it."""
@@ -319,10 +319,11 @@ class _Examination:
         elif trials.out_of_time:
             doubt = "the timeout left some checks undone"
         notes = [*self.notes]
-        if trials.outcomes:
+        findings = conclude(self.suspicions, trials.outcomes)
+        if any(action.effect for finding in findings for action in finding.actions):
             notes.append(
                 f"Gains are in {trials.metric.label} on {len(trials.rows):,} validation rows, with 95% intervals."
             )
         curves = {"training loss": run.train_loss, "validation loss": run.val_loss}
         shown = curves if self.bench.learner.has_epochs else None
-        return Findings(conclude(self.suspicions, trials.outcomes), notes=notes, curves=shown, doubt=doubt)
+        return Findings(findings, notes=notes, curves=shown, doubt=doubt)

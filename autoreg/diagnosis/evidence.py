@@ -127,7 +127,9 @@ def shift(sampler: Sampler, fit: Fit, run: Run) -> Suspicion | None:
     # A shift makes the best epoch an early one, before the gap has opened.
     gap = max(fit.gap, (run.val_loss[-1] - run.train_loss[-1]) / abs(fit.guess_loss))
     # Seasons come and go, so rows in time order must do worse before that is called harm.
-    return data_rules.split_shift(*parts, harmed=gap > (0.3 if problem.split.in_order else 0.1))
+    return data_rules.split_shift(
+        *parts, harmed=gap > (0.3 if problem.split.in_order else 0.1), in_order=problem.split.in_order
+    )
 
 
 def scale(sampler: Sampler) -> Suspicion | None:
@@ -150,6 +152,7 @@ def fit_of(bench: Workbench, loss: Metric, run: Run, rows: Rows, outputs: np.nda
         guess_loss=guess or 1e-12,
         accuracies=accuracies,  # type: ignore[arg-type]
         rows=len(run.fold.train),
+        luck=0.0 if problem.target.kind != "classes" else guess - judge.score(loss, rows, bench.guess(rows)),
     )
 
 
@@ -162,12 +165,14 @@ def labels_beat_chance(problem: Problem, rows: Rows, outputs: np.ndarray) -> boo
     return bool((said == y).mean() > chance + 3.5 * np.sqrt(chance * (1 - chance) / len(y)))
 
 
-def class_suspicions(problem: Problem, rows: Rows, outputs: np.ndarray, held_out: int) -> list[Suspicion | None]:
+def class_suspicions(bench: Workbench, rows: Rows, outputs: np.ndarray, held_out: int) -> list[Suspicion | None]:
     """From predictions for `rows`, of which the first `held_out` were not trained on."""
+    problem, metric = bench.problem, bench.metric
     if problem.target.kind != "classes":
         return []
     y, target = problem.y[rows], problem.target
-    return [
-        data_rules.class_imbalance(target, problem.y[problem.split.train], y[:held_out], outputs[:held_out].argmax(1)),
-        data_rules.label_noise(target, y, outputs, as_given(problem, rows)),
-    ]
+    noise = data_rules.label_noise(target, y, outputs, as_given(problem, rows))
+    if metric.has_threshold and metric.scorer:  # such as F1, which is the cure for imbalance
+        return [noise]
+    said = outputs[:held_out].argmax(1)
+    return [data_rules.class_imbalance(target, problem.y[problem.split.train], y[:held_out], said), noise]

@@ -27,11 +27,13 @@ class Fit:
     accuracies: tuple[float, float] | None
     """On the training and the validation rows."""
     rows: int
+    luck: float = 0.0
+    """How much worse even a guess does on the validation rows, as when they hold more of a rare class."""
 
     @property
     def gap(self) -> float:
         """Between the two losses, as a share of the loss of guessing."""
-        return (self.val_loss - self.train_loss) / abs(self.guess_loss)
+        return (self.val_loss - self.train_loss - max(0.0, self.luck)) / abs(self.guess_loss)
 
     def __str__(self) -> str:
         accuracy = " (accuracy {:.0%} and {:.0%})".format(*self.accuracies) if self.accuracies else ""

@@ -13,10 +13,10 @@ from autoreg.cohort import Order
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis.history import diagnose_history
 from autoreg.errors import InputError
-from autoreg.estimate import Estimate
+from autoreg.estimate import UNKNOWN, Estimate
 from autoreg.experiments.inputs import RunOnInputs
 from autoreg.experiments.uncertainty import mean_gain, mean_score
-from autoreg.full_runs import has_model, is_finished, new_run, thinned, train_and_collect, why_no_model
+from autoreg.full_runs import distinct_sample, has_model, is_finished, new_run, train_and_collect, why_no_model
 from autoreg.intervals import Scored
 from autoreg.learners.protocol import Run
 from autoreg.metrics import companion_metric
@@ -33,7 +33,6 @@ _VERDICTS = {
 _FEW_ROWS, _MANY_ROWS = 500, 2000
 _SCORING_SHARE = 0.08
 """Of the timeout, for predicting the scored rows with every run."""
-UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,9 @@ class Experiment:
 
     def __post_init__(self) -> None:
         seconds = _SCORING_SHARE * (self.bench.options.timeout or math.inf) / self.expected_runs
-        self.rows = thinned(self.rows, max(_FEW_ROWS, seconds / max(self.bench.learner.seconds_per_row(), 1e-6)))
+        self.rows = distinct_sample(
+            self.rows, max(_FEW_ROWS, seconds / max(self.bench.learner.seconds_per_row(), 1e-6))
+        )
 
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
         """Run each arm with the seeds that it lacks, within a `share` of the time left."""
@@ -192,7 +193,7 @@ class Experiment:
         if not has_model(run):
             arm.failures[run.repeat] = why_no_model(run)
             return
-        bench, seen = self.bench, thinned(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
+        bench, seen = self.bench, distinct_sample(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
         outputs, companion = bench.learner.outputs(run, self.rows), companion_metric(bench.metric)
         arm.outcomes[run.repeat] = Outcome(
             Curves.of(run),

@@ -14,13 +14,13 @@ from autoreg.data.inputs import Rows
 from autoreg.data.splits import MAX_HELD_OUT, Fold
 from autoreg.errors import InputError
 from autoreg.full_runs import (
+    distinct_sample,
     fixed_settings,
     has_model,
     is_finished,
     new_run,
     options_without_search,
     share_of_time,
-    thinned,
     train_and_collect,
     why_no_model,
 )
@@ -137,7 +137,7 @@ def _orders(bench: Workbench, settings: Params, plain: bool, epochs: int) -> lis
         for size, rows in {len(rows): rows for rows in subsets}.items():
             passes, limit = _steps_to_converge(bench, size, epochs)
             # Or a small subset would spend most of each epoch on validation.
-            subset = Fold(np.tile(rows, passes), thinned(fold.val, max(_ENOUGH_TO_SCORE, size)))
+            subset = Fold(np.tile(rows, passes), distinct_sample(fold.val, max(_ENOUGH_TO_SCORE, size)))
             run = new_run(bench, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
             run.lenient = not plain and "patience" not in settings  # as in the search
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
@@ -171,8 +171,8 @@ def _score(bench: Workbench, order: Order) -> _Point:
     val = run.fold.val
     threshold = None if run.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
     affordable = _SCORING_SHARE * (bench.options.timeout or math.inf) / max(learner.seconds_per_row(), 1e-6)
-    rows = thinned(np.r_[_fold(bench, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
-    outputs, seen = learner.outputs(run, rows), thinned(run.fold.train, len(rows))
+    rows = distinct_sample(np.r_[_fold(bench, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
+    outputs, seen = learner.outputs(run, rows), distinct_sample(run.fold.train, len(rows))
     return _Point(
         len(np.unique(run.fold.train)),
         bench.judge.score(metric, rows, outputs, threshold),

@@ -31,6 +31,8 @@ def verdict(scores: Scores) -> str:
     if gain.low > 0:
         share = "" if scores.greater_is_better or baseline <= 0 else f" ({gain.value / baseline:.0%})"
         return f"The gain is real: {scores.metric} is better by {figure(gain.value, 3)}{share} than with your settings."
+    if gain.low == gain.high == 0:
+        return "No gain: your own settings did as well as any that were tried."
     if gain.high < 0:
         loss = figure(-gain.value, 3)
         return f"The tuned model scored worse than your settings, by {loss}: keep yours, or search longer."

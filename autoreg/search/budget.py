@@ -95,7 +95,7 @@ class Budget:
         """Whether the baseline needs longer than this to finish, with its best epoch past or the one expected."""
         run, learner = baseline.run, self.learner
         if not learner.has_epochs:  # its one epoch is the whole fit
-            each, least = learner.seconds_per_epoch(), learner.max_epochs
+            each, least = learner.seconds_per_epoch(), float(learner.max_epochs)
         else:
             each = run.seconds / run.epochs if run.epochs else 2 * learner.seconds_per_epoch()
             least = (

@@ -15,7 +15,7 @@ from optuna.pruners import BasePruner, NopPruner
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from autoreg.data.splits import Fold, Split
+from autoreg.data.splits import Fold
 from autoreg.errors import InputError, did_you_mean
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import Params
@@ -29,6 +29,8 @@ from autoreg.workbench import Workbench
 
 MIN_VALIDATION_ROWS = 75
 """With fewer, every trial is cross-validated."""
+_MAX_CROSS_VALIDATED_BYTES = 100 << 20
+"""Of one run's state: each fold holds its own."""
 _GRID_DEFAULT = ("weight_decay", "dropout_linear")
 _GRIDS = (RefiningGrid, GridSampler, BruteForceSampler)
 _MAX_GRID = 100_000
@@ -36,8 +38,9 @@ _GRID_POINTS = 5
 _MAX_RETRIES = 3
 
 
-def search_folds(split: Split) -> tuple[Fold, ...]:
-    return split.folds if len(split.val) < MIN_VALIDATION_ROWS else split.folds[:1]
+def search_folds(bench: Workbench) -> tuple[Fold, ...]:
+    split, affordable = bench.problem.split, bench.learner.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
+    return split.folds if len(split.val) < MIN_VALIDATION_ROWS and affordable else split.folds[:1]
 
 
 def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
@@ -142,7 +145,7 @@ class Ledger:
     def __init__(self, bench: Workbench, space: Space, opened: OpenedStudy, *, own_sampler: bool) -> None:
         self.bench, self.space, self.study, self.changed = bench, space, opened.study, opened.changed
         self.distributions, self.sign = space.distributions, bench.judge.objective.sign
-        self.folds = search_folds(bench.problem.split)
+        self.folds = search_folds(bench)
         self.earlier = [t for t in self.study.get_trials(deepcopy=False) if ORPHANED not in t.system_attrs]
         self.count = self.told = len(self.earlier)
         self.failures: Counter[str] = Counter()

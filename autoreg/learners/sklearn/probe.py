@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from autoreg.data.inputs import Rows, is_frame, is_sparse, take
+from autoreg.data.inputs import Rows, is_frame, is_sparse, take, thinned
 from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_argument
 from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.spaces import is_known
@@ -70,7 +70,7 @@ class Probe:
 
 def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size: int = PROBE_ROWS) -> Rows:
     """A few of `rows` that show every class, and every column's empty or infinite cells wherever those are."""
-    chosen = [rows[np.linspace(0, len(rows) - 1, min(len(rows), size), dtype=int)], odd_rows(inputs)]
+    chosen = [thinned(rows, size), odd_rows(inputs)]
     if classes is not None:
         chosen.append(rows[pd.Series(classes[rows]).groupby(classes[rows]).cumcount().to_numpy() < ROWS_OF_A_CLASS])
     return np.unique(np.concatenate(chosen))

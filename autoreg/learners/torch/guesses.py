@@ -98,7 +98,7 @@ def first_guesses(at: Situation, own: Mapping[str, Any]) -> list[Guess]:
     batch_size = min(batch_size / math.sqrt(scarcity), at.rows / 4)
     finished = []
     for listed in guesses:
-        guess = {"batch_size": batch_size, "augment": at.augment, "width": 1, "depth": 0} | listed
+        guess: Guess = {"batch_size": batch_size, "augment": at.augment, "width": 1, "depth": 0} | listed
         if "units" in guess:
             guess |= {"width": guess.pop("units") / at.units / scarcity**0.25, "depth": guess.pop("layers") - at.layers}
         for name in ("weight_decay", "l1", "mixup", "dropout", "input_noise", *rates):

@@ -15,10 +15,9 @@ import torch
 from torch import nn
 
 from autoreg.calibration import sharpened
-from autoreg.data.inputs import Rows
+from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
 from autoreg.data.splits import Fold
-from autoreg.errors import InputError
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run
 from autoreg.learners.torch import distillation
@@ -32,6 +31,7 @@ from autoreg.learners.torch.engine import WARM_UP_STEPS, Engine, Recipe, Session
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.guesses import Situation, first_guesses
+from autoreg.learners.torch.mlp import Mlp
 from autoreg.learners.torch.origin import clone, frozen_norms, reshuffle
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_decoupled
 from autoreg.learners.torch.precision import choose_precision
@@ -86,10 +86,9 @@ class TorchLearner:
         self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
         self.plan = DropoutPlan.of(probe.model, probe.survey, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.survey)
-        has_decay = self.training.optimizer is None or "weight_decay" in self._own_optimizer().defaults
         found = catalogue(
             probe, self.blueprint, self.plan, problem, options,
-            n_stages=len(self.stages), has_decay=has_decay, objection_to=self._objection_to,
+            n_stages=len(self.stages), objection_to=self._objection_to,
         )  # fmt: skip
         self.parameters: Mapping[str, Parameter] = found.parameters
         self.left_out: Mapping[str, str] = found.left_out
@@ -121,9 +120,7 @@ class TorchLearner:
         hidden = [probe.model.get_submodule(path) for path in self.chain.hidden(probe.model)] if self.chain else []
         augment = False
         if "augment" in own:
-            sample = self.task.feed.sample(
-                self._train[np.linspace(0, len(self._train) - 1, min(256, len(self._train)), dtype=int)]
-            )
+            sample = self.task.feed.sample(thinned(self._train, 256))
             augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
         situation = Situation(
             kinds=probe.survey.kinds | {site.kind for site in probe.survey.sites},
@@ -241,6 +238,8 @@ class TorchLearner:
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
             "weights averaged over training": not run.plain,
             f"distilled from a blend of {run.teachers} refitted finalists": run.teachers > 0,
+            f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.max_epochs
+            and not run.teachers,
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
             f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
@@ -253,33 +252,18 @@ class TorchLearner:
         return TorchExaminer(self, problem, options)
 
     def identity(self) -> dict[str, str]:
-        model = self.probe.model
+        model, builder = self.probe.model, self.blueprint.builder
+        shapes = [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()]
+        code = [type(module).forward for module in model.modules() if not type(module).__module__.startswith("torch.")]
+        # The built-in network takes its shape from the data, which has a digest of its own.
+        built_in = builder is not None and isinstance(builder.make, Mlp)
+        digest = hashlib.sha256(b"mlp" if built_in else repr((model, shapes, describe_code(code))).encode())
         # Fresh random weights differ from call to call, and change nothing that a score means.
-        digest = hashlib.sha256(
-            repr((model, [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()])).encode()
-        )
-        digest.update(
-            describe_code(
-                [type(module).forward for module in model.modules() if not type(module).__module__.startswith("torch.")]
-            ).encode()
-        )
         for tensor in model.state_dict().values() if self.probe.suggests_training else ():
             if torch.is_tensor(tensor):
                 digest.update(tensor.detach().flatten().view(torch.uint8).numpy().tobytes())
-        return {
-            "model": digest.hexdigest(),
-            "training": hashlib.sha256(describe_code(vars(self.training)).encode()).hexdigest(),
-        }
-
-    def _own_optimizer(self) -> torch.optim.Optimizer:
-        assert self.training.optimizer is not None
-        try:
-            return self.training.optimizer([nn.Parameter(torch.zeros(2, 2))], lr=self.training.lr)
-        except Exception as error:
-            raise InputError(
-                f"Training(optimizer=...) cannot be called as optimizer(parameters, lr=...): {error}. "
-                "Pass the class, or a functools.partial of it."
-            ) from error
+        training = hashlib.sha256(describe_code(vars(self.training)).encode())
+        return {"model": digest.hexdigest(), "training": training.hexdigest()}
 
     def _chain_of(self, model: nn.Module) -> Chain | None:
         return self.chain if model is self.probe.model else Chain.of(model, self.probe.example.survey(model))

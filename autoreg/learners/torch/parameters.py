@@ -15,6 +15,7 @@ from autoreg.learners.torch.augment import AUGMENTS
 from autoreg.learners.torch.blueprint import Blueprint
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.probe import Probe
+from autoreg.learners.torch.updates import ignored_settings
 from autoreg.options import Options
 
 _ROUND = tuple(float(f"{digit}e{power}") for power in range(-9, 3) for digit in (1, 1.5, 2, 3, 5, 7))
@@ -81,7 +82,6 @@ def catalogue(
     options: Options,
     *,
     n_stages: int,
-    has_decay: bool,
     objection_to: Callable[[Params], str | None],
 ) -> Catalogue:
     found, training, loss = Catalogue(), options.training, probe.loss
@@ -91,14 +91,18 @@ def catalogue(
         values = _around(name, own) if sized else (own,)
         found.offer(name, Parameter(own, values, log=sized and name == "width", searched=sized))
 
-    centre = central_lr(probe, options)
+    centre, ignored = central_lr(probe, options), ignored_settings(training)
     rates = round_values(centre / 20, centre * (5 if is_adam(options) else 30))
-    found.offer("lr", Parameter(training.lr, rates, log=True, bounds=(1e-30, math.inf)))
+    found.offer(
+        "lr",
+        Parameter(training.lr, rates, log=True, bounds=(1e-30, math.inf)),
+        ("lr" in ignored, "your scheduler sets it"),
+    )
     decays = (0.01, 0.02, 0.05, *round_values(0.1, 3)) if is_decoupled(options) else round_values(1e-6, 1e-2, 3)
     found.offer(
         "weight_decay",
         Parameter(training.weight_decay, (0.0, *decays), log=True, bounds=_POSITIVE),
-        (not has_decay, "your optimiser has no weight_decay"),
+        ("weight_decay" in ignored, "your optimiser has no weight_decay"),
     )
     from_scratch = not probe.suggests_training or not probe.pretrained
     found.offer(

@@ -10,7 +10,7 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor, nn
 
-from autoreg.data.inputs import Rows, as_array, leaves
+from autoreg.data.inputs import Rows, as_array, leaves, thinned
 from autoreg.data.problem import Problem
 from autoreg.errors import InputError
 from autoreg.learners.torch.augment import is_float, spread_of
@@ -75,19 +75,19 @@ def make_probe(
         reset(model)
     try:
         found = example.survey(model)
+        with in_mode(model, training=False):
+            first = example.output(model)
     except Exception as error:
         raise InputError(f"The model's forward pass fails in training mode: {type(error).__name__}: {error}") from error
     rows_at_once = int(np.clip(_ACTIVATIONS_AT_ONCE * len(block.rows) // found.largest_activation, 16, 4096))
 
-    with in_mode(model, training=False):
-        first = example.output(model)
     if not first.requires_grad:
         raise InputError(
             "The model's outputs have no gradient. Unfreeze a layer that they pass through, and remove any detach, "
             "argmax or no_grad from the end of the forward pass."
         )
     with in_mode(model, training=False), torch.no_grad():
-        rows = train[np.linspace(0, len(train) - 1, min(len(train), rows_at_once, 256), dtype=int)]
+        rows = thinned(train, min(rows_at_once, 256))
         sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
         spread = spread_of(sample.inputs, per_column=not pads)
         well_scaled = all(map(_well_scaled, leaves(sample.inputs)))

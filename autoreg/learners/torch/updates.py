@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from autoreg.errors import InputError
 from autoreg.learners.torch.weights import MOMENTUM, VARIANCE, FlatWeights, State
 from autoreg.options import Training
 
@@ -28,6 +29,26 @@ def make_update(training: Training, weights: FlatWeights, state: State, lr: floa
     if training.optimizer is None and training.scheduler is None and weights.values.device.type in ("cpu", "cuda"):
         return FusedAdamW(weights, state, lr, decay, plain)
     return OwnOptimizer(training, weights, state, lr, decay, plain)
+
+
+def ignored_settings(training: Training) -> set[str]:
+    """Which of the rate and the decay the user's optimiser and scheduler would ignore, found by making them."""
+    if training.optimizer is None and training.scheduler is None:
+        return set()
+    rates = set()
+    for lr in (0.1, 0.2):
+        try:
+            optimizer = (training.optimizer or torch.optim.AdamW)([torch.nn.Parameter(torch.zeros(2, 2))], lr=lr)
+            if training.scheduler:
+                training.scheduler(optimizer)
+        except Exception as error:
+            raise InputError(
+                f"Training's optimizer and scheduler cannot be made: {type(error).__name__}: {error}. They are called "
+                "as optimizer(parameters, lr=...) and scheduler(optimizer), so bind other arguments with partial."
+            ) from error
+        rates.add(float(optimizer.param_groups[0].get("initial_lr", lr)))
+    acts = {"lr": len(rates) > 1, "weight_decay": "weight_decay" in optimizer.defaults}
+    return {name for name in acts if not acts[name]}
 
 
 class FusedAdamW:
