@@ -91,7 +91,7 @@ class ClusterCrew:
 def _submit_reporting_losses(submit: Callable[..., Any], task: Any, callback: Callable[[Any], None]) -> Any:
     """joblib's Dask backend never calls back for a task that Dask gave up on, so the call would wait for ever."""
     future = submit(task, callback=callback)
-    future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
+    future.add_done_callback(lambda done: callback(done.exception()) if done.exception() else None)
     return future
 
 

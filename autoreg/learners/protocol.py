@@ -129,7 +129,8 @@ class Session(Protocol):
 class Fitted(Protocol):
     """A trained model, apart from any data."""
 
-    model: Any
+    @property
+    def model(self) -> Any: ...
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """Outputs (see `Target`) for encoded inputs."""

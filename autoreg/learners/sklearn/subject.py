@@ -16,6 +16,7 @@ from autoreg.data.inputs import Rows, check_finite, take
 from autoreg.data.problem import Problem
 from autoreg.data.targets import Hint
 from autoreg.errors import InputError
+from autoreg.learners.protocol import Learner
 from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, reads_text, take_apart
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import gives_margins
@@ -76,7 +77,7 @@ class SklearnSubject:
             )
         return inputs, labels, Hint("classification" if is_classifier(self.estimator) else "regression")
 
-    def learner(self, problem: Problem) -> SklearnLearner:
+    def learner(self, problem: Problem) -> Learner:
         target, last = problem.target, take_apart(self.estimator)[1]
         if self.options.ensemble > 1 and (target.shape or gives_margins(last, target)):
             raise InputError(

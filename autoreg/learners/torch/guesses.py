@@ -110,7 +110,7 @@ def first_guesses(at: Situation, own: Mapping[str, Any]) -> list[Guess]:
     return finished
 
 
-def _for(at: Situation) -> tuple[list[Guess], int]:
+def _for(at: Situation) -> tuple[list[Guess], float]:
     """The list, and the batch size that goes with it."""
     if at.pretrained:
         return _PRETRAINED, 32

@@ -16,6 +16,7 @@ from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream, split_batch
 from autoreg.data.targets import Hint
 from autoreg.errors import InputError
+from autoreg.learners.protocol import Learner
 from autoreg.learners.torch.blueprint import Builder
 from autoreg.learners.torch.calling import Convention, copied, first_output, step_result
 from autoreg.learners.torch.feed import Feed, in_order
@@ -89,7 +90,7 @@ class TorchSubject:
         )
         return inputs, labels, replace(hint, shape=tuple(shape))
 
-    def learner(self, problem: Problem) -> TorchLearner:
+    def learner(self, problem: Problem) -> Learner:
         if self.builder and self.builder.needs("n_outputs"):
             self._meet(problem.inputs, problem.split.train, problem.target.n_outputs)
         probe = make_probe(self.model, self.convention, problem, self.options, own_weights=not self.is_builtin)
