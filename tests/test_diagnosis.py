@@ -350,3 +350,14 @@ def test_tune_says_when_the_best_value_is_at_the_end_of_its_range():
 def test_tune_does_not_warn_about_a_healthy_model():
     found = tuned(mlp(), (X, Y), n_trials=3, training=Training(max_epochs=20))
     assert alarms(found.values()) == []
+
+
+def test_more_of_a_rare_class_among_the_validation_rows_is_no_gap():
+    rng = np.random.default_rng(0)
+
+    def rows(count, share):
+        y = (np.arange(count) < share * count).astype(int)
+        return rng.normal(y[:, None] * 0.8, 1, (count, 4)), y
+
+    data = autoreg.Data(rows(2000, 0.03), rows(600, 0.055), rows(100, 0.05))
+    assert "needs_more_data" not in [finding.code for finding in autoreg.diagnose(LogisticRegression(), data, n_jobs=1)]

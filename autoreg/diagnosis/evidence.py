@@ -146,13 +146,14 @@ def fit_of(bench: Workbench, loss: Metric, run: Run, rows: Rows, outputs: np.nda
         hits = (said.argmax(1) == problem.y[part] for part, said in ((rows, outputs), (val, run.outputs)))
         accuracies = tuple(float(each.mean()) for each in hits)
     guess = run.val_loss[0] if problem.target.kind == "custom" else judge.score(loss, val, bench.guess(val))
+    is_binary = problem.target.kind == "classes" and problem.target.n_outputs == 2
     return Fit(
         train_loss=judge.score(loss, rows, outputs),
         val_loss=judge.score(loss, val, run.outputs),
         guess_loss=guess or 1e-12,
         accuracies=accuracies,  # type: ignore[arg-type]
         rows=len(run.fold.train),
-        luck=0.0 if problem.target.kind != "classes" else guess - judge.score(loss, rows, bench.guess(rows)),
+        luck=guess - judge.score(loss, rows, bench.guess(rows)) if is_binary else 0.0,
     )
 
 
