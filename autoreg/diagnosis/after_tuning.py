@@ -102,7 +102,8 @@ def no_gain(scores: Scores) -> Suspicion | None:
         return Suspicion("no_gain", "No trial beat your own settings.", [keep, longer], "info")
     reading = "a loss" if gain.high < 0 else "within noise"
     evidence = f"On {scores.rows:,} test rows, the gain in {scores.metric} is {gain:.3g}, which is {reading}."
-    return Suspicion("no_gain", evidence, [keep, longer], "info")
+    either = Remedy("Either model will do, and the tuned one is the likelier to be better. More test rows would tell.")
+    return Suspicion("no_gain", evidence, [either if gain.value > 0 else keep, longer], "info")
 
 
 def _boundaries(bench: Workbench, search: Search, winner: Candidate) -> Iterator[Suspicion]:
