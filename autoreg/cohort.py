@@ -1,21 +1,17 @@
-"""The one request behind every feature: train these runs so far, and report their curves.
-
-Early stopping is written here once, for every kind of model.
-"""
+"""The one request behind every feature: train these runs so far, and report their curves."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autoreg.calibration import fit_sharpness, sharpened
 from autoreg.data.inputs import Rows
-from autoreg.learners.protocol import Learner, Run, Session
+from autoreg.learners.protocol import Run, Stacker
 from autoreg.metrics import Metric
 
-_PARTS = 12
+_FEWEST_STACKED, _WORTH_STACKING = 3, 0.8
 
 
 @dataclass(frozen=True)
@@ -58,90 +54,31 @@ class Judge:
         return loss, cost if math.isfinite(cost) else loss
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """Carries out orders. This is what a worker holds."""
-
-    learner: Learner
-    judge: Judge
-
-    def fill(self, order: Order, cancelled: Callable[[], bool] = lambda: False) -> Run:
-        """Advance the order's run in place. A fault ends that run alone."""
-        run, start = order.run, time.monotonic()
-        deadline = order.deadline - self.learner.seconds_per_row() * len(run.fold.val)
-        if not order.is_open or ((start >= deadline or cancelled()) and not order.insist):
-            return run
-
-        def hurry() -> float:
-            return 1.0 if cancelled() else (time.monotonic() - start) / max(deadline - start, 1e-9)
-
-        try:
-            self._train(order, start, hurry)
-        except Exception as error:
-            run.stop, run.error = "failed", f"{type(error).__name__}: {error}".strip()
-        finally:
-            run.seconds += time.monotonic() - start
-        return run
-
-    def _train(self, order: Order, start: float, hurry: Callable[[], float]) -> None:
-        run, first = order.run, order.run.epochs
-        session = self.learner.open(run)
-        try:
-            while order.is_open:
-                train_loss = session.train_epoch(run.epochs, hurry)
-                run.cut |= (late := hurry() >= 1)
-                loss, best = self._validate(run, session) if len(run.fold.val) else (train_loss, True)
-                session.end_epoch(loss, best=(best := best and math.isfinite(loss)))
-                run.train_loss.append(train_loss)
-                run.best_epoch = run.epochs if best else run.best_epoch
-                if not math.isfinite(loss):
-                    run.stop = "diverged"
-                elif session.exhausted:
-                    run.stop = "done"
-                elif run.patience and run.val_cost and run.epochs - _last_gain(run) >= run.patience:
-                    run.stop = None if run.lenient and self._deserves_longer(run) else "plateau"
-                spent, done = time.monotonic() - start, run.epochs - first
-                if late or spent * (done + 0.5) / done > order.seconds:
-                    return
-        finally:
-            run.state = session.state()
-
-    def _deserves_longer(self, run: Run) -> bool:
-        best, rows = run.best_epoch - 1, run.fold.val
-        if not run.noise and run.outputs is not None and len(rows) >= 2 * _PARTS:
-            parts = [self.judge.score(self.judge.loss, rows[i::_PARTS], run.outputs[i::_PARTS]) for i in range(_PARTS)]
-            # Two epochs err mostly on the same rows, so their difference is steadier than either loss.
-            run.noise = 0.6 * float(np.std(parts, ddof=1)) / math.sqrt(_PARTS)
-        still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(
-            run.train_loss[max(0, 2 * run.epochs // 3 - 2) :][:3]
-        )
-        return bool(
-            still_learning
-            and min(run.val_loss[-3:]) < run.val_loss[best] + run.noise
-            and run.epochs < 4 * run.best_epoch
-        )
-
-    def _validate(self, run: Run, session: Session) -> tuple[float, bool]:
-        """Record this epoch's scores. Returns its loss, and whether it is the best so far."""
-        rows, judge = run.fold.val, self.judge
-        outputs = session.outputs(rows)
-        with np.errstate(all="ignore"):
-            sharpness = 1.0
-            if run.calibrate and self.learner.calibrates:
-                weight = None if judge.weight is None else judge.weight[rows]
-                sharpness = fit_sharpness(outputs, judge.y[rows], weight, run.sharpness[-1] if run.sharpness else 1.0)
-                outputs = sharpened(outputs, sharpness)
-            loss, cost = judge.loss_and_cost(rows, outputs)
-        # The loss breaks ties in a metric such as accuracy.
-        best = not run.best_epoch or (cost, loss) < (run.cost, run.val_loss[run.best_epoch - 1])
-        run.val_loss.append(loss)
-        run.val_cost.append(cost)
-        run.sharpness.append(sharpness)
-        run.outputs = outputs if best else run.outputs
-        return loss, best
+def bundled(orders: list[Order], stacker: Stacker | None, cores: int) -> list[list[Order]]:
+    """The open orders in bundles, each for one core: a stack where that pays, and otherwise one order."""
+    orders = [order for order in orders if order.is_open]
+    if stacker is None or len(orders) < _FEWEST_STACKED:
+        return [[order] for order in orders]
+    alike: defaultdict[Hashable, list[Order]] = defaultdict(list)
+    for order in orders:
+        run, key = order.run, None if order.run.anneal else stacker.key(order.run)
+        alike[
+            id(order) if key is None else (key, id(run.fold), run.plain, run.epochs, order.epochs, order.deadline)
+        ].append(order)
+    bundles = []
+    for group in alike.values():
+        # No stack may be so large that other cores wait for it.
+        most = min(len(group), math.ceil(len(orders) / cores))
+        most = min(most, max(1, stacker.most(group[0].run))) if most >= _FEWEST_STACKED else 1
+        count = math.ceil(len(group) / most)
+        for part in (group[start::count] for start in range(count)):
+            pays = len(part) >= _FEWEST_STACKED and stacker.cost(part[0].run, len(part)) < _WORTH_STACKING * len(part)
+            bundles += [part] if pays else [[order] for order in part]
+    place = {id(order): number for number, order in enumerate(orders)}
+    return sorted(bundles, key=lambda bundle: (-len(bundle), place[id(bundle[0])]))
 
 
-def _last_gain(run: Run) -> int:
+def last_gain(run: Run) -> int:
     return _gains(run.val_cost, run.min_delta)[-1] if run.min_delta else run.best_epoch
 
 

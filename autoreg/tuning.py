@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, Literal, Never
 
 from autoreg.diagnosis.after_tuning import explain
-from autoreg.finishing import choose_members, finish
+from autoreg.finishing.finish import finish
+from autoreg.finishing.members import choose_members
 from autoreg.incumbent import Incumbent, Provenance, compare, open_incumbent
 from autoreg.learners.protocol import Run
 from autoreg.options import Options, Training
@@ -110,7 +111,7 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
         search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
         search.run()
         members = choose_members(bench, search.finalists, bench.options.ensemble)
-        final = finish(bench, search, members)
+        final = finish(search, members)
         search.close(members)
         conclude = partial(_conclude, bench, search, members, final, provenance, incumbent)
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from joblib import cpu_count, effective_n_jobs
 
-from autoreg.cohort import Judge, Order, Trainer
+from autoreg.cohort import Judge, Order, bundled
 from autoreg.crew import cluster
 from autoreg.crew.local import LocalCrew
 from autoreg.data.inputs import Rows, thinned
@@ -22,6 +22,7 @@ from autoreg.learners.protocol import Learner, Run
 from autoreg.metrics import Metric, check_metric, default_metric, resolve_metric
 from autoreg.options import Options
 from autoreg.randomness import private_randomness
+from autoreg.trainer import Trainer
 
 _READING_SHARE = 0.2
 """Of the timeout, for the first pass over a Dataset."""
@@ -32,11 +33,13 @@ _MAX_OUTPUT_VALUES = 50_000_000
 
 class Crew(Protocol):
     trouble: str | None
+    cores: int
+    """That it will have once all its workers are ready."""
 
     @property
     def hands(self) -> int: ...
 
-    def train(self, orders: list[Order], filled: Callable[[], None] = ...) -> None: ...
+    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = ...) -> None: ...
 
     def close(self) -> None: ...
 
@@ -89,9 +92,9 @@ class Workbench:
             finally:
                 self.crew.close()
 
-    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
+    def train(self, orders: list[Order], filled: Callable[[], object] = lambda: None) -> None:
         """Advance each order's run in place, on all cores. Give the longest first."""
-        self.crew.train(orders, filled)
+        self.crew.train(bundled(orders, self.learner.stacker, self.crew.cores), filled)
 
     def baseline(self, fold: Fold | None = None, **changes: Any) -> Run:
         """A run of the user's model as they train it, or with some `params` changed."""

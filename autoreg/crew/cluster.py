@@ -14,10 +14,10 @@ import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
 
-from autoreg.cohort import Order, Trainer
+from autoreg.cohort import Order
 from autoreg.crew.parcel import pack
-from autoreg.learners.protocol import Run
 from autoreg.randomness import private_randomness
+from autoreg.trainer import Trainer
 
 _held: dict[str, Trainer] = {}
 _CALLS_HELD = 2
@@ -34,7 +34,7 @@ class ClusterCrew:
     def __init__(self, trainer: Trainer, n_jobs: int | None) -> None:
         self.trainer, self.token = trainer, uuid.uuid4().hex
         self.trouble: str | None = None
-        self.hands = effective_n_jobs(n_jobs or -1)
+        self.hands = self.cores = effective_n_jobs(n_jobs or -1)
         # An array, because Dask and Ray send an array that many tasks share to each worker only once.
         self._parcel = np.frombuffer(pack(trainer), np.uint8)
         self._delivered, self._closed, self._stack = False, False, ExitStack()
@@ -51,36 +51,37 @@ class ClusterCrew:
         )
         self._parallel = self._stack.enter_context(parallel)
 
-    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
-        waiting = [order for order in orders if order.is_open]
+    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = lambda: None) -> None:
+        waiting = list(bundles)
         if self._closed:
-            for order in waiting:
-                self.trainer.fill(order)
+            for bundle in waiting:
+                self.trainer.fill(bundle)
             return
         # Orders that reach a worker without the data come back, and go out again with it.
         for with_data in (True,) if not self._delivered else (False, True):
             self._send(waiting, filled, with_data=with_data)
         self._delivered = True
         # What is left was out when a worker was lost. One at a time, a trial that kills its worker fails alone.
-        for order in waiting:
-            if cause := self._send([order], filled, with_data=True):
+        for order in (order for bundle in waiting for order in bundle):
+            if cause := self._send([[order]], filled, with_data=True):
                 order.run.stop, order.run.error = "failed", f"The worker was lost ({cause})."
 
     def close(self) -> None:
         self._closed = True
         self._stack.close()
 
-    def _send(self, waiting: list[Order], filled: Callable[[], None], *, with_data: bool) -> str | None:
-        """Remove from `waiting` each order that is filled. Returns what went wrong, if anything did."""
+    def _send(self, waiting: list[list[Order]], filled: Callable[[], object], *, with_data: bool) -> str | None:
+        """Remove from `waiting` each bundle that is filled. Returns what went wrong, if anything did."""
         sent, lead = list(waiting), time.time() - time.monotonic()  # machines share the wall clock only
         parcel = self._parcel if with_data else None
-        orders = (pack(replace(order, deadline=order.deadline + lead)) for order in sent)
+        orders = (pack(_later(bundle, lead)) for bundle in sent)
         try:
-            for number, run in (
+            for number, progress in (
                 self._parallel(delayed(_fill)(self.token, parcel, *each) for each in enumerate(orders)) if sent else ()
             ):
-                if run is not None:
-                    vars(sent[number].run).update(vars(run))
+                if progress is not None:
+                    for order, changes in zip(sent[number], progress, strict=True):
+                        vars(order.run).update(changes)
                     waiting.remove(sent[number])
                     filled()
         except Exception as error:
@@ -95,7 +96,7 @@ def _submit_reporting_losses(submit: Callable[..., Any], task: Any, callback: Ca
     return future
 
 
-def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, Run | None]:
+def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, list[dict[str, Any]] | None]:
     with _one_at_a_time:
         if token not in _held:
             if parcel is None:
@@ -103,6 +104,11 @@ def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> 
             for old in list(_held)[: 1 - _CALLS_HELD]:
                 del _held[old]
             _held[token] = pickle.loads(parcel.data)
-        trainer, order = _held[token], pickle.loads(packed)
+        trainer, bundle = _held[token], _later(pickle.loads(packed), time.monotonic() - time.time())
         with private_randomness(0), trainer.learner.scope(1):
-            return number, trainer.fill(replace(order, deadline=order.deadline - time.time() + time.monotonic()))
+            trainer.fill(bundle)
+        return number, [order.run.progress() for order in bundle]
+
+
+def _later(bundle: list[Order], seconds: float) -> list[Order]:
+    return [replace(order, deadline=order.deadline + seconds) for order in bundle]

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 
-from autoreg.cohort import Order, Trainer
+from autoreg.cohort import Order
 from autoreg.crew import worker as remote
 from autoreg.crew.parcel import SharedParcel
 from autoreg.crew.worker import Worker
+from autoreg.trainer import Trainer
 
 _idle: list[Worker] = []
 _everyone: set[Worker] = set()
@@ -34,7 +35,7 @@ class LocalCrew:
         self.module = type(trainer.learner).__module__
         self.trouble: str | None = None
         """Why the workers could not help, if so."""
-        self._queue: deque[Order] = deque()
+        self._queue: deque[list[Order]] = deque()
         self._changed = threading.Condition()
         self._busy, self._loading, self._expected, self._closed = 0, cores - 1, 0, False
         self._interrupt: BaseException | None = None
@@ -47,10 +48,10 @@ class LocalCrew:
         """How many orders can be filled at once, as of now."""
         return 1 + self._expected
 
-    def train(self, orders: list[Order], filled: Callable[[], None] = lambda: None) -> None:
-        """Advance each order's run in place. The first is filled here, so give the longest first."""
+    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = lambda: None) -> None:
+        """Advance each order's run in place. The first bundle is filled here, so give the longest first."""
         with self._changed:
-            self._queue.extend(order for order in orders if order.is_open)
+            self._queue.extend(bundles)
             mine = self._queue.popleft() if self._queue else None
             self._changed.notify_all()
         try:
@@ -104,8 +105,8 @@ class LocalCrew:
                 counted = True
                 if not self._loading:
                     self._parcel.hide()
-            while order := self._next_order():
-                self._fill(worker, order)
+            while bundle := self._next_bundle():
+                self._fill(worker, bundle)
         except Exception as error:
             healthy = not isinstance(error, BrokenExecutor)
             self.trouble = self.trouble or (None if self._closed else f"{type(error).__name__}: {error}")
@@ -136,7 +137,7 @@ class LocalCrew:
         started.result()
         worker.warm(self.module)
 
-    def _next_order(self) -> Order | None:
+    def _next_bundle(self) -> list[Order] | None:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:
@@ -144,22 +145,25 @@ class LocalCrew:
             self._busy += 1
             return self._queue.popleft()
 
-    def _fill(self, worker: Worker, order: Order) -> None:
-        progress: dict[str, object] = {}
+    def _fill(self, worker: Worker, bundle: list[Order]) -> None:
+        progress: list[dict[str, object]] = []
         try:
-            progress = vars(worker.call(remote.fill, order)) | {"fold": order.run.fold}
+            progress = worker.call(remote.fill, bundle)
         except BrokenExecutor:
-            progress = {"stop": "failed", "error": "The worker process died, perhaps for lack of memory."}
+            progress = [{"stop": "failed", "error": "The worker process died, perhaps for lack of memory."}] * len(
+                bundle
+            )
             raise
         except Exception:  # the order or its result would not pickle
             with self._changed:
-                self._queue.extend([] if self._closed else [order])
+                self._queue.extend([] if self._closed else [bundle])
             raise
         except BaseException as interrupt:
             self._interrupt = interrupt
         finally:
             with self._changed:
                 if not self._closed:
-                    vars(order.run).update(progress)
+                    for order, changes in zip(bundle, progress, strict=False):
+                        vars(order.run).update(changes)
                     self._busy -= 1
                 self._changed.notify_all()

@@ -18,7 +18,6 @@ from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
 from autoreg.cohort import Order
 from autoreg.crew.parcel import unpack_shared
-from autoreg.learners.protocol import Run
 
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {
     # glibc would otherwise hand each step's activations back to the system, and fault them in again on the next.
@@ -81,10 +80,9 @@ def receive(path: str, spans: list[tuple[int, int]], import_path: list[str], fol
     _held.scope.enter_context(_held.trainer.learner.scope(1))
 
 
-def fill(order: Order) -> Run:
-    run = _held.trainer.fill(order, lambda: bool(_held.signal[0]))
-    run.fold = None  # the parent has it
-    return run
+def fill(bundle: list[Order]) -> list[dict[str, Any]]:
+    _held.trainer.fill(bundle, lambda: bool(_held.signal[0]))
+    return [order.run.progress() for order in bundle]
 
 
 def release() -> None:

@@ -55,6 +55,11 @@ class Problem:
     """Of the user's DataLoader."""
     notes: tuple[str, ...]
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the model's inputs are a plain table of numbers."""
+        return isinstance(self.inputs, np.ndarray) and self.inputs.ndim == 2 and self.inputs.dtype.kind == "f"
+
     def weights(self, rows: Rows) -> np.ndarray | None:
         return None if self.weight is None else self.weight[rows]
 

@@ -1,7 +1,7 @@
 """What the rest of autoreg may know about a model. Nothing here depends on torch or scikit-learn."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -39,6 +39,21 @@ class Parameter:
     """Whether `values` are the only ones."""
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """What a blend of teachers says about some rows."""
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    weight: np.ndarray | None
+    networks: int
+    trees_share: float
+
+    def __str__(self) -> str:
+        trees = f" and boosted trees ({self.trees_share:.0%} of the blend)" if self.trees_share else ""
+        return f"a blend of {self.networks} refitted finalists{trees}"
+
+
 @dataclass(kw_only=True, eq=False)
 class Run:
     """One configuration on one set of rows, and how far its training has come."""
@@ -60,9 +75,8 @@ class Run:
     """The learning rate falls to zero between these epochs."""
     carries_on: bool = False
     """Whether it starts from another run's best weights, and so is a good model at any point."""
-    teachers: int = 0
-    lesson: Any = field(default=None, repr=False)
-    """What so many teachers said. The run learns this in place of the rows' own targets."""
+    lesson: Lesson | None = field(default=None, repr=False)
+    """The run learns this in place of the data."""
 
     state: Any = field(default=None, repr=False)
     """The learner's own: enough to carry on, and to predict with the best weights so far."""
@@ -83,6 +97,10 @@ class Run:
     error: str | None = None
     cut: bool = False
     """Whether a deadline broke into an epoch."""
+
+    def progress(self) -> dict[str, Any]:
+        """What a worker sends back: all but the rows, which the sender has."""
+        return {name: value for name, value in vars(self).items() if name not in ("fold", "lesson")}
 
     @property
     def epochs(self) -> int:
@@ -126,6 +144,36 @@ class Session(Protocol):
     def state(self) -> Any: ...
 
 
+class Stack(Protocol):
+    """A `Session` of several runs, which take each step together."""
+
+    @property
+    def exhausted(self) -> bool: ...
+
+    def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> list[float]: ...
+
+    def outputs(self, rows: Rows) -> list[np.ndarray]: ...
+
+    def end_epoch(self, val_losses: list[float], *, best: list[bool]) -> None: ...
+
+    def states(self) -> list[Any]: ...
+
+
+class Stacker(Protocol):
+    """For a learner that can train several runs as one."""
+
+    def key(self, run: Run) -> Hashable | None:
+        """Runs may share a stack if they have the same key, rows and epochs. None for one that must train alone."""
+
+    def most(self, run: Run) -> int:
+        """How many such runs one stack may hold."""
+
+    def cost(self, run: Run, members: int) -> float:
+        """The time that so many such runs take in a stack, over the time that one takes alone."""
+
+    def open(self, runs: list[Run]) -> Stack: ...
+
+
 class Fitted(Protocol):
     """A trained model, apart from any data."""
 
@@ -134,6 +182,16 @@ class Fitted(Protocol):
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """Outputs (see `Target`) for encoded inputs."""
+
+
+class Distiller(Protocol):
+    """For a learner that takes soft targets, on inputs that are one array."""
+
+    def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
+        """Outputs (see `Target`) at the run's best epoch."""
+
+    def student(self, run: Run, lesson: Lesson, fold: Fold, passes: int) -> Run:
+        """A run that starts from this one's best weights, and learns the lesson's rows in `fold`."""
 
 
 class Learner(Protocol):
@@ -146,7 +204,8 @@ class Learner(Protocol):
     has_epochs: bool
     """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
     calibrates: bool
-    distils: bool
+    distiller: Distiller | None
+    stacker: Stacker | None
     max_epochs: int
     may_train_on: bool
     """Whether a leader may pass `max_epochs`."""
@@ -175,15 +234,15 @@ class Learner(Protocol):
 
     def open(self, run: Run) -> Session: ...
 
+    def make_room(self, error: Exception) -> bool:
+        """If the error is a lack of memory, free what waiting runs hold. Returns whether to try again."""
+
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         """Outputs (see `Target`) at the run's best epoch."""
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         """A run that makes the most on `rows` of one configuration's `runs` (one for each fold), and the epoch to
         train it to. None if none fits in the time."""
-
-    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> tuple[Run, int] | None:
-        """Likewise, a run that teaches the first of `runs` the blend of them all. Asked only if it `distils`."""
 
     def export(self, runs: Sequence[Run]) -> Fitted:
         """The run at its best epoch as a plain model, or a blend of several."""

@@ -10,8 +10,9 @@ from autoreg.workbench import Workbench
 
 WAVE = 18
 TEACHERS = 8
-DISTILLING = 1.5
-"""The lesson's time, in refits."""
+_LESSON_REFITS = 1.5
+_LESSON_SHARE, _TREES_SHARE = 0.22, 0.08
+"""Of the whole time, on a table."""
 HURRIED = 0.3
 """The least share of its time that a refit or a lesson is worth starting with."""
 _REFIT_SHARE, _DISTILLED_SHARE = 0.4, 0.55
@@ -51,8 +52,15 @@ class Budget:
     @property
     def teachers(self) -> int:
         """The most models whose blend the winner may be taught."""
-        possible = self.learner.distils and self.options.refit and self.options.ensemble == 1
-        return TEACHERS if possible and self.is_thorough else 1
+        ensemble, is_matrix = self.options.ensemble, self.bench.problem.is_matrix
+        possible = self.learner.distiller is not None and self.options.refit and (ensemble == 1 or is_matrix)
+        return max(TEACHERS, ensemble) if possible and self.is_thorough else 1
+
+    def lesson_seconds(self, refit: float) -> float:
+        """What distilling should be given, where one refit takes so long."""
+        turns = math.ceil(self.options.ensemble / self.bench.crew.hands)
+        on_table = _LESSON_SHARE * self.whole if self.timed and self.bench.problem.is_matrix else 0
+        return max(_LESSON_REFITS * refit * turns, on_table)
 
     def note(self, runs: list[Run], before: list[tuple[int, float]]) -> None:
         """Learn what an epoch costs, from runs and their earlier (epochs, seconds)."""
@@ -67,8 +75,12 @@ class Budget:
             return self.deadline - _REFIT_SHARE * self.whole
         hands, costs = self.bench.crew.hands, [refit_seconds(self.bench, each) for each in finalists]
         usual = max(costs[0], sum(costs) / len(costs))
-        if self.teachers > 1 and HURRIED * (math.ceil(2 / hands) + DISTILLING) * usual < _DISTILLED_SHARE * self.whole:
-            need, most = (math.ceil(self.teachers / hands) + DISTILLING) * usual, _DISTILLED_SHARE
+        if (
+            self.teachers > 1
+            and HURRIED * (math.ceil(2 / hands) + _LESSON_REFITS) * usual < _DISTILLED_SHARE * self.whole
+        ):
+            need, most = math.ceil(self.teachers / hands) * usual + self.lesson_seconds(usual), _DISTILLED_SHARE
+            need += _TREES_SHARE * self.whole * self.bench.problem.is_matrix
         else:
             need = 1.2 * math.ceil(self.options.ensemble / hands) * usual
             most = _REFIT_SHARE if self.options.ensemble == 1 else _DISTILLED_SHARE

@@ -17,7 +17,7 @@ from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run, mean_curve
+from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker, mean_curve
 from autoreg.learners.sklearn.anatomy import innermost, named, put_together, take_apart
 from autoreg.learners.sklearn.checkup import SklearnExaminer
 from autoreg.learners.sklearn.examples import Examples
@@ -42,7 +42,9 @@ _THREADED_FROM_ROWS = 30_000
 
 
 class SklearnLearner:
-    has_epochs = calibrates = distils = may_train_on = False
+    has_epochs = calibrates = may_train_on = False
+    distiller: Distiller | None = None
+    stacker: Stacker | None = None
     own_loss: OwnLoss | None = None
 
     def __init__(self, estimator: Any, examples: Examples, probe: Probe, train: Rows, options: Options) -> None:
@@ -108,6 +110,9 @@ class SklearnLearner:
     def open(self, run: Run) -> Session:
         return Session(self, run)
 
+    def make_room(self, error: Exception) -> bool:
+        return False
+
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         return self.member_outputs(run.state.best, rows)
 
@@ -131,9 +136,6 @@ class SklearnLearner:
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
         planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness)
         return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
-
-    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> None:
-        """An estimator takes no soft targets."""
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]

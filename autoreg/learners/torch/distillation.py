@@ -1,40 +1,55 @@
-"""Teach one model what a blend of several says (Buciluă, Caruana and Niculescu-Mizil, 2006; Hinton et al., 2015).
+"""How a network answers for rows that are not in the data, and how it learns from such answers."""
 
-On the training rows the members all agree with the labels, so the blend is asked about new rows near them.
-"""
-
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from autoreg.data.inputs import Rows
+from autoreg.calibration import sharpened
+from autoreg.data.splits import Fold
+from autoreg.learners.protocol import Lesson, Run
+from autoreg.learners.torch.dropout import KINDS
+from autoreg.learners.torch.export import rescale
+from autoreg.learners.torch.step import Recipe
 
-FEWEST_PASSES, MOST_PASSES = 3, 6
-"""Over the new rows."""
-RATE = 0.3
+if TYPE_CHECKING:
+    from autoreg.learners.torch.learner import TorchLearner
+
+_GENTLE_RATE = 0.3
 """Of the student's own learning rate."""
-_MOST_ROWS, _MOST_BYTES, _PER_ROW = 48_000, 128 << 20, 24
-_REACH = 0.3
+_BRISK_RATE = 1.5
+"""Of the central rate for a model of its size."""
+_BRISK_DECAY, _BRISK_L1 = 0.03, 1e-5
+_BRISK_BATCH, _STEPS_IN_A_PASS = 512, 40
 
 
 @dataclass(frozen=True)
-class Lesson:
-    inputs: np.ndarray
-    outputs: np.ndarray
-    weight: np.ndarray | None
+class TorchDistiller:
+    learner: "TorchLearner"
+
+    def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
+        task = self.learner.task.on(inputs, np.zeros(0), None)
+        return sharpened(self.learner.at_best(run).outputs(task, np.arange(len(inputs))), run.best_sharpness)
+
+    def student(self, run: Run, lesson: Lesson, fold: Fold, passes: int) -> Run:
+        engine = self.learner.at_best(run)
+        rescale(engine.model, engine.survey, [0.0], [run.best_sharpness])
+        engine.weights.pull()
+        anneal = (0.3 * passes * self.learner.is_dense, passes)
+        state = engine.weights.new_state()
+        return Run(
+            params=run.params, fold=fold, repeat=run.repeat, state=state, lesson=lesson, anneal=anneal, carries_on=True
+        )
 
 
-def lesson_size(inputs: np.ndarray, rows: Rows, affordable: float) -> int:
-    """How many new rows to make: none if too few to cover the real ones."""
-    size = min(max(_MOST_ROWS, 2 * len(rows)), _PER_ROW * len(rows), _MOST_BYTES // inputs[:1].nbytes, affordable)
-    return int(size) if size >= len(rows) else 0
-
-
-def rows_nearby(inputs: np.ndarray, rows: Rows, size: int, rng: np.random.Generator) -> tuple[np.ndarray, Rows]:
-    """Real rows moved part of the way to others, and which rows they were. Tokens cannot be mixed, so some swap."""
-    origins = np.resize(rng.permutation(rows), size)
-    near, others = inputs[origins], inputs[rng.choice(rows, size)]
-    reach = rng.uniform(0, _REACH, (size, *[1] * (near.ndim - 1))).astype(np.float32)
-    if near.dtype.kind == "f":
-        return near + reach * (others - near), origins
-    return np.where(rng.random(near.shape, np.float32) < reach, others, near), origins
+def lesson_recipe(own: Recipe, rows: int, central_lr: float, *, brisk: bool) -> Recipe:
+    """The teachers' answers hold no noise to regularise against. A dense network has much to gain, and may move far."""
+    gentle = _GENTLE_RATE * max(own.lr, central_lr / 2)
+    bare = Recipe(
+        lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0), precision=own.precision
+    )
+    if not brisk:
+        return bare
+    batch_size = max(own.batch_size, min(_BRISK_BATCH, rows // _STEPS_IN_A_PASS))
+    lr = _BRISK_RATE * central_lr * min(1, batch_size / _BRISK_BATCH)
+    return replace(bare, lr=lr, batch_size=batch_size, weight_decay=_BRISK_DECAY, l1=_BRISK_L1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autoreg.learners.torch.noise import Noise
+from autoreg.learners.torch.noise import Noise, Rate
 from autoreg.learners.torch.origin import CONVOLUTIONS, configs_of
 from autoreg.learners.torch.survey import RATE_ARGUMENTS, Site, Survey, argument
 
@@ -56,16 +56,16 @@ class DropoutPlan:
 
     def set_rates(self, model: nn.Module, wanted: Mapping[str, float]) -> None:
         for site, rate in self.rates(wanted):
-            if site.attribute is not None:
-                setattr(model.get_submodule(str(site.path)), site.attribute, rate)
+            _set_rate(model, site, rate)
 
     @contextmanager
-    def applied(self, model: nn.Module, wanted: Mapping[str, float], noise: Noise) -> Iterator[None]:
-        """Train `model` with these rates. Kinds left out keep the model's own."""
-        self.set_rates(model, wanted)
+    def applied(self, model: nn.Module, wanted: list[dict[str, float]], noise: Noise) -> Iterator[None]:
+        """Train `model` with these rates, for one run or each of a stack's. Kinds left out keep the model's own."""
+        for site, *rates in zip(self.sites, *(self.rates(each) for each in wanted), strict=True):
+            _set_rate(model, site, _together([rate for _, rate in rates]))
         hooks = []
         for addition in self.additions:
-            if rate := wanted.get(addition.kind):
+            if rate := _together([each.get(addition.kind, 0.0) for each in wanted]):
                 module = model.get_submodule(addition.path)
                 drop = partial(_drop, noise, addition.kind, rate)
                 if addition.before:
@@ -109,6 +109,15 @@ class DropoutPlan:
         return f"add nn.{layer}({rate:g}) {place}{', to drop whole tokens' * (kind == 'embedding')}"
 
 
+def _set_rate(model: nn.Module, site: Site, rate: Rate) -> None:
+    if site.attribute is not None:
+        setattr(model.get_submodule(str(site.path)), site.attribute, rate)
+
+
+def _together(rates: list[float]) -> Rate:
+    return tuple(rates) if len(rates) > 1 and any(rates) else rates[0]
+
+
 def use_cheap_masks(model: nn.Module, noise: Noise) -> None:
     """Drawing a mask costs a CPU more than the layer before it; cutting one from a ready pool costs nothing."""
 
@@ -147,7 +156,7 @@ def _places(model: nn.Module, survey: Survey) -> Iterator[Addition]:
             yield Addition("residual", path, before=False)
 
 
-def _drop(noise: Noise, kind: str, rate: float, x: Any) -> Any:
+def _drop(noise: Noise, kind: str, rate: Rate, x: Any) -> Any:
     if not noise.training or x is None:
         return x
     if isinstance(x, nn.utils.rnn.PackedSequence):

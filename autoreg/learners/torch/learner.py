@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,17 +18,17 @@ from torch import nn
 from autoreg.calibration import sharpened
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
-from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import OwnLoss, Parameter, Params, Run
-from autoreg.learners.torch import distillation
+from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker
 from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
 from autoreg.learners.torch.capacity import Chain, freeze_below, size_out, stages
 from autoreg.learners.torch.checkup import TorchExaminer
+from autoreg.learners.torch.distillation import TorchDistiller, lesson_recipe
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.engine import WARM_UP_STEPS, Engine, Recipe, Session, Task
+from autoreg.learners.torch.engine import Engine, Task
+from autoreg.learners.torch.export import write_into
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.guesses import Situation, first_guesses
@@ -37,9 +38,10 @@ from autoreg.learners.torch.parameters import catalogue, central_lr, is_decouple
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
 from autoreg.learners.torch.refit import plan_refit
-from autoreg.learners.torch.survey import Survey
+from autoreg.learners.torch.stack import TorchStacker
+from autoreg.learners.torch.step import WARM_UP_STEPS, Recipe, Session
 from autoreg.learners.torch.updates import TUNED_BETAS
-from autoreg.learners.torch.weights import BEST
+from autoreg.learners.torch.weights import BEST, State
 from autoreg.options import Options
 from autoreg.randomness import derive, seed_all
 
@@ -81,6 +83,9 @@ class TorchLearner:
         )
         self._options = Options(training=options.training)  # the rest may not pickle
         self._engines: OrderedDict[str, Engine] = OrderedDict()
+        self._is_crowded = False
+        """Whether the device has run out of memory. From then on it holds only the run that is training."""
+        self._on_device: WeakSet[State] = WeakSet()
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
         self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
@@ -102,12 +107,18 @@ class TorchLearner:
         straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None
         self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
         plain_rows = isinstance(problem.inputs, np.ndarray) and probe.loss.takes_soft_targets
-        self.distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
+        distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
+        self.distiller: Distiller | None = TorchDistiller(self) if distils else None
+        self.stacker: Stacker | None = TorchStacker.of(self, problem)
+        self.is_dense = problem.is_matrix and probe.survey.kinds <= {"linear"} and self.training.optimizer is None
         self.channels_last = self._takes_channels_last()
         self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "task"} | {"_engines": OrderedDict()}
+        return {name: value for name, value in vars(self).items() if name != "task"} | {
+            "_engines": OrderedDict(),
+            "_on_device": WeakSet(),
+        }
 
     @cached_property
     def task(self) -> Task:
@@ -162,53 +173,28 @@ class TorchLearner:
         return torch_scope(cores)
 
     def open(self, run: Run) -> Session:
-        engine = self._engine(run.params)
-        state = run.state
-        if state is None:
-            engine.weights.load(*engine.first)
-            if run.repeat and not self.probe.pretrained:
-                seed_all(derive(self.seed, run.repeat))
-                reshuffle(engine.model)
-                engine.weights.pull()
-            state = engine.weights.new_state()
-        recipe = self._recipe(run, engine)
+        while self._is_crowded and self._on_device:
+            self._on_device.pop().park()
+        engine = self.engine(run.params)
+        state, recipe = self.state_of(run, engine), self.recipe_of(run, engine)
         if run.lesson is None:
             return Session(engine, self.task, recipe, run, state)
-        # The teachers' answers hold no noise to regularise against.
-        dropout, lr = (
-            dict.fromkeys(KINDS, 0.0),
-            distillation.RATE * max(recipe.lr, central_lr(self.probe, self._options) / 2),
-        )
-        bare = Recipe(lr=lr, weight_decay=0, batch_size=recipe.batch_size, dropout=dropout, precision=recipe.precision)
+        rate = central_lr(self.probe, self._options, math.sqrt(self.n_parameters(run.params) / self.n_parameters({})))
+        bare = lesson_recipe(recipe, len(run.fold.train), rate, brisk=self.is_dense)
         return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
 
+    def make_room(self, error: Exception) -> bool:
+        if not isinstance(error, torch.OutOfMemoryError) or self._is_crowded:
+            return False
+        self._is_crowded = True
+        self._engines.clear()
+        return True
+
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
-        return sharpened(self._at_best(run).outputs(self.task, rows), run.best_sharpness)
+        return sharpened(self.at_best(run).outputs(self.task, rows), run.best_sharpness)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)
-
-    def distil(self, runs: Sequence[Run], rows: Rows, *, seconds: float) -> tuple[Run, int] | None:
-        (inputs, _, weight), student = self._data, runs[0]
-        # Seconds to train on one row. Predicting one takes about a third of that.
-        costs = [run.seconds / (run.epochs * len(rows)) for run in runs]
-        affordable = seconds / (distillation.FEWEST_PASSES * costs[0] + sum(costs) / 3)
-        if not (size := distillation.lesson_size(inputs, rows, affordable)):
-            return None
-        near, origins = distillation.rows_nearby(inputs, rows, size, np.random.default_rng(self.seed))
-        task, every = self.task.on(near, np.zeros(0), None), np.arange(size)
-        outputs = np.mean([sharpened(self._at_best(run).outputs(task, every), run.best_sharpness) for run in runs], 0)
-        sound = every[np.isfinite(outputs.reshape(size, -1)).all(1)]
-
-        engine = self._at_best(student)
-        _rescale(engine.model, engine.survey, [0.0], [student.best_sharpness])
-        engine.weights.pull()
-        lesson = distillation.Lesson(near, outputs, None if weight is None else weight[origins])
-        run = Run(params=student.params, fold=Fold(sound, sound[:0]), state=engine.weights.new_state(), lesson=lesson)
-        passes = int(
-            np.clip((seconds / size - sum(costs) / 3) / costs[0], distillation.FEWEST_PASSES, distillation.MOST_PASSES)
-        )
-        return replace(run, anneal=(0, passes), carries_on=True, teachers=len(runs)), passes
 
     def export(self, runs: Sequence[Run]) -> FittedNetwork:
         convention = replace(
@@ -237,9 +223,9 @@ class TorchLearner:
         facts = {
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
             "weights averaged over training": not run.plain,
-            f"distilled from a blend of {run.teachers} refitted finalists": run.teachers > 0,
+            f"distilled from {run.lesson}": run.lesson is not None,
             f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.max_epochs
-            and not run.teachers,
+            and not run.lesson,
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
             f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
@@ -286,7 +272,7 @@ class TorchLearner:
 
     def _time_a_row(self) -> float:
         """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""
-        engine, rows = self._engine({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
+        engine, rows = self.engine({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
         for _ in range(2):
             start = time.perf_counter()
             engine.outputs(self.task, rows)
@@ -305,17 +291,35 @@ class TorchLearner:
             return False
         return True
 
-    def _engine(self, params: Params) -> Engine:
-        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))
-        key = repr((structure, trainable))
-        if key not in self._engines:
-            while len(self._engines) >= max(1, min(24, _ENGINE_PARAMETERS // self.n_parameters({}))):
+    def state_of(self, run: Run, engine: Engine) -> State:
+        state = run.state or self._first_state(run, engine)
+        if self.device.type != "cpu":
+            self._on_device.add(state)
+        return state
+
+    def _first_state(self, run: Run, engine: Engine) -> State:
+        engine.weights.load(*engine.first)
+        if run.repeat and not self.probe.pretrained:
+            seed_all(derive(self.seed, run.repeat))
+            reshuffle(engine.model)
+            engine.weights.pull()
+        return engine.weights.new_state()
+
+    def shape_of(self, params: Params) -> str:
+        """Configurations of one shape share an engine."""
+        return repr((self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))))
+
+    def engine(self, params: Params) -> Engine:
+        if (key := self.shape_of(params)) not in self._engines:
+            most = 1 if self._is_crowded else max(1, min(24, _ENGINE_PARAMETERS // self.n_parameters({})))
+            while len(self._engines) >= most:
                 self._engines.popitem(last=False)
-            self._engines[key] = self._new_engine(structure, trainable)
+            self._engines[key] = self._new_engine(params)
         self._engines.move_to_end(key)
         return self._engines[key]
 
-    def _new_engine(self, structure: Params, trainable: int) -> Engine:
+    def _new_engine(self, params: Params) -> Engine:
+        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))
         model, example = self.blueprint.build(structure), self.probe.example
         survey = example.survey(model) if structure else self.probe.survey
         if trainable < len(self.stages):
@@ -336,7 +340,7 @@ class TorchLearner:
         wanted = {kind: params[name] for kind in KINDS if (name := f"dropout_{kind}") in params and name not in builder}
         return {kind: rate for kind, rate in wanted.items() if rate != plan.own_rates().get(kind)}
 
-    def _recipe(self, run: Run, engine: Engine) -> Recipe:
+    def recipe_of(self, run: Run, engine: Engine) -> Recipe:
         builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
         values = {name: run.params.get(name, each.own) for name, each in self.parameters.items() if name not in builder}
         dropout, batch_size = self._dropout(run.params, engine.plan), int(values.get("batch_size", 64))
@@ -357,27 +361,14 @@ class TorchLearner:
             **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
         )
 
-    def _at_best(self, run: Run) -> Engine:
-        engine = self._engine(run.params)
+    def at_best(self, run: Run) -> Engine:
+        engine = self.engine(run.params)
         engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
         return engine
 
     def _plain_model(self, run: Run) -> nn.Module:
-        engine, model = self._at_best(run), self.blueprint.build(run.params)
-        model.load_state_dict(engine.model.state_dict())
-        engine.plan.set_rates(model, wanted := self._dropout(run.params, engine.plan))
-        engine.plan.write_config(model, wanted)
-        convention = self.probe.loss.convention
-        _rescale(model, engine.survey, convention.shift or [0.0], convention.scale or [run.best_sharpness])
-        model.zero_grad()
+        engine, model = self.at_best(run), self.blueprint.build(run.params)
+        write_into(
+            model, engine, self._dropout(run.params, engine.plan), self.probe.loss.convention, run.best_sharpness
+        )
         return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()
-
-
-def _rescale(model: nn.Module, survey: Survey, shift: list[float], scale: list[float]) -> None:
-    """Fold `output * scale + shift` into the last layer."""
-    if (shift, scale) != ([0], [1]) and (head := head_of(model, survey)) is not None:
-        shifts, scales = (head.weight.new_tensor(values[: head.out_features]) for values in (shift, scale))
-        with torch.no_grad():
-            head.weight.mul_(scales[:, None])
-            if head.bias is not None:
-                head.bias.mul_(scales).add_(shifts)

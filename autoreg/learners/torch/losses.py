@@ -57,6 +57,8 @@ class Loss:
     own: Callable[[Any, Any], Any] | None = None
     unit: float = 1.0
     """The inferred loss times this is in the target's units."""
+    device: torch.device | None = None
+    """Where the user's own loss is called. It may hold tensors of its own there."""
 
     @property
     def n_logits(self) -> int:
@@ -93,11 +95,7 @@ class Loss:
                 self.convention.in_units(output, self.target).view_as(output) if self.convention.scale else output
             )
             return self._own(in_units, y, weight)
-        reduction = "mean" if weight is None else "none"
-        if kind == "regression":
-            losses = F.mse_loss(output.reshape(y.shape), y, reduction=reduction)
-            losses = losses if self.convention.scale or self.unit == 1 else losses / self.unit
-        elif kind == "tokens":
+        if kind == "tokens":
             counted = y != self.target.ignore_index
             logits = self.convention.logits(output, self.target).flatten(0, -2)
             losses = F.cross_entropy(
@@ -105,20 +103,34 @@ class Loss:
             )
             rows = losses.view(len(y), -1).sum(1)
             return (rows if weight is None else rows * weight).sum() / counted.sum().clamp_min(1)
-        elif kind == "multilabel" or self.n_logits == 1:
-            logits = self.convention.logits(output, self.target).view(y.shape)
-            losses = F.binary_cross_entropy_with_logits(logits, y, reduction=reduction)
-        else:
-            losses = F.cross_entropy(self.convention.logits(output, self.target), y, reduction=reduction)
-        return losses if weight is None else _weighted(losses, weight)
+        return self._usual(output, y, "mean") if weight is None else _weighted(self._usual(output, y, "none"), weight)
+
+    def of_members(self, output: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        """The loss of each member of a stack, which is the first axis. Only for one that takes soft targets."""
+        output = output.to(self.convention.float_type).reshape(-1, *self.output_shape)
+        losses = self._usual(output, y.flatten(0, 1), "none").view(*y.shape[:2], -1)
+        return (losses if weight is None else losses * weight[..., None]).mean((1, 2))
+
+    def _usual(self, output: Tensor, y: Tensor, reduction: str) -> Tensor:
+        if self.target.kind == "regression":
+            losses = F.mse_loss(output.reshape(y.shape), y, reduction=reduction)
+            return losses if self.convention.scale or self.unit == 1 else losses / self.unit
+        logits = self.convention.logits(output, self.target)
+        if self.target.kind == "multilabel" or self.n_logits == 1:
+            return F.binary_cross_entropy_with_logits(logits.view(y.shape), y, reduction=reduction)
+        return F.cross_entropy(logits, y, reduction=reduction)
 
     def of_outputs(self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
         """The user's own loss for outputs that were already computed."""
-        output = self.convention.raw(outputs, self.target)
+        output = self.convention.raw(outputs, self.target).to(self.device)
         output = output if self.target.kind in ("tokens", "custom") else output.reshape(-1, *self.output_shape)
         with torch.no_grad():
             return float(
-                self._own(output, self.targets(y, output.device), None if weight is None else torch.as_tensor(weight))
+                self._own(
+                    output,
+                    self.targets(y, output.device),
+                    None if weight is None else torch.as_tensor(weight).to(output),
+                )
             )
 
     def _own(self, output: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:

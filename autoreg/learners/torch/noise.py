@@ -25,16 +25,44 @@ def _masks(size: int, rate: float, dtype: torch.dtype) -> Tensor:
     return (_draws(size, False) >= rate).to(dtype).div_(max(1 - rate, 1e-12))
 
 
-class Noise:
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
-        self.training = False
+@lru_cache(maxsize=48)
+def _rates(rates: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(rates, device=device)
 
-    def mask(self, rate: float, shape: torch.Size, like: Tensor) -> Tensor:
+
+Rate = float | tuple[float, ...]
+"""In a stack, one for each member."""
+
+
+class Noise:
+    def __init__(self, seed: int = 0) -> None:
+        self.rng = np.random.default_rng(seed)
+        self.training = False
+        self.members: list[Noise] = []
+        self.place = torch.tensor(0)
+        """Under `vmap`, which member this is."""
+
+    def restart(self, seeds: list[int]) -> list["Noise"]:
+        """The noise for each run's epoch. A member of a stack draws what it would draw alone."""
+        self.members = [Noise(seed) for seed in seeds]
+        self.rng = self.members[0].rng
+        return self.members
+
+    def mask(self, rate: Rate, shape: torch.Size, like: Tensor) -> Tensor:
         """Zero with probability `rate`, otherwise 1 / (1 - rate)."""
-        if size := _pool_size(shape, like):
-            return self._window(_masks(size, rate, like.dtype), shape)
-        return torch.nn.functional.dropout(like.new_ones(shape), rate)
+        size = _pool_size(shape, like)
+        if not isinstance(rate, tuple):
+            if size:
+                return self._window(_masks(size, rate, like.dtype), shape)
+            return torch.nn.functional.dropout(like.new_ones(shape), rate)
+        if size:
+            masks = [
+                noise.mask(own, shape, like) if own else _masks(size, 0.0, like.dtype)[: shape.numel()].view(shape)
+                for noise, own in zip(self.members, rate, strict=True)
+            ]
+            return torch.stack(masks)[self.place[None]][0]
+        own = _rates(rate, like.device)[self.place[None]]
+        return ((torch.rand(shape, device=like.device) >= own) / (1 - own)).to(like.dtype)
 
     def normal(self, like: Tensor) -> Tensor:
         size = _pool_size(like.shape, like)

@@ -65,7 +65,13 @@ class Probe:
 
 
 def make_probe(
-    model: nn.Module, convention: Convention, problem: Problem, options: Options, *, own_weights: bool
+    model: nn.Module,
+    convention: Convention,
+    problem: Problem,
+    options: Options,
+    device: torch.device,
+    *,
+    own_weights: bool,
 ) -> Probe:
     training, target, train = options.training, problem.target, problem.split.train
     feed = Feed(problem.inputs, convention, torch.device("cpu"), own_step=training.step is not None)
@@ -119,10 +125,10 @@ def make_probe(
             suggests = True
     pretrained = suggests or options.weights == "keep"
     own = None if is_usual(training.loss, last_op, target) and target.kind != "custom" else copy.deepcopy(training.loss)
-    loss = Loss(target, convention, tuple(output.shape[1:]), own)
+    loss = Loss(target, convention, tuple(output.shape[1:]), own, device=device)
     if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss):  # whose outputs are logarithms
         loss = _with_target_scale(loss, problem.y[train], model, found, output, fresh=not pretrained)
-    _try_loss(loss, problem, sample.rows, sample.labels, output)
+    _try_loss(loss, problem, sample.rows, sample.labels, output.to(device))
     floats = [is_float(part) for part in leaves(block.inputs)] if training.step is None else [False]
     mixes = all(floats) and all(len(part) == len(block.rows) for part in leaves(block.inputs))
     example = replace(example, convention=loss.convention, shape=tuple(first.shape))

@@ -93,7 +93,9 @@ class TorchSubject:
     def learner(self, problem: Problem) -> Learner:
         if self.builder and self.builder.needs("n_outputs"):
             self._meet(problem.inputs, problem.split.train, problem.target.n_outputs)
-        probe = make_probe(self.model, self.convention, problem, self.options, own_weights=not self.is_builtin)
+        probe = make_probe(
+            self.model, self.convention, problem, self.options, self.device, own_weights=not self.is_builtin
+        )
         if self.builder:
             prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
             self.builder = replace(self.builder, prepare=prepare)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoreg.errors import InputError
-from autoreg.learners.torch.weights import MOMENTUM, VARIANCE, FlatWeights, State
+from autoreg.learners.torch.weights import MOMENTUM, VARIANCE, FlatWeights, StackedWeights, State
 from autoreg.options import Training
 
 PLAIN_BETAS, TUNED_BETAS = (0.9, 0.999), (0.9, 0.99)
@@ -52,34 +52,47 @@ def ignored_settings(training: Training) -> set[str]:
 
 
 class FusedAdamW:
-    def __init__(self, weights: FlatWeights, state: State, lr: float, decay: float, plain: bool) -> None:
-        size = len(weights.trainable)
-        self.weights, self.lr, self.decay = weights, lr, decay
-        self.decayed = weights.trainable if plain else weights.trainable[: weights.n_decayed]
+    def __init__(self, weights: FlatWeights | StackedWeights, state: State, lr: Any, decay: Any, plain: bool) -> None:
+        size = weights.trainable.shape[-1]
+        self.weights, self.lr, self.shrinkage = weights, lr, lr * decay
+        self.decays = bool(torch.as_tensor(decay).any())
+        self.decayed = weights.trainable if plain else weights.trainable[..., : weights.n_decayed]
         self.count = torch.tensor(state.steps, dtype=torch.float32, device=weights.values.device)
-        moments = [state.vectors[MOMENTUM, :size]], [state.vectors[VARIANCE, :size]]
+        moments = [state.vectors[MOMENTUM, ..., :size]], [state.vectors[VARIANCE, ..., :size]]
         beta1, beta2 = PLAIN_BETAS if plain else TUNED_BETAS
         # The kernel behind AdamW(fused=True). The class itself takes longer to sort its tensors than the kernel runs.
         self.kernel = partial(
             torch._fused_adamw_,
-            *([weights.trainable], [weights.gradients], *moments, [], [self.count]),
-            **{"beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False},
+            **{"grads": [weights.gradients], "exp_avgs": moments[0], "exp_avg_sqs": moments[1]},
+            **{"max_exp_avg_sqs": [], "state_steps": [self.count], "beta1": beta1, "beta2": beta2, "eps": 1e-8},
+            **{"weight_decay": 0.0, "amsgrad": False, "maximize": False},
         )
 
     def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
-        loss, lr = gradients(), self.lr * pace
-        if self.decay:
-            self.decayed.mul_(1 - lr * self.decay)
+        loss = gradients()
+        if self.decays:
+            self.decayed.mul_(1 - self.shrinkage * pace)
         self.count.add_(1)
-        self.kernel(lr=lr)
-        self.weights.push()
+        self._move(pace)
         return loss
+
+    def _move(self, pace: float) -> None:
+        self.kernel([self.weights.trainable], lr=self.lr * pace)
+        self.weights.push()
 
     def end_epoch(self, val_loss: float) -> None:
         pass
 
     def state(self) -> dict[str, Any]:
         return {}
+
+
+class StackedAdamW(FusedAdamW):
+    """`lr` and `decay` are columns. The kernel takes one rate, so it moves zeros, and each member scales that move."""
+
+    def _move(self, pace: float) -> None:
+        self.kernel([move := torch.zeros_like(self.weights.trainable)], lr=pace)
+        self.weights.trainable.addcmul_(move, self.lr)
 
 
 class OwnOptimizer:

@@ -12,7 +12,7 @@ from autoreg.learners.torch.survey import Survey
 CURRENT, MOMENTUM, VARIANCE, MEAN, BEST = range(5)
 
 
-@dataclass
+@dataclass(eq=False)
 class State:
     """All that a run needs to carry on."""
 
@@ -29,6 +29,10 @@ class State:
         vectors = self.vectors.clone()
         vectors[CURRENT] = vectors[MEAN] = vectors[BEST]
         return replace(self, vectors=vectors, buffers=self.best_buffers, optimizer={})
+
+    def park(self) -> None:
+        """Wait in the host's memory. A session fetches the vectors again."""
+        self.vectors = self.vectors.cpu()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays pickle many times faster than tensors.
@@ -97,6 +101,25 @@ class FlatWeights:
         vectors = self.values.new_zeros(5, len(self.values))
         vectors[CURRENT] = vectors[MEAN] = vectors[BEST] = self.values
         return State(vectors, buffers := self.buffers(), buffers)
+
+
+class StackedWeights:
+    """`FlatWeights` with a row for each member of a stack, for a model that has no running statistics."""
+
+    def __init__(self, model: nn.Module, single: FlatWeights, values: Tensor) -> None:
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.names = [names[id(parameter)] for parameter in single.parameters]
+        self.shapes = [parameter.shape for parameter in single.parameters]
+        self.values = self.trainable = values
+        self.gradients, self.n_decayed = torch.zeros_like(values), single.n_decayed
+        self.parameters = [view.detach().requires_grad_() for view in self.views_of(values)]
+
+    def push(self) -> None:
+        """The model is called with `parameters`, which are views."""
+
+    def views_of(self, rows: Tensor) -> list[Tensor]:
+        pieces = rows.split([shape.numel() for shape in self.shapes], 1)
+        return [piece.view(len(rows), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
 
 def input_readers(model: nn.Module, survey: Survey) -> list[str]:

@@ -1,0 +1,1 @@
+"""From the finalists of a search to the model that is returned."""

@@ -1,0 +1,32 @@
+"""From a trained engine to a plain model, which carries nothing of autoreg's."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from autoreg.learners.torch.calling import Convention
+from autoreg.learners.torch.engine import Engine
+from autoreg.learners.torch.probe import head_of
+from autoreg.learners.torch.survey import Survey
+
+
+def write_into(
+    model: nn.Module, engine: Engine, dropout: Mapping[str, float], convention: Convention, sharpness: float
+) -> None:
+    """Give a new model of the same structure the engine's weights, the tuned rates, and the target's units."""
+    model.load_state_dict(engine.model.state_dict())
+    engine.plan.set_rates(model, dropout)
+    engine.plan.write_config(model, dropout)
+    rescale(model, engine.survey, convention.shift or [0.0], convention.scale or [sharpness])
+    model.zero_grad()
+
+
+def rescale(model: nn.Module, survey: Survey, shift: list[float], scale: list[float]) -> None:
+    """Fold `output * scale + shift` into the last layer."""
+    if (shift, scale) != ([0], [1]) and (head := head_of(model, survey)) is not None:
+        shifts, scales = (head.weight.new_tensor(values[: head.out_features]) for values in (shift, scale))
+        with torch.no_grad():
+            head.weight.mul_(scales[:, None])
+            if head.bias is not None:
+                head.bias.mul_(scales).add_(shifts)
