@@ -165,6 +165,15 @@ def test_report_writes_the_page_of_a_saved_result(call, home):
     assert "weight_decay" in (home / "page.html").read_text()
 
 
+def test_report_needs_neither_torch_nor_scikit_learn(home):
+    code = (
+        "import sys; sys.modules['torch'] = sys.modules['sklearn'] = None; from autoreg.jobs.cli import as_program;"
+        "sys.argv[1:] = ['report', 'run', '--out', 'light.html']; sys.exit(as_program())"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
+    assert printed.startswith(str(autoreg.load(home / "run")))
+
+
 def test_diagnose_fails_on_a_leak(call, home):
     table().assign(hint=lambda t: (t.y == "no") * 1.0).to_csv("leaky.csv", index=False)
     code, out, _ = call("diagnose leaky.csv --target y --id key --json --fail-on warning --out d.html", *QUICK)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from optuna.trial import TrialState
 
 import autoreg
-from autoreg.search.storage import open_storage
+from autoreg.search.storage import open_storage, study_lock
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_jobs": 1, "progress": False}
 
@@ -112,3 +113,15 @@ def test_a_slow_model_under_a_timeout_continues_its_study(rings, network, tmp_pa
     first, second = (autoreg.tune(network, rings, timeout=t, n_trials=2, storage=tmp_path, **QUICK) for t in (1, 3))
     assert first.scores.rows < second.scores.rows
     assert first.study.study_name == second.study.study_name
+
+
+def test_a_job_that_waited_for_another_still_has_its_time(tmp_path, rings, network):
+    def hold():
+        with study_lock(open_storage(tmp_path), "autoreg"):
+            held.set()
+            time.sleep(3)
+
+    held = threading.Event()
+    threading.Thread(target=hold).start()
+    held.wait()
+    assert autoreg.tune(network, rings, timeout=2.5, n_trials=3, storage=tmp_path, **QUICK).record.refitted

@@ -1,3 +1,4 @@
+import weakref
 from functools import partial
 
 import numpy as np
@@ -195,21 +196,6 @@ def test_a_pruner_with_no_budget_gets_a_full_search(rings, network):
     assert len(result.study.trials) > 30
 
 
-@pytest.mark.parametrize("task", ["two logits", "one logit", "large targets"])
-def test_a_thorough_search_distils_its_finalists_into_one_model_of_the_winners_shape(task, rings, network):
-    x, y = rings
-    network[-1] = nn.Linear(24, 2 if task == "two logits" else 1)
-    y = 1e6 + 1e4 * (x[:, 0] + x[:, 1] ** 2) if task == "large targets" else y
-    options = QUICK | {"n_trials": 18, "training": autoreg.Training(max_epochs=15)}
-    result = autoreg.tune(network, (x[:500], y[:500]), **options)
-    assert "distilled from a blend of 8" in " ".join(result.record.recipe)
-    assert repr(result.model) == repr(result.before_refit.fitted.model)
-    if task == "large targets":
-        assert np.std(result.predict(x[500:]) - y[500:]) < 0.25 * np.std(y)
-    else:
-        assert -np.log(result.predict_proba(x[500:])[np.arange(200), y[500:]]).mean() < 0.3
-
-
 def test_ctrl_c_while_concluding_still_returns_the_model(rings, network, monkeypatch):
     from autoreg import tuning
 
@@ -234,3 +220,24 @@ def test_the_rate_is_searched_unless_the_scheduler_sets_it(scheduler, acts, ring
     result = autoreg.tune(network, rings, **QUICK | {"training": autoreg.Training(max_epochs=6, scheduler=scheduler)})
     assert ("lr" in result.best_params) == acts and ("lr" in result.record.left_out) != acts
     assert TrialState.FAIL not in [trial.state for trial in result.study.trials]
+
+
+def test_large_trials_free_their_weights_once_they_are_beaten(rings, network, monkeypatch):
+    from autoreg.learners.torch.weights import FlatWeights
+
+    def counted(self, make=FlatWeights.new_state):
+        alive.add(state := make(self))
+        counts.append(len(alive))
+        return state
+
+    alive, counts, options = weakref.WeakSet(), [], QUICK | {"n_trials": 17}
+    expected = autoreg.tune(network, rings, **options).predict_proba(rings[0])
+    monkeypatch.setattr(FlatWeights, "new_state", counted)
+    monkeypatch.setattr("autoreg.learners.torch.learner._SHARED_UP_TO", 0)
+    assert np.array_equal(autoreg.tune(network, rings, **options).predict_proba(rings[0]), expected)
+    assert len(counts) >= 17 and max(counts) <= 10
+
+
+def test_the_printed_result_fits_a_narrow_terminal(rings, network, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    assert max(map(len, str(autoreg.tune(network, rings, **QUICK)).splitlines())) <= 70

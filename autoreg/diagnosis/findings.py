@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from autoreg.diagnosis.finding import Finding, listed
 from autoreg.report.document import Displayable, Document, Section
 from autoreg.report.look import COLORS, Json, as_text, layout
-from autoreg.report.terminal import WIDTH, describe_findings
+from autoreg.report.terminal import describe_findings, width
 
 
 class Findings(list[Finding], Displayable):
@@ -48,5 +48,5 @@ class Findings(list[Finding], Displayable):
         return {"data": data, "layout": layout("Loss as you train", "epoch", "loss")}
 
     def __repr__(self) -> str:
-        notes = [textwrap.fill(note, WIDTH) for note in self.notes]
+        notes = [textwrap.fill(note, width()) for note in self.notes]
         return "\n".join([self.headline, *describe_findings(self), *notes])

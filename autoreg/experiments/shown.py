@@ -11,7 +11,7 @@ from autoreg.estimate import Estimate
 from autoreg.record import Curves
 from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import COLORS, as_text, new_figure
-from autoreg.report.terminal import WIDTH, show
+from autoreg.report.terminal import show, width
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -69,8 +69,8 @@ class Shown(Displayable):
         rows = [printed.columns, *([show(cell) for cell in row] for row in printed.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        notes = [textwrap.fill(note, WIDTH) for note in self.notes]
-        return "\n".join([textwrap.fill(" ".join(self.lead()), WIDTH), "", *lines, *([""] if notes else []), *notes])
+        notes = [textwrap.fill(note, width()) for note in self.notes]
+        return "\n".join([textwrap.fill(" ".join(self.lead()), width()), "", *lines, *([""] if notes else []), *notes])
 
     @property
     def _labels(self) -> list[str]:

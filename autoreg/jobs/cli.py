@@ -1,6 +1,7 @@
 """The `autoreg` command: its flags, its streams and its exit codes."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,16 @@ from autoreg.search.durable import hide_passwords
 DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
 _EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a --fail-on gate tripped"
 _TITLES = {"data": "the data", "model": "the model", "training": "how you train today", "search": "the search"}
+
+
+def as_program() -> int:
+    """`main` for a process of its own. Walking all that torch and scikit-learn define takes a fifth of a short
+    command's time, once while they are imported and again at exit."""
+    gc.set_threshold(200_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -126,7 +137,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(tune)
 
     predict = command("predict", "predict new rows with a saved result", json=False)
-    _add_result(predict)
+    predict.add_argument("result", help="the folder of a saved result")
+    predict.add_argument("--model", help="as given to tune, if its code cannot be imported from here")
+    predict.add_argument("--training", metavar="NAME", help="as given to tune, if it has a step")
+    predict.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")
     predict.add_argument("data", help="a CSV or Parquet file")
     predict.add_argument("--out", metavar="FILE", help="a CSV or Parquet file (default: CSV on standard output)")
     predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="carry this column along too")
@@ -138,7 +152,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_settings(parser, without="search")
 
     report = command("report", "write a saved result's HTML report")
-    _add_result(report)
+    report.add_argument("result", help="the folder of a saved result")
     report.add_argument("--out", metavar="FILE", default="report.html", help="default: report.html")
 
     dashboard = command("dashboard", "show studies in optuna-dashboard, on this machine only", json=False)
@@ -166,10 +180,3 @@ def _add_settings(parser: argparse.ArgumentParser, without: str = "") -> None:
             how = {"action": "append", "metavar": setting.metavar, "required": name == "target"}
         if setting.group in groups:
             groups[setting.group].add_argument(f"--{name.replace('_', '-')}", help=setting.help, **how)
-
-
-def _add_result(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("result", help="the folder of a saved result")
-    parser.add_argument("--model", help="as given to tune, if its code cannot be imported from here")
-    parser.add_argument("--training", metavar="NAME", help="as given to tune, if it has a step")
-    parser.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")

@@ -2,17 +2,14 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import autoreg
 from autoreg.errors import InputError
 from autoreg.jobs.imports import find_model, search_in
 from autoreg.jobs.outcome import Outcome, facts_of, gates_of_findings, gates_of_result
 from autoreg.jobs.settings import Call, find_training
+from autoreg.saving import load_account
 from autoreg.saving.folder import check_destination, check_folder
-
-if TYPE_CHECKING:
-    from autoreg.result import Result
 
 
 def tune(args: Namespace) -> Outcome:
@@ -64,7 +61,10 @@ def predict(args: Namespace) -> Outcome:
     _check_file(args.out, args.data)
     if args.out and Path(args.out).suffix.lower() in (".xlsx", ".xls", ".json", ".tsv", ".gz", ".zip"):
         raise InputError(f"predict writes CSV or Parquet, not {args.out}. End the name in .csv or .parquet.")
-    table = predict_table(_load(args), args.data, args.keep)
+    search_in(Path.cwd())
+    step = args.training and find_training(args.training).step
+    result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
+    table = predict_table(result, args.data, args.keep)
     if not args.out:
         return Outcome(as_csv(table))
     write_table(table, Path(args.out).expanduser())
@@ -73,7 +73,7 @@ def predict(args: Namespace) -> Outcome:
 
 def report(args: Namespace) -> Outcome:
     _check_file(args.out)
-    result = _load(args)
+    result = load_account(args.result)
     page = result.report(args.out)
     return Outcome(f"{result}\n\nWrote {page}.", facts_of(result) | {"out": str(page)})
 
@@ -95,13 +95,6 @@ def run(args: Namespace) -> Outcome:
     if args.promote is not None:
         return promote_run(job, args.promote)
     return run_job(job, args.fail_on, force=args.force, progress=not args.quiet)
-
-
-def _load(args: Namespace) -> "Result":
-    search_in(Path.cwd())
-    step = args.training and find_training(args.training).step
-    result: Result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
-    return result
 
 
 def _check_file(path: str | None, source: str | None = None) -> None:

@@ -15,6 +15,7 @@ from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdic
 from autoreg.options import check_number
 from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, add_band, new_figure
+from autoreg.report.terminal import width
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -137,6 +138,8 @@ class DataNeeds(Displayable):
         ahead = [f"{self.score_at(k * self.supplied):.3g} with {k} times today's rows" for k in MULTIPLES]
         outlook = self._curve.reason or f"Expect {ahead[0]}, {ahead[1]}, and {ahead[2]}."
         said = [today, outlook] if self.goal is None else self._advise(today, outlook)
+        if self.metric == "log loss" and self.goal is not None and 0.5 <= self.goal <= 1:  # it reads like an accuracy
+            said.insert(1, 'The goal is taken as a log loss. For a goal in accuracy, pass metric="accuracy".')
         return [*said, f"Ranges are {LEVEL:.0%} intervals.", *self.notes]
 
     def plot(self) -> "Figure":
@@ -169,7 +172,7 @@ class DataNeeds(Displayable):
         return Document("How much data is needed", self.sentences(), sections)
 
     def __repr__(self) -> str:
-        return textwrap.fill(" ".join(self.sentences()), 110)
+        return textwrap.fill(" ".join(self.sentences()), width())
 
     def _advise(self, today: str, outlook: str) -> list[str]:
         assert self._needed is not None and self.goal is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,12 @@ if TYPE_CHECKING:  # findings print through here too, and need no Optuna
     from autoreg.record import Record
     from autoreg.scoring import Scores
 
-WIDTH = 110
+_NARROWEST, _WIDEST = 60, 110
 _FINDINGS_SHOWN = 3
+
+
+def width() -> int:
+    return min(_WIDEST, max(_NARROWEST, shutil.get_terminal_size((_WIDEST, 0)).columns))
 
 
 def show(value: Any) -> str:
@@ -59,7 +64,8 @@ def describe_result(
     comparison: Comparison | None,
 ) -> str:
     trials = f"{record.n_trials} trial{'s' * (record.n_trials != 1)}"
-    lines = [verdict(scores), f"{record.task.capitalize()}; {trials} in {seconds:.3g} s; {record.split}.", ""]
+    done = f"{record.task.capitalize()}; {trials} in {seconds:.3g} s; {record.split}."
+    lines = [*_wrapped(verdict(scores), 0), *_wrapped(done, 0), ""]
     better = "higher" if scores.greater_is_better else "lower"
     lines.append(f"{scores.metric} on the test rows, with 95% intervals ({better} is better)")
     for name, estimate, beside in (
@@ -74,7 +80,7 @@ def describe_result(
                 if beside
                 else "repeating the last known value" * (name == "naive")
             )
-            lines.append(f"  {name:9}{estimate!s:36}{extra}".rstrip())
+            lines += _wrapped(f"{name:9}{estimate!s:36}{extra}")
     if record.goal is not None:
         met = goal_is_met(record, scores)
         lines.append(f"  goal     {record.goal:g} is {'met' if met else 'not met: see result.data_needs()'}")
@@ -84,7 +90,8 @@ def describe_result(
         )
     lines += ["", "What changed" if record.changes else "Your own settings won."]
     for name, how in record.changes.items():
-        lines.append(f"  {name:18} {f'{show(record.own_params[name])} -> {show(record.best_params[name])}':17} {how}")
+        change = f"{show(record.own_params[name])} -> {show(record.best_params[name])}"
+        lines += _wrapped(f"{name:18} {change:17} {how}")
     lines += _wrapped(f"Also: {'; '.join(also)}.") if (also := recipe(record, threshold)) else []
     if findings:
         lines += ["", "What to do next", *describe_findings(findings[:_FINDINGS_SHOWN], actions=1)]
@@ -108,4 +115,4 @@ def describe_findings(findings: Sequence[Finding], *, actions: int | None = None
 
 def _wrapped(text: str, indent: int = 2) -> list[str]:
     printable = "".join(character if character.isprintable() else " " for character in text)
-    return textwrap.wrap(printable, WIDTH, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))
+    return textwrap.wrap(printable, width(), initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))

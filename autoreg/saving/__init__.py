@@ -36,3 +36,12 @@ def load(path: str | os.PathLike[str], model: Any = None, *, trust: bool = False
     with read_folder(path) as saved:
         result: Result = ResultUnpacker(saved, model, step, trust=trust).unpack(saved.packed)
     return result
+
+
+def load_account(path: str | os.PathLike[str]) -> "Result":
+    """A result without its models: enough to print and report."""
+    from autoreg.saving.contents import AccountUnpacker
+
+    with read_folder(path) as saved:
+        result: Result = AccountUnpacker(saved).unpack(saved.packed)
+    return result

@@ -128,6 +128,19 @@ class ResultUnpacker(Unpacker):
         return self.step or partial(_no_step, str(self.sources.saved.folder))
 
 
+class AccountUnpacker(ResultUnpacker):
+    """Leaves out the models, and so imports neither torch nor scikit-learn, and needs none of the user's code."""
+
+    def __init__(self, saved: Saved) -> None:
+        super().__init__(saved, None, None, trust=False)
+
+    def other(self, node: Node) -> Any:
+        if node.get("class", "").startswith("autoreg.learners."):
+            self.unpack(node["fields"])  # they may hold things that the rest of the result refers to
+            return None
+        return None if node["$"] == "estimator" else super().other(node)
+
+
 def _filled(kind: Any, fields: dict[str, Any]) -> Any:
     """Fields that the class has gained since the save take their defaults, and those that it has lost are dropped."""
     if dataclasses.is_dataclass(kind):

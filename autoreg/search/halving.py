@@ -148,8 +148,9 @@ class Search:
         for rung in range(rungs):
             left = rungs - 1 - rung
             epochs = max(rung + 1, round(_LAST_RUNG * usual_epochs(self.bench) * KEPT_SHARE**left))
-            self._train(min(epochs, cap), share=0.8 / (left + 2))
-            self._halve(max(last, math.ceil(len(self._racing) * KEPT_SHARE) if left else 0), protected)
+            keep = max(last, math.ceil(len(self._racing) * KEPT_SHARE) if left else 0)
+            self._train(min(epochs, cap), share=0.8 / (left + 2), meanwhile=self._releaser(keep, protected))
+            self._halve(keep, protected)
         self._train(cap, share=1)
         # A leader that is still improving at the cap trains on.
         for times in (2, 4, 8)[: 3 if self.budget.timed else 2] if self.learner.may_train_on else ():
@@ -175,7 +176,7 @@ class Search:
                         self._prune([each])
             self._retire([each for each in self._racing if each.stopped])
 
-    def _train(self, epochs: int, *, share: float) -> None:
+    def _train(self, epochs: int, *, share: float, meanwhile: Callable[[], object] = lambda: None) -> None:
         """One rung, in at most `share` of the time left."""
         hands, deadline = self.bench.crew.hands, self.budget.search_deadline(self.finalists)
         seconds = max(0.0, deadline - time.monotonic()) * share
@@ -187,7 +188,7 @@ class Search:
         no_model = not self.finalists and not any(run.epochs for run in runs)
         orders = [Order(run, epochs, each, deadline, insist=no_model and run in self._racing[0].runs) for run in runs]
         before = [(run.epochs, run.seconds) for run in runs]
-        self.bench.train([*orders[:1], *beside, *orders[1:]], lambda: self.progress(self))
+        self.bench.train([*orders[:1], *beside, *orders[1:]], lambda: (meanwhile(), self.progress(self)))
         self.budget.note(runs, before)
         for candidate in (self.baseline, *self._racing) if self.options.pruner is None else ():
             self.ledger.report(candidate)
@@ -204,10 +205,20 @@ class Search:
         return [] if self.baseline.epochs else self._baseline_orders(0.02 * seconds, now + 0.1 * seconds, 1)[:1]
 
     def _halve(self, keep: int, protected: list[Candidate]) -> None:
-        order = sorted(self._racing, key=Candidate.outlook)
-        kept = {*order[:keep], *protected, *sorted(order, key=lambda each: each.cost)[:1]}
-        self._retire([each for each in order if each.stopped])
-        self._prune([each for each in self._racing if each not in kept])
+        beaten = _beaten(self._racing, keep, protected)
+        self._retire(sorted((each for each in self._racing if each.stopped), key=Candidate.outlook))
+        self._prune([each for each in self._racing if each in beaten])
+
+    def _releaser(self, keep: int, protected: list[Candidate]) -> Callable[[], None]:
+        """Where weights are large, free a trial's as soon as enough others have ended the rung ahead of it."""
+        before = {run: run.epochs for each in self._racing for run in each.runs}
+
+        def release() -> None:
+            through = [each for each in self._racing if all(run.epochs > before[run] for run in each.runs)]
+            for each in _beaten(through, keep, protected):
+                each.release()
+
+        return (lambda: None) if self.learner.in_workers else release
 
     def _prune(self, candidates: list[Candidate]) -> None:
         self.ledger.tell(candidates, cut_short=True)
@@ -254,3 +265,10 @@ class Search:
                 each.runs.append(run)
             rivals.sort(key=lambda each: each.cost)
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
+
+
+def _beaten(rivals: list[Candidate], keep: int, protected: list[Candidate]) -> list[Candidate]:
+    """Those still training that are neither among the most promising nor the best so far."""
+    order = sorted(rivals, key=Candidate.outlook)
+    best = min(order, key=lambda each: each.cost, default=None)
+    return [each for each in order[keep:] if not each.stopped and each is not best and each not in protected]

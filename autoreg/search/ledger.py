@@ -125,6 +125,7 @@ def open_ledger(bench: Workbench, space: Space, sampler: BaseSampler | None) -> 
         sampler=sampler or RandomSampler(options.seed),
         pruner=options.pruner or NopPruner(),
     ) as opened:
+        bench.started += opened.waited  # or a job that waited would have no time left to train
         yield Ledger(bench, space, opened, own_sampler=sampler is not None)
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class OpenedStudy:
     """The aspects in which it differs from that study."""
     orphans: list[FrozenTrial] = field(default_factory=list)
     """Trials that a dead process left running or queued, and that no trial names in its `retry_of` attribute."""
+    waited: float = 0.0
+    """Seconds spent waiting for another job."""
 
 
 @contextmanager
@@ -70,7 +73,9 @@ def open_study(
             return
         digests = identity()
         backend = open_storage(storage)
+        asked = time.monotonic()
         with study_lock(backend, name):
+            waited = time.monotonic() - asked
             chosen, record = _choose(backend, name, digests, goal)
             study = optuna.create_study(
                 storage=backend, study_name=chosen, direction=goal, sampler=sampler, pruner=pruner, load_if_exists=True
@@ -82,6 +87,7 @@ def open_study(
                 inherited=copy.deepcopy(record["inherited"]),
                 changed=list(record["changed"]),
                 orphans=_collect_orphans(study),
+                waited=waited,
             )
 
 

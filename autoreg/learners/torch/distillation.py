@@ -29,10 +29,10 @@ class TorchDistiller:
 
     def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
         task = self.learner.task.on(inputs, np.zeros(0), None)
-        return sharpened(self.learner.at_best(run).outputs(task, np.arange(len(inputs))), run.best_sharpness)
+        return sharpened(self.learner.engines.at_best(run).outputs(task, np.arange(len(inputs))), run.best_sharpness)
 
     def student(self, run: Run, lesson: Lesson, fold: Fold, passes: int) -> Run:
-        engine = self.learner.at_best(run)
+        engine = self.learner.engines.at_best(run)
         rescale(engine.model, engine.survey, [0.0], [run.best_sharpness])
         engine.weights.pull()
         anneal = (0.3 * passes * self.learner.is_dense, passes)

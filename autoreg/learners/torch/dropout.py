@@ -97,10 +97,10 @@ class DropoutPlan:
         if sites := [site for site in self.sites if site.kind == kind]:
             if all(site.call and site.call[0] == "softmax" for site in sites):
                 return f"add nn.Dropout({rate:g}) after the attention's softmax"
-            names = [
-                f"{site.path or 'model'}.{site.attribute}" if site.attribute else "your dropout call" for site in sites
-            ]
-            return f"set {few(names)}"
+            attributes = few([site.attribute for site in sites if site.attribute])
+            layers = few([site.path or "the model" for site in sites if site.attribute])
+            places = [f"{attributes} of {layers}"] * bool(layers)
+            return "set " + " and ".join(places + ["your dropout call"] * any(not site.attribute for site in sites))
         if kind == "input":
             return f"add nn.Dropout({rate:g}) on the inputs"
         added = [each for each in self.additions if each.kind == kind]

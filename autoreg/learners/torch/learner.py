@@ -3,13 +3,11 @@
 import hashlib
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -23,17 +21,17 @@ from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run
 from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
-from autoreg.learners.torch.capacity import Chain, freeze_below, size_out, stages
+from autoreg.learners.torch.capacity import Chain, size_out, stages
 from autoreg.learners.torch.checkup import TorchExaminer
 from autoreg.learners.torch.distillation import TorchDistiller, lesson_recipe
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.engine import Engine, Task
+from autoreg.learners.torch.engines import Engines
 from autoreg.learners.torch.export import write_into
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.mlp import Mlp
-from autoreg.learners.torch.origin import clone, frozen_norms, reshuffle
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_decoupled
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
@@ -41,13 +39,10 @@ from autoreg.learners.torch.refit import plan_refit
 from autoreg.learners.torch.stack import TorchStacker
 from autoreg.learners.torch.step import WARM_UP_STEPS, Recipe, Session
 from autoreg.learners.torch.updates import TUNED_BETAS
-from autoreg.learners.torch.weights import BEST, State
 from autoreg.options import Options
-from autoreg.randomness import derive, seed_all
 
 _SHARED_UP_TO = 5_000_000
 """A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""
-_ENGINE_PARAMETERS = 20_000_000
 
 
 @contextmanager
@@ -82,10 +77,6 @@ class TorchLearner:
             options.seed,
         )
         self._options = Options(training=options.training)  # the rest may not pickle
-        self._engines: OrderedDict[str, Engine] = OrderedDict()
-        self._is_crowded = False
-        """Whether the device has run out of memory. From then on it holds only the run that is training."""
-        self._on_device: WeakSet[State] = WeakSet()
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
         self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
@@ -111,14 +102,11 @@ class TorchLearner:
         self.distiller: Distiller | None = TorchDistiller(self) if distils else None
         self.stacker: Stacker | None = TorchStacker.of(self, problem)
         self.is_dense = problem.is_matrix and probe.survey.kinds <= {"linear"} and self.training.optimizer is None
-        self.channels_last = self._takes_channels_last()
+        self.engines = Engines(probe, self.blueprint, self.plan, device)
         self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "task"} | {
-            "_engines": OrderedDict(),
-            "_on_device": WeakSet(),
-        }
+        return {name: value for name, value in vars(self).items() if name != "task"}
 
     @cached_property
     def task(self) -> Task:
@@ -173,10 +161,8 @@ class TorchLearner:
         return torch_scope(cores)
 
     def open(self, run: Run) -> Session:
-        while self._is_crowded and self._on_device:
-            self._on_device.pop().park()
-        engine = self.engine(run.params)
-        state, recipe = self.state_of(run, engine), self.recipe_of(run, engine)
+        state, engine = self.engines.state_to_train(run), self.engines.of(run.params)
+        recipe = self.recipe_of(run, engine)
         if run.lesson is None:
             return Session(engine, self.task, recipe, run, state)
         rate = central_lr(self.probe, self._options, math.sqrt(self.n_parameters(run.params) / self.n_parameters({})))
@@ -184,14 +170,10 @@ class TorchLearner:
         return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
 
     def make_room(self, error: Exception) -> bool:
-        if not isinstance(error, torch.OutOfMemoryError) or self._is_crowded:
-            return False
-        self._is_crowded = True
-        self._engines.clear()
-        return True
+        return isinstance(error, torch.OutOfMemoryError) and self.engines.make_room()
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
-        return sharpened(self.at_best(run).outputs(self.task, rows), run.best_sharpness)
+        return sharpened(self.engines.at_best(run).outputs(self.task, rows), run.best_sharpness)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)
@@ -272,67 +254,13 @@ class TorchLearner:
 
     def _time_a_row(self) -> float:
         """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""
-        engine, rows = self.engine({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
+        engine, rows = self.engines.of({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
         for _ in range(2):
             start = time.perf_counter()
             engine.outputs(self.task, rows)
             if (seconds := time.perf_counter() - start) > 0.3:
                 break
         return seconds / len(rows)
-
-    def _takes_channels_last(self) -> bool:
-        """Convolutions are faster with the channels last in memory, but a `view` in the model may forbid it."""
-        if not any(isinstance(module, nn.Conv2d) for module in self.probe.model.modules()):
-            return False
-        try:
-            with torch.no_grad():
-                self.probe.example.output(clone(self.probe.model).to(memory_format=torch.channels_last).eval())  # type: ignore[call-overload]
-        except RuntimeError:
-            return False
-        return True
-
-    def state_of(self, run: Run, engine: Engine) -> State:
-        state = run.state or self._first_state(run, engine)
-        if self.device.type != "cpu":
-            self._on_device.add(state)
-        return state
-
-    def _first_state(self, run: Run, engine: Engine) -> State:
-        engine.weights.load(*engine.first)
-        if run.repeat and not self.probe.pretrained:
-            seed_all(derive(self.seed, run.repeat))
-            reshuffle(engine.model)
-            engine.weights.pull()
-        return engine.weights.new_state()
-
-    def shape_of(self, params: Params) -> str:
-        """Configurations of one shape share an engine."""
-        return repr((self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))))
-
-    def engine(self, params: Params) -> Engine:
-        if (key := self.shape_of(params)) not in self._engines:
-            most = 1 if self._is_crowded else max(1, min(24, _ENGINE_PARAMETERS // self.n_parameters({})))
-            while len(self._engines) >= most:
-                self._engines.popitem(last=False)
-            self._engines[key] = self._new_engine(params)
-        self._engines.move_to_end(key)
-        return self._engines[key]
-
-    def _new_engine(self, params: Params) -> Engine:
-        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", len(self.stages))
-        model, example = self.blueprint.build(structure), self.probe.example
-        survey = example.survey(model) if structure else self.probe.survey
-        if trainable < len(self.stages):
-            freeze_below(model, stages(model, survey), trainable)
-        frozen = frozen_norms(model)
-        for name, parameter in model.named_parameters():
-            if name in survey.unused:  # torch's optimisers skip a parameter with no gradient
-                parameter.requires_grad_(False)
-        model.to(self.device, memory_format=torch.channels_last) if self.channels_last else model.to(self.device)  # type: ignore[call-overload]
-        plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
-        # cuDNN keeps a recurrent layer's weights in a buffer of its own.
-        aliased = not survey.moves_weights and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
-        return Engine(model, survey, plan, frozen, aliased=aliased)
 
     def _dropout(self, params: Params, plan: DropoutPlan) -> dict[str, float]:
         """By kind, the rates that differ from those of the model as built."""
@@ -361,13 +289,8 @@ class TorchLearner:
             **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
         )
 
-    def at_best(self, run: Run) -> Engine:
-        engine = self.engine(run.params)
-        engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
-        return engine
-
     def _plain_model(self, run: Run) -> nn.Module:
-        engine, model = self.at_best(run), self.blueprint.build(run.params)
+        engine, model = self.engines.at_best(run), self.blueprint.build(run.params)
         write_into(
             model, engine, self._dropout(run.params, engine.plan), self.probe.loss.convention, run.best_sharpness
         )

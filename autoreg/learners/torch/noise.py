@@ -15,9 +15,8 @@ _SMALLEST_POOL, _LARGEST_POOL = 1 << 17, 1 << 23
 
 @lru_cache(maxsize=8)
 def _draws(size: int, normal: bool) -> Tensor:
-    return (torch.randn if normal else torch.rand)(
-        size, generator=torch.Generator().manual_seed(size), dtype=torch.float32
-    )
+    rng = np.random.default_rng(size)  # under vmap, torch's own draws would belong to that one call
+    return torch.from_numpy((rng.standard_normal if normal else rng.random)(size, np.float32))
 
 
 @lru_cache(maxsize=48)

@@ -61,7 +61,7 @@ class TorchStacker:
     def key(self, run: Run) -> Hashable | None:
         if run.params.get("batch_norm"):
             return None
-        return self.learner.shape_of(run.params), self._batch_size(run), run.state.steps if run.state else 0
+        return self.learner.engines.shape_of(run.params), self._batch_size(run), run.state.steps if run.state else 0
 
     def most(self, run: Run) -> int:
         return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.n_parameters(run.params)))
@@ -72,12 +72,12 @@ class TorchStacker:
         return (costs.fixed + members * (costs.member + _STACKED_ARITHMETIC * arithmetic)) / (1 + arithmetic)
 
     def open(self, runs: list[Run]) -> "Stack":
-        learner, engine = self.learner, self.learner.engine(runs[0].params)
+        learner, engine = self.learner, self.learner.engines.of(runs[0].params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
         recipes, states = (
             [learner.recipe_of(run, engine) for run in runs],
-            [learner.state_of(run, engine) for run in runs],
+            [learner.engines.state_to_train(run) for run in runs],
         )
         return Stack(engine, learner.task, recipes, runs, states)
 
