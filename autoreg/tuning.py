@@ -3,8 +3,8 @@
 import gc
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Never
 
@@ -81,19 +81,14 @@ def tune(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "misplaced")}
     options = Options.of(given | misplaced)
-    with _undisturbed(options.timeout):
+    # With torch loaded, a full garbage collection takes longer than a short timeout may be overrun. This is no context
+    # manager, because leaving one allocates, which would start the collection within the call.
+    paused = (options.timeout or math.inf) < _SHORT_SECONDS and gc.isenabled()
+    try:
+        if paused:
+            gc.disable()
         bench = set_up(model, data, options)
         return _tune(bench, open_incumbent(bench, model))
-
-
-@contextmanager
-def _undisturbed(timeout: float | None) -> Iterator[None]:
-    """With torch loaded, a full garbage collection takes longer than a short timeout may be overrun."""
-    paused = timeout is not None and timeout < _SHORT_SECONDS and gc.isenabled()
-    if paused:
-        gc.disable()
-    try:
-        yield
     finally:
         if paused:
             gc.enable()

@@ -1,7 +1,7 @@
 """Refit the members and, given time, teach them what a larger blend says."""
 
 import time
-from functools import cache, partial
+from functools import cache
 
 from autoreg.finishing import trees
 from autoreg.finishing.members import choose_members
@@ -12,8 +12,11 @@ from autoreg.search.budget import HURRIED, refit_seconds
 from autoreg.search.candidate import Candidate
 from autoreg.search.halving import Search
 
-_LESSON_SHARE, _TREES_SHARE = 0.45, 0.7
-"""At most, of the time for the finish and of the time for the refits."""
+_UNHURRIED = 0.9
+"""A further teacher is worth having only if all still get this share of the time that they want."""
+_LESSON_SHARE, _TREES_SHARE = 0.45, 0.4
+"""At most, of the time for the finish."""
+_TREES_OVERRUN = 0.15
 
 
 def finish(search: Search, members: list[Candidate]) -> list[Run] | None:
@@ -39,7 +42,9 @@ def _teachers(search: Search) -> list[Candidate]:
     while len(teachers) >= search.options.ensemble and teachers:
         each = [refit_seconds(bench, teacher) for teacher in teachers]
         needed = max(sum(each) / bench.crew.hands, *each) + budget.lesson_seconds(each[0])
-        if HURRIED * needed < search.deadline - time.monotonic():
+        if (
+            _UNHURRIED if len(teachers) > max(2, search.options.ensemble) else HURRIED
+        ) * needed < search.deadline - time.monotonic():
             return teachers
         teachers.pop()
     return []
@@ -48,12 +53,11 @@ def _teachers(search: Search) -> list[Candidate]:
 def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Run] | None:
     bench, seconds = search.bench, search.deadline - time.monotonic()
     lesson = min(search.budget.lesson_seconds(refit_seconds(bench, teachers[0])), _LESSON_SHARE * seconds)
-    allowed = _TREES_SHARE * (seconds - lesson) if search.budget.timed else seconds
-    grown = cache(partial(trees.grow, bench, teachers, allowed))
-    taking = min(allowed, trees.likely_seconds(bench)) if trees.are_worth_trying(bench, allowed) else 0
-    runs = refit(
-        search, teachers, search.deadline - (lesson if search.budget.timed else 0), meanwhile=grown, taking=taking
-    )
-    if not all(runs[:count]):
-        return None
-    return teach(search, [run for run in runs if run], count, grown())
+    size, deadline = trees.size_for(bench, _TREES_SHARE * seconds), search.deadline - lesson
+
+    @cache
+    def grown() -> trees.Trees | None:
+        return size and trees.grow(bench, teachers, size, deadline + _TREES_OVERRUN * lesson)
+
+    runs = refit(search, teachers, deadline, meanwhile=grown, taking=trees.likely_seconds(bench, size) if size else 0)
+    return teach(search, [run for run in runs if run], count, grown()) if all(runs[:count]) else None

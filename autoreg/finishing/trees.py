@@ -7,9 +7,9 @@ and they have a say only where the validation rows show that they improve the ne
 import math
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -19,15 +19,17 @@ from autoreg.data.targets import Target
 from autoreg.search.candidate import Candidate
 from autoreg.workbench import Workbench
 
-_SETTINGS = {
-    "learning_rate": 0.12,
-    "max_features": 0.3,
-    "min_samples_leaf": 4,
-    "l2_regularization": 1.0,
-    "early_stopping": False,
-    "warm_start": True,
-}
-_FIRST_ROUNDS, _ROUNDS = 10, (60, 120, 240, 480)
+
+class Size(NamedTuple):
+    rounds: tuple[int, ...]
+    """To try in turn, while more pay."""
+    leaves: int
+    rate: float
+
+
+_SIZES = (Size((60, 120, 240, 480), 31, 0.12), Size((25,), 14, 0.27))
+"""The first that there is time for."""
+_SETTINGS = {"max_features": 0.3, "min_samples_leaf": 4, "l2_regularization": 1.0, "early_stopping": False}
 _SHARES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.75)
 _WORTHWHILE = 0.01
 """The share of the blend's loss that twice as many trees must remove."""
@@ -56,77 +58,75 @@ class Trees:
             return probabilities
 
 
-def are_worth_trying(bench: Workbench, seconds: float) -> bool:
+def size_for(bench: Workbench, seconds: float) -> Size | None:
+    """None where trees do not suit the problem, or there is no time for any."""
     problem, target = bench.problem, bench.problem.target
-    if not problem.is_matrix or problem.inputs.shape[1] > _MOST_COLUMNS:
-        return False
-    most = {"classes": _MOST_CLASSES, "regression": 1}.get(target.kind, 0)
-    return target.n_outputs <= most and likely_seconds(bench) < seconds
-
-
-def likely_seconds(bench: Workbench) -> float:
-    """For one small fit on the training rows and one on all, as timed on one core."""
-    (rows, columns), outputs = bench.problem.inputs.shape, bench.problem.target.n_outputs
-    each_tree = 7e-4 + 1.3e-5 * columns + 1.2e-9 * rows * (columns + 30)
-    importing = 0.0 if "sklearn.ensemble" in sys.modules else 0.3 if "sklearn" in sys.modules else 1.0
-    return importing + 2 * (_ROUNDS[0] * (outputs if outputs > 2 else 1) * each_tree + 1e-7 * rows * columns)
-
-
-def grow(bench: Workbench, networks: list[Candidate], seconds: float) -> Trees | None:
-    """Trees fitted on all rows, or None if they add nothing to `networks` or the time is too short."""
-    if not are_worth_trying(bench, seconds):
+    most_outputs = {"classes": _MOST_CLASSES, "regression": 1}.get(target.kind, 0)
+    if not problem.is_matrix or problem.inputs.shape[1] > _MOST_COLUMNS or target.n_outputs > most_outputs:
         return None
-    problem, deadline = bench.problem, time.monotonic() + seconds
-    by_fold = list(zip(*(each.runs for each in networks), strict=False))
+    return next((size for size in _SIZES if likely_seconds(bench, size) < seconds), None)
+
+
+def likely_seconds(bench: Workbench, size: Size) -> float:
+    """For the fewest rounds, once on the training rows and once on all. The factors were timed on one core."""
+    (rows, columns), outputs = bench.problem.inputs.shape, bench.problem.target.n_outputs
+    each_tree = size.leaves * (2.3e-5 + 4e-7 * columns) + 1.2e-9 * rows * (columns + 30)
+    importing = 0.0 if "sklearn.ensemble" in sys.modules else 0.3 if "sklearn" in sys.modules else 1.0
+    binning = 4e-3 + 6e-8 * rows * columns
+    return importing + 2 * (size.rounds[0] * (outputs if outputs > 2 else 1) * each_tree + binning)
+
+
+def grow(bench: Workbench, networks: list[Candidate], size: Size, deadline: float) -> Trees | None:
+    """Trees fitted on all rows, or None if they add nothing to `networks`."""
+    if likely_seconds(bench, size) > deadline - time.monotonic():
+        return None
+    problem, by_fold = bench.problem, list(zip(*(each.runs for each in networks), strict=False))
     folds = [runs[0].fold for runs in by_fold]
     theirs = [np.mean([np.asarray(run.outputs) for run in runs], axis=0) for runs in by_fold]
-    refits = len(problem.split.refit) / len(folds[0].train)
 
-    def best_blend(ours: list[np.ndarray]) -> tuple[float, float]:
-        """Its loss, and the trees' share, on the first folds."""
+    def losses(ours: list[np.ndarray], shares: tuple[float, ...] = _SHARES) -> np.ndarray:
+        """Of the blend on the first folds, for each share of the trees."""
         rows = np.concatenate([fold.val for fold in folds[: len(ours)]])
         one, other = np.concatenate(ours), np.concatenate(theirs[: len(ours)])
-        losses = [bench.judge.score(bench.judge.loss, rows, share * one + (1 - share) * other) for share in _SHARES]
-        return min((loss * (1 - _FAVOUR * share), share) for loss, share in zip(losses, _SHARES, strict=True))
+        found = [bench.judge.score(bench.judge.loss, rows, share * one + (1 - share) * other) for share in shares]
+        return found * (1 - _FAVOUR * np.array(shares))
 
-    trees = _new_trees(bench)
-    each_round = _fit(bench, trees, folds[0].train, _FIRST_ROUNDS) / _FIRST_ROUNDS
-    rounds, loss, spent, ours = 0, math.inf, each_round * _FIRST_ROUNDS, []
-    for more in _ROUNDS:
-        # The first rounds' time includes binning the columns, so it overstates the rest.
-        if (more * (1 + refits) - trees.model.n_iter_) * each_round * (
-            1 if rounds else 0.6
-        ) > deadline - time.monotonic():
+    def has_time(fits: float) -> bool:
+        return fits * fitting < deadline - time.monotonic()
+
+    trees, last_fit = _new_trees(bench, size), len(problem.split.refit) / len(folds[0].train)
+    rounds, best, fitting, each_row, ours = 0, math.inf, 0.0, 0.0, []
+    for more in size.rounds:
+        if rounds and not has_time(1 + 2 * last_fit):
             break
-        spent += _fit(bench, trees, folds[0].train, more)
-        each_round, start = spent / more, time.monotonic()
+        seconds, start = _fit(bench, trees, folds[0].train, more), time.monotonic()
         outputs = trees.outputs(problem.inputs[folds[0].val])
-        asking = (time.monotonic() - start) / len(outputs)
-        new_loss, share = best_blend([outputs])
-        if new_loss > loss * (1 - _WORTHWHILE):
+        asking, found = (time.monotonic() - start) / len(outputs), losses([outputs])
+        if not found.min() < best * (1 - _WORTHWHILE):
             break
-        if not share and bench.judge.score(bench.judge.loss, folds[0].val, outputs) > _HOPELESS * new_loss:
-            return None
-        rounds, loss, ours, each_row = more, new_loss, [outputs], asking
-        if not share:
+        rounds, best, fitting, each_row, ours = more, found.min(), fitting + seconds, asking, [outputs]
+        if found.argmin() == 0:
             break
-    for fold in folds[1:] if rounds else ():
-        if sum(map(len, ours)) >= _ENOUGH_ROWS or rounds * each_round * (1 + refits) > deadline - time.monotonic():
-            break
-        _fit(bench, trees := _new_trees(bench), fold.train, rounds)
-        ours.append(trees.outputs(problem.inputs[fold.val]))
-    if not rounds or not (share := best_blend(ours)[1]) or rounds * each_round > 1.5 * (deadline - time.monotonic()):
+    if not ours or (losses(ours).argmin() == 0 and losses(ours, (1.0,))[0] > _HOPELESS * best):
         return None
-    _fit(bench, trees := _new_trees(bench), problem.split.refit, rounds)
-    return Trees(trees.model, problem.target, share, each_row)
+    for fold in folds[1:]:
+        if sum(map(len, ours)) < _ENOUGH_ROWS and has_time(1 + last_fit):
+            _fit(bench, trees := _new_trees(bench, size), fold.train, rounds)
+            ours.append(trees.outputs(problem.inputs[fold.val]))
+    if not (share := _SHARES[losses(ours).argmin()]):
+        return None
+    if has_time(0.7 * last_fit):
+        _fit(bench, trees := _new_trees(bench, size), problem.split.refit, rounds)
+    return replace(trees, share=share, seconds_per_row=each_row)
 
 
-def _new_trees(bench: Workbench) -> Trees:
+def _new_trees(bench: Workbench, size: Size) -> Trees:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    target = bench.problem.target
+    target, seed = bench.problem.target, bench.options.seed % 2**32
     make = HistGradientBoostingClassifier if target.is_classification else HistGradientBoostingRegressor
-    return Trees(make(random_state=bench.options.seed % 2**32, **_SETTINGS), target)
+    model = make(learning_rate=size.rate, max_leaf_nodes=size.leaves, warm_start=True, random_state=seed, **_SETTINGS)
+    return Trees(model, target)
 
 
 def _fit(bench: Workbench, trees: Trees, rows: Rows, rounds: int) -> float:

@@ -21,6 +21,8 @@ _BRISK_RATE = 1.5
 """Of the central rate for a model of its size."""
 _BRISK_DECAY, _BRISK_L1 = 0.03, 1e-5
 _BRISK_BATCH, _STEPS_IN_A_PASS = 512, 40
+_AMPLE_ROWS = 40_000
+"""A shorter lesson has no time to recover from a high rate."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,9 @@ class TorchDistiller:
 def lesson_recipe(own: Recipe, rows: int, central_lr: float, *, brisk: bool) -> Recipe:
     """The teachers' answers hold no noise to regularise against. A dense network has much to gain, and may move far."""
     gentle = _GENTLE_RATE * max(own.lr, central_lr / 2)
-    bare = Recipe(
-        lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0), precision=own.precision
-    )
+    bare = Recipe(lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0))
     if not brisk:
         return bare
     batch_size = max(own.batch_size, min(_BRISK_BATCH, rows // _STEPS_IN_A_PASS))
-    lr = _BRISK_RATE * central_lr * min(1, batch_size / _BRISK_BATCH)
+    lr = _BRISK_RATE * central_lr * min(1, max(0.4, rows / _AMPLE_ROWS))
     return replace(bare, lr=lr, batch_size=batch_size, weight_decay=_BRISK_DECAY, l1=_BRISK_L1)

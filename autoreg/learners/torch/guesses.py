@@ -11,23 +11,24 @@ Guess = dict[str, Any]
 
 
 def _dense(lr: float, decay: float, l1: float, units: int, layers: int, **others: Any) -> Guess:
-    return {"lr": lr, "weight_decay": decay, "l1": l1, "units": units, "layers": layers, **others}
+    # Under Adam, clipping nearly every step gives each batch the same say, which steadies these high rates.
+    return {"lr": lr, "weight_decay": decay, "l1": l1, "units": units, "layers": layers, "clip_norm": 0.1, **others}
 
 
 # Small and fast to learn first, for when time is short.
 _DENSE = [
-    _dense(3, 0.1, 7e-4, 64, 3, clip_norm=1),
+    _dense(3, 0.1, 7e-4, 64, 3),
     _dense(2, 0.2, 3e-4, 128, 2, mixup=0.05),
     _dense(2, 0.1, 3e-4, 128, 2),
     _dense(1.5, 0.1, 1.5e-3, 64, 3),
-    _dense(1, 0.2, 1e-3, 128, 3),
+    _dense(1, 0.2, 1e-3, 128, 3, clip_norm=0),
     _dense(1.5, 0.2, 2e-4, 256, 3),
     _dense(1.5, 0.1, 0, 64, 3, dropout_input=0.1, mixup=0.05),
     _dense(3, 0.1, 2e-4, 64, 2),
     _dense(1, 0.2, 5e-4, 256, 3, dropout=0.2),
     _dense(2, 0.3, 3e-4, 256, 2, dropout=0.1, mixup=0.05),
     _dense(0.7, 0.5, 5e-4, 64, 3, dropout=0.1),
-    _dense(3, 0.1, 7e-4, 128, 2),
+    _dense(3, 0.1, 7e-4, 128, 2, clip_norm=0),
     _dense(1.5, 0.2, 1e-4, 256, 2),
     _dense(0.5, 0.2, 2e-3, 128, 3),
     _dense(1.5, 0.3, 0, 128, 2, dropout=0.15, mixup=0.1),

@@ -32,7 +32,7 @@ from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.mlp import Mlp
-from autoreg.learners.torch.parameters import catalogue, central_lr, is_decoupled
+from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
 from autoreg.learners.torch.refit import plan_refit
@@ -139,6 +139,8 @@ class TorchLearner:
             guess["lr"] *= central_lr(probe, self._options, guess["width"] / own.get("width", 1))
             guess["trainable_layers"] = math.ceil(guess.get("trainable_layers", 1) * len(self.stages))
             guess["weight_decay"] *= 1 if is_decoupled(self._options) else 1e-3
+            if guess.get("clip_norm") and not is_adam(self._options):  # where hard clipping only lowers the rate
+                guess["clip_norm"] = 1
         return guesses
 
     def settled(self, run: Run) -> dict[str, Any]:
@@ -167,6 +169,7 @@ class TorchLearner:
             return Session(engine, self.task, recipe, run, state)
         rate = central_lr(self.probe, self._options, math.sqrt(self.n_parameters(run.params) / self.n_parameters({})))
         bare = lesson_recipe(recipe, len(run.fold.train), rate, brisk=self.is_dense)
+        bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
         return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
 
     def make_room(self, error: Exception) -> bool:

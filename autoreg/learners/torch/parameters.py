@@ -201,7 +201,7 @@ def catalogue(
         (not is_image, "the inputs are not images of shape (rows, channels, height, width)"),
         (len(problem.target.shape) > 1, "the target would have to move with the image"),
     )
-    found.offer("clip_norm", Parameter(0.0, (0.0, 3.0, 1.0, 0.3), bounds=_POSITIVE))
+    found.offer("clip_norm", Parameter(0.0, (0.0, 3.0, 1.0, 0.3, 0.1), bounds=_POSITIVE))
     own_size, rows = training.batch_size or problem.batch_size or 64, len(problem.split.train)
     sizes = [
         size

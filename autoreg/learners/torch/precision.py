@@ -10,7 +10,7 @@ import torch
 from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.probe import Probe
 
-_WORTHWHILE_WORK = 12_000_000
+_WORTHWHILE_WORK = 7_000_000
 """Multiplications in one layer and batch from which bfloat16 repays its conversions."""
 
 
