@@ -27,6 +27,27 @@ def _kill_all() -> None:
         worker.kill()
 
 
+def _warm(worker: Worker, module: str) -> None:
+    started = worker.executor.submit(int)
+    # Registered after loky's own hook, so that it runs first: an exit need not wait for a worker's imports.
+    threading._register_atexit(_kill_all)  # type: ignore[attr-defined]
+    started.result()
+    worker.warm(module)
+
+
+def start_early(module: str, count: int) -> None:
+    """Let workers import a learner's module while this process does. The next crew takes them on."""
+
+    def start(worker: Worker) -> None:
+        with suppress(RuntimeError):  # it died, or the interpreter is exiting
+            _warm(worker, module)
+            _idle.append(worker)
+
+    for _ in range(count - len(_everyone)):
+        _everyone.add(worker := Worker())
+        threading.Thread(target=start, args=(worker,), daemon=True).start()
+
+
 class LocalCrew:
     """A thread for each worker hands it orders from a shared queue. Results do not depend on who fills an order."""
 
@@ -96,7 +117,7 @@ class LocalCrew:
             if (worker := worker or self._recruit()) is None:
                 return
             if not counted:
-                self._warm(worker)
+                _warm(worker, self.module)
             if not self._closed:
                 worker.call(remote.receive, self._parcel.path, self._parcel.spans, sys.path, os.getcwd())  # noqa: PTH109
             with self._changed:
@@ -129,13 +150,6 @@ class LocalCrew:
             time.sleep(0.02)
         _everyone.add(worker := Worker())
         return worker
-
-    def _warm(self, worker: Worker) -> None:
-        started = worker.executor.submit(int)
-        # Registered after loky's own hook, so that it runs first: an exit need not wait for a worker's imports.
-        threading._register_atexit(_kill_all)  # type: ignore[attr-defined]
-        started.result()
-        worker.warm(self.module)
 
     def _next_bundle(self) -> list[Order] | None:
         with self._changed:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from autoreg.errors import InputError, did_you_mean
 from autoreg.jobs.imports import find_model, find_object
 
+_EARLY_WORKERS = 3
 GATES = ("error", "warning", "goal", "no-improvement")
 
 
@@ -82,7 +83,18 @@ class Call:
             options["space"] = {name: _range(name, value) for name, value in options["space"].items()}
         if training := of_groups("training"):
             options["training"] = _training(training)
+        if options.get("model", "mlp") == "mlp" and options.get("device", "cpu") == "cpu":
+            _start_workers(options.get("n_jobs", -1))
         return cls(find_model(options.pop("model", "mlp")), Data(table, **columns), options)
+
+
+def _start_workers(n_jobs: int) -> None:
+    """The other cores are idle while torch is imported. Only a few start, since a GPU may turn out to need none."""
+    from joblib import cpu_count
+
+    from autoreg.crew.local import start_early
+
+    start_early("autoreg.learners.torch.learner", min(_EARLY_WORKERS, (cpu_count() if n_jobs == -1 else n_jobs) - 1))
 
 
 def check_gates(given: Sequence[str], known: Sequence[str], *, has_goal: bool) -> None:
