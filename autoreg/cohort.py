@@ -67,6 +67,8 @@ def bundled(orders: list[Order], stacker: Stacker | None, cores: int) -> list[li
         ].append(order)
     bundles = []
     for group in alike.values():
+        # The orders come sorted by the clock, which must not decide who shares a stack.
+        group.sort(key=lambda order: (repr(order.run.params), order.run.repeat))
         # No stack may be so large that other cores wait for it.
         most = min(len(group), math.ceil(len(orders) / cores))
         most = min(most, max(1, stacker.most(group[0].run))) if most >= _FEWEST_STACKED else 1

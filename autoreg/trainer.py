@@ -66,35 +66,38 @@ class Trainer:
 
     def fill(self, bundle: list[Order], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Advance the orders' runs in place. A fault ends that run alone."""
+        until = time.monotonic() + sum(order.seconds for order in bundle)
+        rest = self._attempt(bundle, until, cancelled)
+        share = (until - time.monotonic()) / max(1, sum(map(len, rest)))
+        for smaller in rest:
+            self.fill([replace(order, seconds=share) for order in smaller], cancelled)
+
+    def _attempt(self, bundle: list[Order], until: float, cancelled: Callable[[], bool]) -> list[list[Order]]:
+        """Train as far as the bundle holds together. Returns the bundles that carry on from there."""
         runs, start = [order.run for order in bundle], time.monotonic()
         deadline = bundle[0].deadline - self.learner.seconds_per_row() * len(runs[0].fold.val)
         if (start >= deadline or cancelled()) and not any(order.insist for order in bundle):
-            return
+            return []
 
         def hurry() -> float:
             return 1.0 if cancelled() else (time.monotonic() - start) / max(deadline - start, 1e-9)
 
         stacker = self.learner.stacker if runs[1:] else None
-        seconds, rest = sum(order.seconds for order in bundle), []
         try:
             session = stacker.open(runs) if stacker else _Alone(self.learner.open(runs[0]))
-            if self._train(bundle, session, start + seconds, hurry):
-                rest = bundled(bundle, stacker, 1)
+            return bundled(bundle, stacker, 1) if self._train(bundle, session, until, hurry) else []
         except Exception as error:
-            if stacker:  # too large for the memory, or a model that cannot be stacked
-                rest = [bundle[::2], bundle[1::2]]
-            elif self.learner.make_room(error):
-                rest = [bundle]
-            else:
-                runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
+            if stacker:
+                return [bundle[::2], bundle[1::2]] if stacker.lacks_memory(error) else [[order] for order in bundle]
+            if self.learner.make_room(error):
+                return [bundle]
+            runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
+            return []
         finally:
             # Plans are made for runs that train alone, so each is charged what it would have taken alone.
-            spent = time.monotonic() - start
+            spent = (time.monotonic() - start) / (stacker.cost(runs[0], len(runs)) if stacker else 1)
             for run in runs:
-                run.seconds += spent / (stacker.cost(run, len(runs)) if stacker else 1)
-        share = (seconds - spent) / max(1, sum(map(len, rest)))
-        for smaller in rest:
-            self.fill([replace(order, seconds=share) for order in smaller], cancelled)
+                run.seconds += spent
 
     def _train(self, bundle: list[Order], session: Stack, until: float, hurry: Callable[[], float]) -> bool:
         """Train until one of the runs ends or the time does. Returns whether there is time for more."""

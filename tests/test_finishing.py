@@ -50,6 +50,29 @@ def test_trees_teach_where_they_know_better(ensemble, cut_offs, network, monkeyp
     assert all(type(module).__module__.startswith("torch.") for module in taught.model.modules())
 
 
+def test_weighted_rows_reach_the_trees_with_few_enough_values_to_need_no_weighted_quantiles(
+    cut_offs, network, monkeypatch
+):
+    monkeypatch.setattr("sklearn.ensemble._hist_gradient_boosting.binning._weighted_percentile", None)
+    x, y = cut_offs
+    result = autoreg.tune(network, autoreg.Data((x[:600], y[:600]), weight=np.linspace(0, 2, 600)), **THOROUGH)
+    assert "boosted trees" in str(result.record.recipe)
+
+
+def test_a_finished_study_is_taught_again(cut_offs, network, tmp_path):
+    data = tuple(part[:600] for part in cut_offs)
+    first, second = (autoreg.tune(network, data, storage=tmp_path, **THOROUGH) for _ in range(2))
+    assert first.score == second.score and "boosted trees" in str(second.record.recipe)
+
+
+def test_a_fixed_penalty_holds_in_the_lesson(rings, network):
+    def first_layer(**space):
+        result = autoreg.tune(network, rings, space={"width": 1.0, "depth": 0} | space, **THOROUGH)
+        return result.model[0].weight[:, 2:].abs().mean()  # of the columns that are noise
+
+    assert first_layer(l1=0.01) < 0.2 * first_layer(l1=0.0)
+
+
 def test_trees_have_no_say_where_they_know_less(rings, network):
     x = rings[0]
     network[-1] = nn.Linear(24, 1)

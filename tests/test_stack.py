@@ -127,6 +127,17 @@ def test_a_model_that_vmap_refuses_falls_back(rings, network, passes, monkeypatc
     assert 3 in passes
 
 
+class Checking(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        assert self.training or not output.isnan().any()
+        return output
+
+
+def test_a_stack_that_fails_in_validation_leaves_no_training_behind(rings):
+    assert_as_alone(Checking(6, 2).double(), rings, SETTINGS)
+
+
 class Remembering(nn.Linear):
     seen = 0.0
 
@@ -182,6 +193,13 @@ def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
     assert sizes(network, 16, cores=2) == [8, 8]
     assert sizes(network, 3) == [1] * 3
     assert sizes(network, 16, cores=8) == sizes(network, 16, width=16.0) == sizes(normalised, 16) == [1] * 16
+
+
+def test_the_order_of_the_orders_does_not_change_the_stacks(rings, network):
+    bench = set_up(network, rings, Options(n_jobs=1, device="cpu"))
+    orders = [Order(bench.baseline(params={"lr": 0.001 * n}), 5) for n in range(1, 17)]
+    stacks = [bundled(each, bench.learner.stacker, 2) for each in (orders, [*orders[3:], *orders[2::-1]])]
+    assert set(map(tuple, stacks[0])) == set(map(tuple, stacks[1]))
 
 
 def test_a_sweep_is_stacked(rings, network, passes):

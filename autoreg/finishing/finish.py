@@ -14,9 +14,10 @@ from autoreg.search.halving import Search
 
 _UNHURRIED = 0.9
 """A further teacher is worth having only if all still get this share of the time that they want."""
-_LESSON_SHARE, _TREES_SHARE = 0.45, 0.4
-"""At most, of the time for the finish."""
+_MOST_FOR_LESSON, _MOST_FOR_TREES = 0.45, 0.4
+"""Shares of the time for the finish."""
 _TREES_OVERRUN = 0.15
+"""Of the time for the lesson."""
 
 
 def finish(search: Search, members: list[Candidate]) -> list[Run] | None:
@@ -36,7 +37,7 @@ def finish(search: Search, members: list[Candidate]) -> list[Run] | None:
 def _teachers(search: Search) -> list[Candidate]:
     """The members, and as many more as there is time to refit, with enough left for the lesson."""
     bench, budget = search.bench, search.budget
-    if budget.teachers == 1 or len(search.finalists) == 1:
+    if budget.teachers == 1 or not search.ledger.space.axes:
         return []
     teachers = choose_members(bench, search.finalists, budget.teachers)
     while len(teachers) >= search.options.ensemble and teachers:
@@ -52,8 +53,8 @@ def _teachers(search: Search) -> list[Candidate]:
 
 def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Run] | None:
     bench, seconds = search.bench, search.deadline - time.monotonic()
-    lesson = min(search.budget.lesson_seconds(refit_seconds(bench, teachers[0])), _LESSON_SHARE * seconds)
-    size, deadline = trees.size_for(bench, _TREES_SHARE * seconds), search.deadline - lesson
+    lesson = min(search.budget.lesson_seconds(refit_seconds(bench, teachers[0])), _MOST_FOR_LESSON * seconds)
+    size, deadline = trees.size_for(bench, _MOST_FOR_TREES * seconds), search.deadline - lesson
 
     @cache
     def grown() -> trees.Trees | None:

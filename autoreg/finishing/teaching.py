@@ -41,46 +41,55 @@ class Blend:
 
 def teach(search: Search, teachers: list[Run], count: int, trees: Trees | None) -> list[Run]:
     """The first `count` teachers, each after the lesson if that brought it nearer to the blend."""
-    bench, students = search.bench, teachers[:count]
-    distiller, problem, hands = bench.learner.distiller, bench.problem, bench.crew.hands
+    distiller, students = search.learner.distiller, teachers[:count]
     if distiller is None or (len(teachers) == count and trees is None):
         return students
-    blend, rows, start = Blend(distiller, teachers, trees), problem.split.refit, time.monotonic()
-    if not (size := _lesson_size(search, blend, turns := math.ceil(count / hands))):
-        return students
-    rng = np.random.default_rng(bench.options.seed)
-    near, origins = rows_nearby(problem.inputs, rows, size, rng, bool(trees))
     try:
-        outputs = blend.outputs(near)
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # the model rejects rows that are not real ones
+        return _taught(search, Blend(distiller, teachers, trees), students)
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # no memory, or the model takes only real rows
         return students
-    sound = np.flatnonzero(np.isfinite(outputs.reshape(size, -1)).all(1))
-    lesson = Lesson(near, outputs, problem.weights(origins), len(teachers), trees.share if trees else 0.0)
-    checking = (1 + 2 * count / len(teachers)) * (time.monotonic() - start) * 2 * min(_CHECKED_ROWS, len(rows)) / size
-    passes, orders = _MOST_PASSES if search.budget.timed and problem.is_matrix else _USUAL_PASSES, []
-    for turn in range(turns):
-        now = time.monotonic()
-        deadline = now + (search.deadline - checking - now) / (turns - turn)
-        new = [
-            Order(distiller.student(run, lesson, Fold(sound, sound[:0]), passes), passes, deadline=deadline)
-            for run in students[turn * hands :][:hands]
-        ]
-        bench.train([*new, *(search.last_baseline_orders() if turn == turns - 1 else [])])
-        orders += new
-    for order in orders:
-        order.run.lesson = replace(lesson, inputs=near[:0].copy(), outputs=outputs[:0].copy(), weight=None)
-    real = problem.inputs[thinned(rows, _CHECKED_ROWS)]
-    real = np.r_[real, rows_nearby(problem.inputs, rows, len(real), rng, bool(trees))[0]]
-    wanted = blend.outputs(real)
+
+
+def _taught(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
+    bench, problem, start = search.bench, search.bench.problem, time.monotonic()
+    rows, turns = problem.split.refit, math.ceil(len(students) / bench.crew.hands)
+    # A search that `n_trials` ended early must not be followed by a lesson that fills the whole timeout.
+    deadline = min(search.deadline, start + (start - bench.started)) if search.budget.timed else math.inf
+    if not (size := _lesson_size(search, blend, deadline - start, turns)):
+        return students
+    rng, for_trees = np.random.default_rng(bench.options.seed), blend.trees is not None
+    near, origins = rows_nearby(problem.inputs, rows, size, rng, for_trees)
+    kept = frozenset(bench.options.space.keys() - search.ledger.space.axes.keys())
+    share = blend.trees.share if blend.trees else 0.0
+    lesson = Lesson(near, blend.outputs(near), problem.weights(origins), len(blend.networks), share, kept)
+
+    # A model too simple to follow the blend everywhere may trade the real rows for the new ones, so both are checked.
+    checked = problem.inputs[thinned(rows, _CHECKED_ROWS)]
+    checked = np.r_[checked, rows_nearby(problem.inputs, rows, len(checked), rng, for_trees)[0]]
+    checking = (time.monotonic() - start) * len(checked) / size * (1 + 2 * len(students) / len(blend.networks))
+    taught = _take(search, blend.distiller, students, lesson, deadline - checking)
+    wanted = blend.outputs(checked)
 
     def distance(run: Run) -> float:
-        return _distance(distiller.outputs(run, real), wanted, problem.target)
+        return _distance(blend.distiller.outputs(run, checked), wanted, problem.target)
 
-    # A model too simple to follow the blend everywhere may trade the real rows for the new ones.
-    return [
-        min(run, order.run, key=distance) if is_sound(order) else run
-        for order, run in zip(orders, students, strict=True)
-    ]
+    return [min(run, after, key=distance) if after else run for run, after in zip(students, taught, strict=True)]
+
+
+def _take(search: Search, distiller: Distiller, students: list[Run], lesson: Lesson, end: float) -> list[Run | None]:
+    """Students take the lesson in turns, one on each core. Its rate falls by the clock, so each turn has a deadline."""
+    bench, hands = search.bench, search.bench.crew.hands
+    sound = np.flatnonzero(np.isfinite(lesson.outputs.reshape(len(lesson.outputs), -1)).all(1))
+    passes = _MOST_PASSES if search.budget.timed and bench.problem.is_matrix else _USUAL_PASSES
+    turns, orders = [students[start : start + hands] for start in range(0, len(students), hands)], []
+    while turns:
+        deadline = (now := time.monotonic()) + (end - now) / len(turns)
+        runs = [distiller.student(run, lesson, Fold(sound, sound[:0]), passes) for run in turns.pop(0)]
+        orders += (new := [Order(run, passes, deadline=deadline) for run in runs])
+        bench.train([*new, *([] if turns else search.last_baseline_orders())])
+    for order in orders:  # the result tells of the lesson, but need not hold its rows
+        order.run.lesson = replace(lesson, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
+    return [order.run if is_sound(order) else None for order in orders]
 
 
 def _distance(outputs: np.ndarray, wanted: np.ndarray, target: Target) -> float:
@@ -92,9 +101,9 @@ def _distance(outputs: np.ndarray, wanted: np.ndarray, target: Target) -> float:
     return -float(np.mean(wanted * np.log(np.maximum(outputs, 1e-30))))
 
 
-def _lesson_size(search: Search, blend: Blend, turns: int) -> int:
+def _lesson_size(search: Search, blend: Blend, seconds: float, turns: int) -> int:
     """How many new rows to make: none if too few to cover the real ones."""
-    problem, seconds = search.bench.problem, search.deadline - time.monotonic()
+    problem = search.bench.problem
     rows = len(problem.split.refit)
     # Seconds to train on one row. Predicting one takes about a third of that.
     costs = [run.seconds / (run.epochs * rows) for run in blend.networks]

@@ -35,6 +35,7 @@ _WORTHWHILE = 0.01
 """The share of the blend's loss that twice as many trees must remove."""
 _FAVOUR = 0.02
 """The validation rows chose the networks and their epochs, and so flatter them by about this share of the loss."""
+_BINS = 255
 _HOPELESS = 1.3
 _ENOUGH_ROWS = 1000
 _MOST_COLUMNS, _MOST_CLASSES = 500, 10
@@ -134,8 +135,20 @@ def _fit(bench: Workbench, trees: Trees, rows: Rows, rounds: int) -> float:
     problem, start = bench.problem, time.monotonic()
     with _on_one_core():
         trees.model.set_params(max_iter=rounds)
-        trees.model.fit(problem.inputs[rows], problem.y[rows].ravel(), sample_weight=problem.weights(rows))
+        inputs = problem.inputs[rows] if problem.weight is None else _coarse(problem.inputs[rows])
+        trees.model.fit(inputs, problem.y[rows].ravel(), sample_weight=problem.weights(rows))
     return time.monotonic() - start
+
+
+def _coarse(inputs: np.ndarray) -> np.ndarray:
+    """Each column moved to the nearest of its quantiles. scikit-learn takes a hundred times as long over weighted ones,
+    and needs none where a column has so few values."""
+    levels = np.sort(inputs, axis=0)[np.linspace(0, len(inputs) - 1, _BINS).astype(int)].T
+    nearest = (
+        own[np.searchsorted((own[:-1] + own[1:]) / 2, x)]
+        for own, x in zip(map(np.unique, levels), inputs.T, strict=True)
+    )
+    return np.column_stack(list(nearest))
 
 
 def _on_one_core() -> Any:

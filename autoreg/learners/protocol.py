@@ -48,10 +48,12 @@ class Lesson:
     weight: np.ndarray | None
     networks: int
     trees_share: float
+    kept: frozenset[str]
+    """The parameters that the user fixed, which hold in the lesson too."""
 
     def __str__(self) -> str:
         trees = f" and boosted trees ({self.trees_share:.0%} of the blend)" if self.trees_share else ""
-        return f"a blend of {self.networks} refitted finalists{trees}"
+        return f"a blend of {self.networks} refit{'s' * (self.networks > 1)} of the finalists{trees}"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -171,7 +173,10 @@ class Stacker(Protocol):
     def cost(self, run: Run, members: int) -> float:
         """The time that so many such runs take in a stack, over the time that one takes alone."""
 
-    def open(self, runs: list[Run]) -> Stack: ...
+    def open(self, runs: list[Run]) -> Stack:
+        """After a fault in it, its `states` are those of the last whole epoch."""
+
+    def lacks_memory(self, error: Exception) -> bool: ...
 
 
 class Fitted(Protocol):

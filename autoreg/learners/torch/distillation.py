@@ -15,6 +15,7 @@ from autoreg.learners.torch.step import Recipe
 if TYPE_CHECKING:
     from autoreg.learners.torch.learner import TorchLearner
 
+KEPT_IF_FIXED = {"lr", "weight_decay", "l1", "batch_size", "clip_norm"}
 _GENTLE_RATE = 0.3
 """Of the student's own learning rate."""
 _BRISK_RATE = 1.5

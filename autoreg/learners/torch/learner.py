@@ -23,7 +23,7 @@ from autoreg.learners.torch.augment import Augmentation, likely_augment
 from autoreg.learners.torch.blueprint import Blueprint, Builder
 from autoreg.learners.torch.capacity import Chain, size_out, stages
 from autoreg.learners.torch.checkup import TorchExaminer
-from autoreg.learners.torch.distillation import TorchDistiller, lesson_recipe
+from autoreg.learners.torch.distillation import KEPT_IF_FIXED, TorchDistiller, lesson_recipe
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.engine import Engine, Task
 from autoreg.learners.torch.engines import Engines
@@ -169,6 +169,7 @@ class TorchLearner:
             return Session(engine, self.task, recipe, run, state)
         rate = central_lr(self.probe, self._options, math.sqrt(self.n_parameters(run.params) / self.n_parameters({})))
         bare = lesson_recipe(recipe, len(run.fold.train), rate, brisk=self.is_dense)
+        bare = replace(bare, **{name: getattr(recipe, name) for name in run.lesson.kept & KEPT_IF_FIXED})
         bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
         return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
 

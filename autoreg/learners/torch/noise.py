@@ -42,7 +42,7 @@ class Noise:
         """Under `vmap`, which member this is."""
 
     def restart(self, seeds: list[int]) -> list["Noise"]:
-        """The noise for each run's epoch. A member of a stack draws what it would draw alone."""
+        """The noise for each run's epoch. From the pools, a member of a stack draws what it would draw alone."""
         self.members = [Noise(seed) for seed in seeds]
         self.rng = self.members[0].rng
         return self.members

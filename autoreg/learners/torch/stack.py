@@ -71,7 +71,7 @@ class TorchStacker:
         arithmetic = self.learner.n_parameters(run.params) * self._batch_size(run) / costs.work
         return (costs.fixed + members * (costs.member + _STACKED_ARITHMETIC * arithmetic)) / (1 + arithmetic)
 
-    def open(self, runs: list[Run]) -> "Stack":
+    def open(self, runs: list[Run]) -> "StackedSession":
         learner, engine = self.learner, self.learner.engines.of(runs[0].params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
@@ -79,13 +79,16 @@ class TorchStacker:
             [learner.recipe_of(run, engine) for run in runs],
             [learner.engines.state_to_train(run) for run in runs],
         )
-        return Stack(engine, learner.task, recipes, runs, states)
+        return StackedSession(engine, learner.task, recipes, runs, states)
+
+    def lacks_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
 
     def _batch_size(self, run: Run) -> int:
         return int(run.params.get("batch_size", self.learner.parameters["batch_size"].own))
 
 
-class Stack(Step):
+class StackedSession(Step):
     """Its members have the same rows, batch size and number of steps so far, so that they can move in step."""
 
     exhausted = False
@@ -146,9 +149,10 @@ class Stack(Step):
     def end_epoch(self, val_losses: list[float], *, best: list[bool]) -> None:
         for place in np.flatnonzero(best):
             self._state.vectors[BEST, place] = self.returned[place]
+        # A fault in the next epoch then costs the members nothing.
+        torch._foreach_copy_([own.vectors for own in self.own_states], self._state.vectors.unbind(1))
+        for own in self.own_states:
+            own.steps = self._state.steps
 
     def states(self) -> list[State]:
-        for own, vectors in zip(self.own_states, self._state.vectors.unbind(1), strict=True):
-            own.vectors.copy_(vectors)
-            own.steps = self._state.steps
         return self.own_states
