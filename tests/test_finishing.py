@@ -59,6 +59,12 @@ def test_weighted_rows_reach_the_trees_with_few_enough_values_to_need_no_weighte
     assert "boosted trees" in str(result.record.recipe)
 
 
+@pytest.mark.parametrize(("n_trials", "taught"), [(8, False), (9, True)])
+def test_on_a_table_half_a_wave_earns_a_lesson(n_trials, taught, cut_offs, network):
+    result = autoreg.tune(network, tuple(part[:600] for part in cut_offs), **THOROUGH | {"n_trials": n_trials})
+    assert ("distilled from a blend of 3" in str(result.record.recipe)) == taught
+
+
 def test_a_finished_study_is_taught_again(cut_offs, network, tmp_path):
     data = tuple(part[:600] for part in cut_offs)
     first, second = (autoreg.tune(network, data, storage=tmp_path, **THOROUGH) for _ in range(2))

@@ -54,7 +54,12 @@ class Budget:
         """The most models whose blend the winner may be taught."""
         ensemble, is_matrix = self.options.ensemble, self.bench.problem.is_matrix
         possible = self.learner.distiller is not None and self.options.refit and (ensemble == 1 or is_matrix)
-        return max(TEACHERS, ensemble) if possible and self.is_thorough else 1
+        if not possible or self.heavy:
+            return 1
+        if self.is_thorough:
+            return max(TEACHERS, ensemble)
+        # On a table the lesson gains more than twice the trials would, so half a wave earns a smaller one.
+        return max(self.ledger.count // 3, ensemble) if is_matrix and self.ledger.count >= WAVE // 2 else 1
 
     def lesson_seconds(self, refit: float) -> float:
         """What distilling should be given, where one refit takes so long."""
