@@ -19,7 +19,8 @@ if __name__ == "__main__":
     device = parser.parse_args().device
     data = make_classification(3000, 20, n_informative=8, random_state=0)
     options = {"training": autoreg.Training(max_epochs=15), "n_jobs": 1, "device": device, "progress": False}
-    for width in (16, 16, 32, 64, 128, 256):  # the first also warms up
+    autoreg.sweep(kit.mlp(20, 2, 16), data, "weight_decay", [0, 0.1, 1], **options)  # untimed, for the imports
+    for width in (16, 32, 64, 128, 256):
         seconds = []
         for stackable in (True, False):
             model = kit.mlp(20, 2, width, rate=0.2)
