@@ -230,7 +230,7 @@ def test_large_trials_free_their_weights_once_they_are_beaten(rings, network, mo
         counts.append(len(alive))
         return state
 
-    alive, counts, options = weakref.WeakSet(), [], QUICK | {"n_trials": 17}
+    alive, counts, options = weakref.WeakSet(), [], QUICK | {"n_trials": 17, "refit": False}
     expected = autoreg.tune(network, rings, **options).predict_proba(rings[0])
     monkeypatch.setattr(FlatWeights, "new_state", counted)
     monkeypatch.setattr("autoreg.learners.torch.learner._SHARED_UP_TO", 0)

@@ -202,6 +202,17 @@ def test_the_order_of_the_orders_does_not_change_the_stacks(rings, network):
     assert set(map(tuple, stacks[0])) == set(map(tuple, stacks[1]))
 
 
+def test_settings_that_make_no_model_fail_as_trials(rings):
+    def build(hidden=8):
+        return nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Linear(hidden, 2))
+
+    bench = set_up(build, rings, Options(n_jobs=1))
+    runs = [bench.baseline(params={"hidden": -1}, repeat=repeat) for repeat in range(8)]
+    with bench.staffed():
+        bench.train([Order(run, 1) for run in runs])
+    assert all("The builder fails" in run.error for run in runs)
+
+
 def test_a_sweep_is_stacked(rings, network, passes):
     options = {"training": autoreg.Training(max_epochs=3), "n_jobs": 1, "progress": False}
     autoreg.sweep(Watched(*network), rings, "dropout_linear", [0, 0.1, 0.3, 0.5], **options)

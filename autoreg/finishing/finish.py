@@ -43,9 +43,8 @@ def _teachers(search: Search) -> list[Candidate]:
     while len(teachers) >= search.options.ensemble and teachers:
         each = [refit_seconds(bench, teacher) for teacher in teachers]
         needed = max(sum(each) / bench.crew.hands, *each) + budget.lesson_seconds(each[0])
-        if (
-            _UNHURRIED if len(teachers) > max(2, search.options.ensemble) else HURRIED
-        ) * needed < search.deadline - time.monotonic():
+        share = _UNHURRIED if len(teachers) > max(2, search.options.ensemble) else HURRIED
+        if share * needed < search.deadline - time.monotonic():
             return teachers
         teachers.pop()
     return []
@@ -58,7 +57,10 @@ def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Ru
 
     @cache
     def grown() -> trees.Trees | None:
-        return size and trees.grow(bench, teachers, size, deadline + _TREES_OVERRUN * lesson)
+        try:
+            return size and trees.grow(bench, teachers, size, deadline + _TREES_OVERRUN * lesson)
+        except ValueError:  # scikit-learn refuses a fold, such as one whose rows all weigh nothing
+            return None
 
     runs = refit(search, teachers, deadline, meanwhile=grown, taking=trees.likely_seconds(bench, size) if size else 0)
     return teach(search, [run for run in runs if run], count, grown()) if all(runs[:count]) else None

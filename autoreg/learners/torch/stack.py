@@ -35,7 +35,7 @@ class _Costs(NamedTuple):
     """Parameters times rows whose arithmetic takes one unit."""
 
 
-# The CPU's are fitted to studies/stacking.py. A GPU's are estimates: it waits for Python, and hardly feels the work.
+# The CPU's are fitted to timings of MLPs. A GPU's are estimates: it waits for Python, and hardly feels the work.
 _COSTS = {"cpu": _Costs(3.4, 0.2, 1.7e6), "cuda": _Costs(2.0, 0.1, 2e9)}
 _STACKED_ARITHMETIC = 1.25
 _MOST_MEMBERS, _MOST_BYTES = 32, 1 << 30
@@ -64,7 +64,10 @@ class TorchStacker:
         return self.learner.engines.shape_of(run.params), self._batch_size(run), run.state.steps if run.state else 0
 
     def most(self, run: Run) -> int:
-        return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.n_parameters(run.params)))
+        try:
+            return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.n_parameters(run.params)))
+        except Exception:
+            return 1  # these settings make no model: each run will fail alone, and say why
 
     def cost(self, run: Run, members: int) -> float:
         costs = _COSTS[self.learner.device.type]
@@ -75,10 +78,8 @@ class TorchStacker:
         learner, engine = self.learner, self.learner.engines.of(runs[0].params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
-        recipes, states = (
-            [learner.recipe_of(run, engine) for run in runs],
-            [learner.engines.state_to_train(run) for run in runs],
-        )
+        recipes = [learner.recipe_of(run, engine) for run in runs]
+        states = [learner.engines.state_to_train(run) for run in runs]
         return StackedSession(engine, learner.task, recipes, runs, states)
 
     def lacks_memory(self, error: Exception) -> bool:
@@ -95,17 +96,12 @@ class StackedSession(Step):
 
     def __init__(self, engine: Engine, task: Task, recipes: list[Recipe], runs: list[Run], states: list[State]) -> None:
         vectors = torch.stack([each.vectors.to(task.feed.device) for each in states], 1)
-        state, weights = (
-            replace(states[0], vectors=vectors),
-            StackedWeights(engine.model, engine.weights, vectors[CURRENT]),
-        )
-        rates, decays = (
-            column([each.lr for each in recipes], vectors),
-            column([each.weight_decay for each in recipes], vectors),
-        )
-        super().__init__(
-            engine, task, recipes, runs, state, weights, StackedAdamW(weights, state, rates, decays, runs[0].plain)
-        )
+        state = replace(states[0], vectors=vectors)
+        weights = StackedWeights(engine.model, engine.weights, vectors[CURRENT])
+        rates = column([each.lr for each in recipes], vectors)
+        decays = column([each.weight_decay for each in recipes], vectors)
+        update = StackedAdamW(weights, state, rates, decays, runs[0].plain)
+        super().__init__(engine, task, recipes, runs, state, weights, update)
         self.own_states, self.stacked, self.places = states, weights, torch.arange(len(runs), device=vectors.device)
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> list[float]:
