@@ -61,10 +61,10 @@ def bundled(orders: list[Order], stacker: Stacker | None, cores: int) -> list[li
         return [[order] for order in orders]
     alike: defaultdict[Hashable, list[Order]] = defaultdict(list)
     for order in orders:
-        run, key = order.run, None if order.run.anneal else stacker.key(order.run)
-        alike[
-            id(order) if key is None else (key, id(run.fold), run.plain, run.epochs, order.epochs, order.deadline)
-        ].append(order)
+        run = order.run
+        key = stacker.key(run) if run.may_stack else None
+        in_step = key, id(run.fold), run.plain, run.epochs, order.epochs, order.deadline
+        alike[id(order) if key is None else in_step].append(order)
     bundles = []
     for group in alike.values():
         # The orders come sorted by the clock, which must not decide who shares a stack.

@@ -213,6 +213,14 @@ def test_settings_that_make_no_model_fail_as_trials(rings):
     assert all("The builder fails" in run.error for run in runs)
 
 
+def test_a_comparison_falls_back_too(rings, network, passes, monkeypatch):
+    monkeypatch.setattr(Watched, "objection", lambda _, x: x.sum().item())
+    options = {"training": autoreg.Training(max_epochs=2), "n_jobs": 1, "progress": False, "seeds": 1, "pairs": False}
+    names, own = ["weight_decay", "l1", "dropout"], {"halved": lambda x: x / 2}
+    autoreg.compare_regularizers(Watched(*network), rings, regularizers=names, treatments=own, **options)
+    assert max(passes) == 10  # none, and three of each; the run on other inputs stays out
+
+
 def test_a_sweep_is_stacked(rings, network, passes):
     options = {"training": autoreg.Training(max_epochs=3), "n_jobs": 1, "progress": False}
     autoreg.sweep(Watched(*network), rings, "dropout_linear", [0, 0.1, 0.3, 0.5], **options)

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from autoreg.data.spec import Data
 from autoreg.errors import InputError
 from autoreg.full_runs import has_model, share_of_time
 from autoreg.learners import open_subject
-from autoreg.learners.protocol import Learner, Run, Session, Stacker
+from autoreg.learners.protocol import Learner, Run, Session
 from autoreg.options import Training
 from autoreg.randomness import private_randomness
 from autoreg.workbench import Workbench, set_up
@@ -30,13 +30,9 @@ _MOST_VALUES = 50_000_000
 class RunOnInputs(Run):
     inputs: int = 0
 
-
-class _FirstInputsOnly:
-    def __init__(self, stacker: Stacker) -> None:
-        self._key, self.most, self.cost, self.open = stacker.key, stacker.most, stacker.cost, stacker.open
-
-    def key(self, run: RunOnInputs) -> Hashable | None:
-        return None if run.inputs else self._key(run)
+    @property
+    def may_stack(self) -> bool:
+        return not self.inputs and super().may_stack  # stacks are the first learner's
 
 
 class LearnerOfInputs:
@@ -44,7 +40,6 @@ class LearnerOfInputs:
 
     def __init__(self, learners: list[Learner]) -> None:
         self.learners = learners
-        self.stacker = _FirstInputsOnly(stacker) if (stacker := learners[0].stacker) else None
 
     def open(self, run: RunOnInputs) -> Session:
         return self.learners[run.inputs].open(run)

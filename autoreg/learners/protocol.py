@@ -109,6 +109,11 @@ class Run:
         return len(self.train_loss)
 
     @property
+    def may_stack(self) -> bool:
+        """The members of a stack share one pace, and a falling rate is a run's own."""
+        return not self.anneal
+
+    @property
     def best_sharpness(self) -> float:
         """A run with no validation rows may inherit one factor."""
         return self.sharpness[min(self.best_epoch, len(self.sharpness)) - 1] if self.sharpness else 1.0
