@@ -32,3 +32,12 @@ def network():
         torch.manual_seed(0)
         hidden = [nn.Linear(6, 24), nn.ReLU(), nn.Dropout(0.3), nn.Linear(24, 24), nn.ReLU(), nn.Dropout(0.3)]
         return nn.Sequential(*hidden, nn.Linear(24, 2))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return request.param

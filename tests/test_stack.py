@@ -13,7 +13,6 @@ from autoreg.learners.torch import noise
 from autoreg.options import Options
 from autoreg.workbench import set_up
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 SETTINGS = [
     {"lr": 0.02, "weight_decay": 0.5, "l1": 0.002},
     {"lr": 0.003, "weight_decay": 0.0, "clip_norm": 0.3, "label_smoothing": 0.1},
@@ -84,7 +83,6 @@ def test_members_with_every_regulariser_train_as_they_would_alone(plain, rings, 
     assert passes.count(3) * 3 == passes.count(1) > 0
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("task", ["two logits", "one logit", "quantity", "labels"])
 def test_each_kind_of_target_with_weights(task, device, rings, monkeypatch):
     from autoreg.learners.torch.step import Session
@@ -218,7 +216,7 @@ def test_a_comparison_falls_back_too(rings, network, passes, monkeypatch):
     options = {"training": autoreg.Training(max_epochs=2), "n_jobs": 1, "progress": False, "seeds": 1, "pairs": False}
     names, own = ["weight_decay", "l1", "dropout"], {"halved": lambda x: x / 2}
     autoreg.compare_regularizers(Watched(*network), rings, regularizers=names, treatments=own, **options)
-    assert max(passes) == 10  # none, and three of each; the run on other inputs stays out
+    assert max(passes) == 1 + 4 + 4 + 3  # none, and each strength; the run on other inputs stays out
 
 
 def test_a_sweep_is_stacked(rings, network, passes):

@@ -72,10 +72,6 @@ def assert_same(model, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-5, atol=1e-7, check_device=False)
 
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("make", [dense, convolutional, MaxNorm])
 def test_the_baseline_is_textbook_adamw(make, device, rings):
     torch.manual_seed(0)

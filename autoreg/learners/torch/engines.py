@@ -21,9 +21,11 @@ _MOST_KEPT, _MOST_PARAMETERS = 24, 20_000_000
 
 
 class Engines:
-    def __init__(self, probe: Probe, blueprint: Blueprint, plan: DropoutPlan, device: torch.device) -> None:
+    def __init__(
+        self, probe: Probe, blueprint: Blueprint, plan: DropoutPlan, n_stages: int, device: torch.device
+    ) -> None:
         self.probe, self.blueprint, self.plan, self.device = probe, blueprint, plan, device
-        self.n_stages = len(stages(probe.model, probe.survey))
+        self.n_stages = n_stages
         self.channels_last = _takes_channels_last(probe)
         size = sum(p.numel() for p in probe.model.parameters())
         self._most = max(1, min(_MOST_KEPT, _MOST_PARAMETERS // size))

@@ -102,7 +102,7 @@ class TorchLearner:
         self.distiller: Distiller | None = TorchDistiller(self) if distils else None
         self.stacker: Stacker | None = TorchStacker.of(self, problem)
         self.is_dense = problem.is_matrix and probe.survey.kinds <= {"linear"} and self.training.optimizer is None
-        self.engines = Engines(probe, self.blueprint, self.plan, device)
+        self.engines = Engines(probe, self.blueprint, self.plan, len(self.stages), device)
         self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:

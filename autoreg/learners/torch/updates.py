@@ -58,14 +58,21 @@ class FusedAdamW:
         self.decays = bool(torch.as_tensor(decay).any())
         self.decayed = weights.trainable if plain else weights.trainable[..., : weights.n_decayed]
         self.count = torch.tensor(state.steps, dtype=torch.float32, device=weights.values.device)
-        moments = [state.vectors[MOMENTUM, ..., :size]], [state.vectors[VARIANCE, ..., :size]]
         beta1, beta2 = PLAIN_BETAS if plain else TUNED_BETAS
         # The kernel behind AdamW(fused=True). The class itself takes longer to sort its tensors than the kernel runs.
         self.kernel = partial(
             torch._fused_adamw_,
-            **{"grads": [weights.gradients], "exp_avgs": moments[0], "exp_avg_sqs": moments[1]},
-            **{"max_exp_avg_sqs": [], "state_steps": [self.count], "beta1": beta1, "beta2": beta2, "eps": 1e-8},
-            **{"weight_decay": 0.0, "amsgrad": False, "maximize": False},
+            grads=[weights.gradients],
+            exp_avgs=[state.vectors[MOMENTUM, ..., :size]],
+            exp_avg_sqs=[state.vectors[VARIANCE, ..., :size]],
+            max_exp_avg_sqs=[],
+            state_steps=[self.count],
+            beta1=beta1,
+            beta2=beta2,
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
         )
 
     def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
