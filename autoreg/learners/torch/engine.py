@@ -1,43 +1,19 @@
-"""A model that is ready to train, and the data that it trains on."""
+"""A model that is ready to train."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from autoreg.data.inputs import Rows
-from autoreg.learners.torch.calling import join_outputs
 from autoreg.learners.torch.dropout import DropoutPlan, use_cheap_masks
-from autoreg.learners.torch.feed import Feed, in_order
-from autoreg.learners.torch.losses import Loss
+from autoreg.learners.torch.forward import Task, evaluate
 from autoreg.learners.torch.noise import Noise
 from autoreg.learners.torch.origin import BatchNorm
 from autoreg.learners.torch.probe import Example
 from autoreg.learners.torch.survey import Survey
 from autoreg.learners.torch.weights import FlatWeights
-from autoreg.options import Training
-
-
-@dataclass(frozen=True)
-class Task:
-    """What all the runs of one call share."""
-
-    feed: Feed
-    y: np.ndarray
-    weight: np.ndarray | None
-    loss: Loss
-    training: Training
-    seed: int
-
-    def on(self, inputs: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> "Task":
-        """The same task on other rows."""
-        return replace(
-            self, feed=Feed(inputs, self.feed.convention, self.feed.device, own_step=False), y=y, weight=weight
-        )
 
 
 class Engine:
@@ -80,17 +56,5 @@ class Engine:
 
     def outputs(self, task: Task, rows: Rows) -> np.ndarray:
         """With the weights that are loaded."""
-        loss, feed = task.loss, task.feed
         self.set_training(False)
-        with torch.no_grad():
-            pieces = [
-                (
-                    block.rows,
-                    loss.convention.outputs(
-                        loss.convention.call(self.model, block.inputs, task.training.step), loss.target
-                    ),
-                )
-                for block in feed.blocks(rows, loss.convention.rows_at_once)
-            ]
-        length = loss.target.shape[0] if loss.target.kind == "tokens" else None
-        return in_order(pieces, rows, partial(join_outputs, length=length))
+        return evaluate(self.model, task, rows)

@@ -25,11 +25,12 @@ from autoreg.learners.torch.capacity import Chain, size_out, stages
 from autoreg.learners.torch.checkup import TorchExaminer
 from autoreg.learners.torch.distillation import KEPT_IF_FIXED, TorchDistiller, lesson_recipe
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.engine import Engine, Task
+from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.engines import Engines
 from autoreg.learners.torch.export import write_into
 from autoreg.learners.torch.feed import Feed
 from autoreg.learners.torch.fitted import FittedNetwork
+from autoreg.learners.torch.forward import Task
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.mlp import Mlp
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled

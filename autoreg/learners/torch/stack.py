@@ -16,9 +16,10 @@ from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.learners.protocol import Run
 from autoreg.learners.torch.calling import first_output
-from autoreg.learners.torch.engine import Engine, Task
+from autoreg.learners.torch.engine import Engine
+from autoreg.learners.torch.forward import Batch, Task
 from autoreg.learners.torch.noise import Noise
-from autoreg.learners.torch.step import Batch, Recipe, Step, column
+from autoreg.learners.torch.step import Recipe, Step, column
 from autoreg.learners.torch.updates import StackedAdamW
 from autoreg.learners.torch.weights import BEST, CURRENT, StackedWeights, State
 
@@ -108,7 +109,9 @@ class StackedSession(Step):
         return self._train_epoch(epoch, hurry).tolist()
 
     def _next_batches(self, noises: list[Noise]) -> Iterator[Batch]:
-        each = [self._batches(recipe, noise) for recipe, noise in zip(self.recipes, noises, strict=True)]
+        each = [
+            forward.batches(self.run.fold.train, noise) for forward, noise in zip(self.forwards, noises, strict=True)
+        ]
         for batches in zip(*each, strict=True):
             sizes, inputs, y, weight = zip(*batches, strict=True)
             yield sizes[0], torch.stack(inputs), torch.stack(y), None if weight[0] is None else torch.stack(weight)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoreg.data.inputs import Rows, each
+from autoreg.data.inputs import Rows
 from autoreg.learners.protocol import Run
 from autoreg.learners.torch.augment import Augmentation
-from autoreg.learners.torch.calling import first_output
-from autoreg.learners.torch.engine import Engine, Task
+from autoreg.learners.torch.engine import Engine
+from autoreg.learners.torch.forward import Batch, Forward, Task, epoch_loss
 from autoreg.learners.torch.noise import Noise
 from autoreg.learners.torch.updates import Update, make_update
 from autoreg.learners.torch.weights import BEST, CURRENT, MEAN, FlatWeights, StackedWeights, State
@@ -25,9 +25,6 @@ from autoreg.randomness import derive, seed_all
 WARM_UP_STEPS = 8
 AVERAGE_POWER = 8
 """Step t enters the running average with weight 9 / (t + 8), so it spans about the last ninth of training."""
-
-Batch = tuple[int, Any, Tensor | None, Tensor | None]
-"""The number of rows, and their inputs, targets and weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +63,22 @@ class Step(ABC):
         self.recipe, self.run, self.weights, self.update = recipes[0], runs[0], weights, update
         self.mean = None if self.run.plain else state.vectors[MEAN]
         self.returned = weights.values if self.mean is None else self.mean
-        self.soft_targets = any(recipe.augmentation.mixup for recipe in recipes)
-        self.soft_targets |= len({recipe.label_smoothing for recipe in recipes}) > 1
+        soft_targets = any(recipe.augmentation.mixup for recipe in recipes)
+        soft_targets |= len({recipe.label_smoothing for recipe in recipes}) > 1
+        self.forwards = [
+            Forward(
+                task=task,
+                batch_size=recipe.batch_size,
+                augmentation=recipe.augmentation,
+                label_smoothing=recipe.label_smoothing,
+                soft_targets=soft_targets,
+                plain=self.run.plain,
+                has_batch_norm=engine.has_batch_norm,
+                precision=recipe.precision,
+                intercept=engine.plan.interceptor(recipe.dropout),
+            )
+            for recipe in recipes
+        ]
         l1, clip = [recipe.l1 for recipe in recipes], [recipe.clip_norm or math.inf for recipe in recipes]
         self.l1 = column(l1, weights.values) if any(l1) else None
         self.clip_norm = column(clip, weights.values) if min(clip) < math.inf else None
@@ -106,8 +117,7 @@ class Step(ABC):
                     break
         if not losses:
             return np.full(len(self.runs), math.nan)
-        by_step = torch.stack(losses).float().cpu().numpy().reshape(len(sizes), -1)
-        return np.average(by_step, axis=0, weights=sizes) * self.task.loss.unit
+        return epoch_loss(self.task, losses, sizes)
 
     def _gradients(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
         loss, gradients = self._backward(inputs, y, weight), self.weights.gradients
@@ -117,45 +127,6 @@ class Step(ABC):
             norm = torch.linalg.vector_norm(gradients, dim=-1, keepdim=True)
             gradients.mul_((self.clip_norm / norm.add_(1e-6)).clamp_(max=1))
         return loss.detach()
-
-    def _batches(self, recipe: Recipe, noise: Noise) -> Iterator[Batch]:
-        task = self.task
-        least = 2 if self.run.plain else max(2, recipe.batch_size // 2)
-        for block in task.feed.blocks(self.run.fold.train, recipe.batch_size, noise.rng, least=least):
-            if len(block.rows) == 1 and self.engine.has_batch_norm:
-                continue
-            weight = (
-                None if task.weight is None else task.loss.convention.tensors(task.weight[block.rows], task.feed.device)
-            )
-            if task.training.step is not None:
-                yield len(block.rows), block.inputs, None, weight
-                continue
-            y = self._targets(task.y[block.rows] if block.labels is None else self._encoded(block.labels), recipe)
-            inputs, y, weight = recipe.augmentation(block.inputs, y, weight, noise)
-            if len(block.sizes) == 1:
-                yield len(y), inputs, y, weight
-            elif isinstance(inputs, Tensor) and weight is None:
-                yield from zip(
-                    block.sizes, inputs.split(block.sizes), y.split(block.sizes), [None] * len(block.sizes), strict=True
-                )
-            else:
-                for size, end in zip(block.sizes, np.cumsum(block.sizes).tolist(), strict=True):
-                    part = slice(end - size, end)
-                    yield (
-                        size,
-                        each(lambda x, part=part: x[part], inputs),
-                        y[part],
-                        None if weight is None else weight[part],
-                    )
-
-    def _encoded(self, labels: np.ndarray) -> np.ndarray:
-        target = self.task.loss.target
-        return target.encode(labels if target.shape else labels.reshape(-1))
-
-    def _targets(self, y: np.ndarray, recipe: Recipe) -> Tensor:
-        return self.task.loss.targets(
-            y, self.task.feed.device, smoothing=recipe.label_smoothing, soft=self.soft_targets
-        )
 
 
 class Session(Step):
@@ -169,25 +140,16 @@ class Session(Step):
         engine.weights.load(state.vectors[CURRENT], state.buffers)
         update = make_update(task.training, engine.weights, state, recipe.lr, recipe.weight_decay, run.plain)
         super().__init__(engine, task, [recipe], [run], state, engine.weights, update)
-        self.intercept = engine.plan.interceptor(recipe.dropout)
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> float:
         return self._train_epoch(epoch, hurry).item()
 
     def _next_batches(self, noises: list[Noise]) -> Iterator[Batch]:
-        return self._batches(self.recipe, noises[0])
+        return self.forwards[0].batches(self.run.fold.train, noises[0])
 
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
-        task, recipe, model = self.task, self.recipe, self.engine.model
         self.weights.gradients.zero_()
-        with recipe.precision(), self.intercept():
-            if task.training.step is None:
-                output = task.loss.convention.call(model, inputs)
-            else:
-                output, labels = task.training.step(model, inputs)
-                output, y = first_output(output), self._targets(self._encoded(labels.detach().cpu().numpy()), recipe)
-        assert y is not None
-        loss = task.loss(output, y, weight, recipe.label_smoothing)
+        loss = self.forwards[0].loss(self.engine.model, inputs, y, weight)
         loss.backward()
         self.weights.pull()
         return loss
