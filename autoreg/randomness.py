@@ -1,11 +1,14 @@
 """Seed the global generators that users' models and datasets draw from, and put them back afterwards."""
 
+import pickle
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+
+from autoreg.exclusive import exclusive
 
 
 def derive(*parts: int) -> int:
@@ -23,9 +26,16 @@ def seed_all(seed: int) -> None:
             torch.cuda.manual_seed_all(seed)
 
 
+def random_state() -> object:
+    """A value that differs from before once anything has drawn from the global generators on the CPU."""
+    torch, numpy_state = sys.modules.get("torch"), pickle.dumps(np.random.get_state())
+    return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes() if torch else None
+
+
 @contextmanager
 def private_randomness(seed: int) -> Iterator[None]:
-    with ExitStack() as restore:
+    """Seed the global generators for this thread alone: other threads' calls wait. Do not `yield` within it."""
+    with exclusive(), ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):

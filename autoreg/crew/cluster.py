@@ -16,6 +16,7 @@ from joblib.parallel import get_active_backend
 
 from autoreg.cohort import Order
 from autoreg.crew.parcel import pack
+from autoreg.exclusive import exclusive
 from autoreg.randomness import private_randomness
 from autoreg.trainer import Trainer
 
@@ -97,7 +98,7 @@ def _submit_reporting_losses(submit: Callable[..., Any], task: Any, callback: Ca
 
 
 def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, list[dict[str, Any]] | None]:
-    with _one_at_a_time:
+    with _one_at_a_time, exclusive(wait=False):  # the call that waits for this task may be in this very process
         if token not in _held:
             if parcel is None:
                 return number, None

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from autoreg.estimate import Estimate
+from autoreg.exclusive import exclusive
 from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.inputs import with_learners
 from autoreg.experiments.shown import Shown, estimate_in
@@ -97,6 +98,7 @@ class Ranking(Shown):
         return figure.update_yaxes(type="category", autorange="reversed")
 
 
+@exclusive()
 def compare_regularizers(
     model: Any,
     data: Any,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from autoreg.errors import InputError, did_you_mean
+from autoreg.exclusive import exclusive
 from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.shown import Shown, estimate_in
 from autoreg.full_runs import fixed_settings, options_without_search
@@ -62,6 +63,7 @@ class Sweep(Shown):
         return figure
 
 
+@exclusive()
 def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int = 3, **options: Any) -> Sweep:
     """Train the model as `training` says, once for each value of one parameter and each seed.
 

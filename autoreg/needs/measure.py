@@ -13,6 +13,7 @@ from autoreg.cohort import Order
 from autoreg.data.inputs import Rows
 from autoreg.data.splits import MAX_HELD_OUT, Fold
 from autoreg.errors import InputError
+from autoreg.exclusive import exclusive
 from autoreg.full_runs import (
     distinct_sample,
     fixed_settings,
@@ -62,6 +63,7 @@ class _Point:
     """For `rows`, which it did not train on."""
 
 
+@exclusive()
 def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: Any) -> DataNeeds:
     """How many rows does this model need to reach `goal`? With no goal, what would more rows bring?
 
@@ -77,6 +79,7 @@ def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: A
     return _measure(bench, fixed_settings(bench), plain=True, epochs=bench.learner.max_epochs)
 
 
+@exclusive()
 def needs_of_result(result: "Result", goal: float | None, options: Mapping[str, Any]) -> DataNeeds:
     """The same for a result's settings. A curve that it already holds answers any goal without training."""
     if other := options.keys() - _OPTIONS_OF_A_RESULT:
