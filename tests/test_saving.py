@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from pkgutil import resolve_name
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from torch import nn
 import autoreg
 from autoreg import InputError
 from autoreg.saving import folder as folders
+from autoreg.saving.tags import CLASSES
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(600, 6)).astype("float32")
@@ -151,17 +153,26 @@ class Net(nn.Module):
 """
 
 
-def test_an_importable_class_loads_but_not_from_the_folder_itself(tmp_path, monkeypatch):
-    (tmp_path / "zoo.py").write_text(ZOO)
-    monkeypatch.syspath_prepend(tmp_path)
+def test_a_class_is_imported_from_a_library_but_not_from_near_the_result_or_the_working_folder(tmp_path, monkeypatch):
+    (library := tmp_path / "library").mkdir()
+    (library / "zoo.py").write_text(ZOO)
+    monkeypatch.syspath_prepend(library)
     result = tune(__import__("zoo").Net())
-    result.save(tmp_path), result.save(tmp_path / "run")
     del sys.modules["zoo"]
 
-    with pytest.raises(InputError, match="zoo:Net"):
-        autoreg.load(tmp_path)
-    assert "zoo" not in sys.modules
-    loaded = autoreg.load(tmp_path / "run")
+    for folder, working in [
+        ("library", "."),
+        ("library/run", "."),
+        ("library/a/b", "."),
+        (".", "/"),
+        ("run", "library"),
+    ]:
+        monkeypatch.chdir(tmp_path / working)
+        with pytest.raises(InputError, match="zoo:Net"):
+            autoreg.load(result.save(tmp_path / folder))
+        assert "zoo" not in sys.modules
+    monkeypatch.chdir(tmp_path)
+    loaded = autoreg.load("run")
     del sys.modules["zoo"]
     assert np.array_equal(loaded.predict_proba(X), result.predict_proba(X))
     assert loaded.model.twin.weight is loaded.model.one.weight
@@ -350,3 +361,8 @@ folder.copy_result(pathlib.Path({root!r}, "new"), pathlib.Path({root!r}, "run"))
         assert killed.returncode == -signal.SIGKILL, killed.stderr
         found.append(autoreg.load(tmp_path / "run").seconds)
     assert found == [1, 1, 1, 1, 2]
+
+
+def test_every_tag_names_a_dataclass_and_no_file_names_a_module_of_autoreg(result, tmp_path):
+    assert all(dataclasses.is_dataclass(resolve_name(home)) for home in CLASSES.values())
+    assert "autoreg." not in (result.save(tmp_path) / "result.json").read_text()

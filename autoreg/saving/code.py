@@ -1,6 +1,7 @@
 """The classes and functions that a saved model needs: found by name, or run from the folder if it is trusted."""
 
 import pickle
+import site
 import sys
 from functools import cached_property, reduce
 from importlib import import_module
@@ -56,8 +57,8 @@ class Sources:
                 return pickle.loads(self._pickles[number])
             except (ImportError, AttributeError) as error:
                 raise InputError(f"The saved model needs {what}: {error}. Make that importable.") from error
-        remedies = ["pass, as model=, the model or builder that you gave to tune"] * lendable
-        remedies += ["pass trust=True if you trust whoever made this folder"] * (number is not None)
+        remedies = ["pass, as model= or --model, the model or builder that you gave to tune"] * lendable
+        remedies += ["pass trust=True or --trust if you trust whoever made this folder"] * (number is not None)
         lacks = "model= does not have" if self.model is not None else "cannot be loaded safely by name"
         raise InputError(
             f"The model in {self.saved.folder} needs {what}, which {lacks}. "
@@ -65,12 +66,16 @@ class Sources:
         )
 
     def _may_import(self, module: str) -> bool:
-        """Never a program, and nothing in the folder, which is on the path when Python is started there."""
+        """Never a program, and nothing that could have come along with the folder or merely lies where Python runs."""
         if module.endswith("__main__") or (spec := find_spec(module.partition(".")[0])) is None:
             return False
-        places = [Path(each).resolve() for each in spec.submodule_search_locations or [spec.origin or "/"]]
-        folder, environment = self.saved.folder.resolve(), Path(sys.prefix).resolve()
-        return all(place.is_relative_to(environment) or not place.is_relative_to(folder) for place in places)
+        roots = {Path(each).resolve().parent for each in spec.submodule_search_locations or [spec.origin or "/"]}
+        libraries = {Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages())}
+        folder = self.saved.folder.resolve()
+        return not any(
+            root == Path.cwd() or root.is_relative_to(folder) or folder.is_relative_to(root)
+            for root in roots - libraries
+        )
 
     @cached_property
     def _pickles(self) -> list[bytes]:

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -10,18 +11,12 @@ import numpy as np
 from autoreg.errors import InputError
 from autoreg.saving.code import KeptCode, Sources
 from autoreg.saving.folder import Saved, Writer
+from autoreg.saving.tags import CLASSES, MODEL_TAGS, TAGS
 from autoreg.saving.values import Described, Node, Packer, Unpacker, name_of
 
 if TYPE_CHECKING:
     from autoreg.learners.sklearn.storing import EstimatorPacker, EstimatorUnpacker
     from autoreg.learners.torch.storing import NetworkPacker, NetworkUnpacker
-
-
-def _is_plain(kind: Any) -> bool:
-    """Whether this is one of autoreg's classes that are nothing but their fields."""
-    if not isinstance(kind, type) or not kind.__module__.startswith("autoreg."):
-        return False
-    return dataclasses.is_dataclass(kind) or issubclass(kind, list | tuple) or ".needs." in kind.__module__
 
 
 class ResultPacker(Packer):
@@ -51,8 +46,10 @@ class ResultPacker(Packer):
         return EstimatorPacker(self.code)
 
     def other(self, value: Any) -> Any:
-        if _is_plain(type(value)):
-            return self.once(value, self._plain)
+        if tag := TAGS.get(name_of(type(value))):
+            return self.once(value, partial(self._tagged, tag))
+        if dataclasses.is_dataclass(value) and type(value).__module__.startswith("autoreg."):
+            raise TypeError(f"{name_of(type(value))} cannot be saved until it has a tag in {__package__}.tags.")
         if isinstance(value, sys.modules["optuna"].Study):
             from autoreg.saving.study import study_as_data
 
@@ -61,25 +58,22 @@ class ResultPacker(Packer):
             return self.pack(dict(value))
         return {"$": "described", "text": str(value) if isinstance(value, str) else repr(value)}
 
-    def _plain(self, value: Any) -> Node:
-        node: Node = {"$": "autoreg", "class": name_of(type(value))}
-        if isinstance(value, list | tuple):
-            return node | {"items": self.pack(list(value))}
-        names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else vars(value)
-        fields = {name: getattr(value, name) for name in names}
-        if name_of(type(value)).startswith("autoreg.learners.torch.") and "members" in fields:
+    def _tagged(self, tag: str, value: Any) -> Node:
+        node: Node = {"$": "autoreg", "tag": tag}
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        if tag == "FittedNetwork":
             members, step = fields.pop("members"), fields.pop("step")
             node["networks"] = self.networks.members(members)
             node["step"] = None if step is None else {"code": self.code.keep(step)}
-        return node | {"fields": {name: self._field(field, node["class"]) for name, field in fields.items()}}
+        # Estimators are kept whole where they predict. Elsewhere they are settings, and become text.
+        pack = self._with_estimators if tag in ("Predictor", "FittedEstimator") else self.pack
+        return node | {"fields": {name: pack(field) for name, field in fields.items()}}
 
-    def _field(self, value: Any, owner: str) -> Any:
-        """Estimators are kept whole where they predict. Elsewhere they are settings, and become text."""
-        if owner.startswith(("autoreg.predictor:", "autoreg.learners.sklearn.")):
-            if hasattr(value, "fit") and hasattr(value, "get_params"):
-                return self.once(value, lambda each: {"$": "estimator", "number": self.estimators.add(each)})
-            if type(value) in (list, tuple) and any(hasattr(each, "fit") for each in value):
-                return [self._field(each, owner) for each in value]
+    def _with_estimators(self, value: Any) -> Any:
+        if hasattr(value, "fit") and hasattr(value, "get_params"):
+            return self.once(value, lambda each: {"$": "estimator", "number": self.estimators.add(each)})
+        if type(value) in (list, tuple) and any(hasattr(each, "fit") for each in value):
+            return [self._with_estimators(each) for each in value]
         return self.pack(value)
 
 
@@ -109,18 +103,13 @@ class ResultUnpacker(Unpacker):
             from autoreg.saving.study import study_from_data
 
             return study_from_data(self.unpack(node["data"]))
-        name = str(node.get("class", node["$"]))
-        kind: Any = self.sources.installed(name) if name.startswith("autoreg.") else None
-        if not _is_plain(kind):
-            raise InputError(f"The result holds a {name}, which this autoreg does not know. Upgrade autoreg.")
-        if "items" in node:
-            items = self.unpack(node["items"])
-            return kind(*items) if issubclass(kind, tuple) else kind(items)
+        if (tag := str(node.get("tag", node["$"]))) not in CLASSES:
+            raise InputError(f"The result holds a {tag}, which this autoreg does not know. Upgrade autoreg.")
         fields = self.unpack(node["fields"])
         if "networks" in node:
             fields["members"] = self.networks.members(node["networks"], fields["structures"])
             fields["step"] = node["step"] and self._step(node["step"]["code"])
-        return _filled(kind, fields)
+        return _filled(resolve_name(CLASSES[tag]), fields)
 
     def _step(self, code: int | None) -> Any:
         if self.step is None and self.sources.trust and code is not None:
@@ -135,7 +124,7 @@ class AccountUnpacker(ResultUnpacker):
         super().__init__(saved, None, None, trust=False)
 
     def other(self, node: Node) -> Any:
-        if node.get("class", "").startswith("autoreg.learners."):
+        if node.get("tag") in MODEL_TAGS:
             self.unpack(node["fields"])  # they may hold things that the rest of the result refers to
             return None
         return None if node["$"] == "estimator" else super().other(node)
@@ -143,17 +132,12 @@ class AccountUnpacker(ResultUnpacker):
 
 def _filled(kind: Any, fields: dict[str, Any]) -> Any:
     """Fields that the class has gained since the save take their defaults, and those that it has lost are dropped."""
-    if dataclasses.is_dataclass(kind):
-        known = {}
-        for field in dataclasses.fields(kind):
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            known[field.name] = fields.get(field.name, default)
-            if known[field.name] is dataclasses.MISSING:
-                raise InputError(f"The saved result has no {field.name}. Load it with the autoreg that saved it.")
-        fields = known
     value = object.__new__(kind)
-    for name, field in fields.items():
-        object.__setattr__(value, name, field)
+    for field in dataclasses.fields(kind):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if (content := fields.get(field.name, default)) is dataclasses.MISSING:
+            raise InputError(f"The saved result has no {field.name}. Load it with the autoreg that saved it.")
+        object.__setattr__(value, field.name, content)
     return value
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from autoreg.errors import InputError
+from autoreg.saving.migrations import FORMAT_VERSION, migrate
 
-FORMAT_VERSION = 1
 MANIFEST = "result.json"
 _LOCK = ".autoreg.lock"
 _OURS = re.compile(r"autoreg-[0-9a-f]{16}\.(npz|pt|skops|pkl|part)")
@@ -95,7 +95,8 @@ def read_folder(path: str | os.PathLike[str]) -> Iterator[Saved]:
             for name, file in files.items():
                 if _digest(file) != manifest["files"][name]:
                     raise InputError(f"{folder / name} is damaged or was changed. Copy the whole folder again.")
-            yield Saved(folder, manifest["result"], {name.rpartition(".")[2]: file for name, file in files.items()})
+            packed = migrate(manifest["result"], manifest["autoreg_format"])
+            yield Saved(folder, packed, {name.rpartition(".")[2]: file for name, file in files.items()})
             return
 
 

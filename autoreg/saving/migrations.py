@@ -1,0 +1,25 @@
+"""Bring a saved result from the format that it was written in to today's, one version at a time."""
+
+from typing import Any
+
+
+def _from_format_1(node: Any) -> Any:
+    """Format 1 named autoreg's classes as "module:Name". The name alone is now the tag."""
+    if isinstance(node, list):
+        return [_from_format_1(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {name: _from_format_1(value) for name, value in node.items()}
+    if node.get("$") == "autoreg":
+        node["tag"] = str(node.pop("class", "")).rpartition(":")[2]
+    return node
+
+
+_STEPS = [_from_format_1]
+FORMAT_VERSION = 1 + len(_STEPS)
+
+
+def migrate(packed: Any, version: int) -> Any:
+    for step in _STEPS[version - 1 :]:
+        packed = step(packed)
+    return packed
