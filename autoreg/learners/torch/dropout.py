@@ -67,7 +67,7 @@ class DropoutPlan:
         for addition in self.additions:
             if rate := _together([each.get(addition.kind, 0.0) for each in wanted]):
                 module = model.get_submodule(addition.path)
-                drop = partial(_drop, noise, addition.kind, rate)
+                drop = partial(drop_units, noise, addition.kind, rate)
                 if addition.before:
                     hooks.append(module.register_forward_pre_hook(lambda _, args, f=drop: (f(args[0]), *args[1:])))
                 else:
@@ -156,13 +156,13 @@ def _places(model: nn.Module, survey: Survey) -> Iterator[Addition]:
             yield Addition("residual", path, before=False)
 
 
-def _drop(noise: Noise, kind: str, rate: Rate, x: Any) -> Any:
+def drop_units(noise: Noise, kind: str, rate: Rate, x: Any) -> Any:
     if not noise.training or x is None:
         return x
     if isinstance(x, nn.utils.rnn.PackedSequence):
-        return x._replace(data=_drop(noise, kind, rate, x.data))
+        return x._replace(data=drop_units(noise, kind, rate, x.data))
     if isinstance(x, tuple):  # a recurrent layer's outputs and its last states
-        return tuple(_drop(noise, kind, rate, part) for part in x)
+        return tuple(drop_units(noise, kind, rate, part) for part in x)
     shape = x.shape
     if kind == "conv":  # whole channels (Tompson et al., 2015)
         shape = (*x.shape[:2], *[1] * (x.ndim - 2))
