@@ -1,4 +1,4 @@
-"""Make a model wider, deeper or shallower, or freeze its lower layers. A change is checked by running it."""
+"""Make a model wider, deeper or shallower, or freeze its lower layers."""
 
 import copy
 import math
@@ -27,7 +27,10 @@ class Chain:
     """The weighted layers in the order they run, each with the layer that feeds it. It is plain data."""
 
     feeds: dict[str, str | None]
-    head: str
+    inner: list[str]
+    """The layers that feed another and make none of the model's outputs, so that their size is free."""
+    joined: list[str]
+    """Those that cannot go without leaving part of a block behind."""
     activations: dict[str, str]
     """For each layer that feeds another, the last operation between them."""
 
@@ -44,11 +47,12 @@ class Chain:
         if any(site.kind == "attention" for site in survey.sites) or configs_of(model):
             return None
         activations = {str(origin.layer): origin.op.rstrip("_") for origin in survey.layers.values()}
-        return cls({path: origin.layer for path, origin in survey.layers.items()}, survey.head, activations)
+        feeds = {path: origin.layer for path, origin in survey.layers.items()}
+        return cls(feeds, sorted(survey.feeding - survey.heads), sorted(survey.joined), activations)
 
     def hidden(self, model: nn.Module) -> list[str]:
         sized = (*DENSE, *_RECURRENT, nn.Embedding)
-        layers = {path: model.get_submodule(path) for path in self.feeds if path != self.head}
+        layers = {path: model.get_submodule(path) for path in self.feeds if path in self.inner}
         return [path for path, layer in layers.items() if isinstance(layer, sized) and not _is_frozen(layer)]
 
     def reshape(self, model: nn.Module, *, width: float = 1, depth: int = 0, batch_norm: bool = False) -> None:
@@ -91,18 +95,24 @@ class Chain:
                 model.set_submodule(path, _rebuilt(layer, size_in, wanted.get(path) or size_out(layer)))
 
     def _shallower(self, model: nn.Module, hidden: list[str], by: int) -> list[nn.Module]:
-        """Remove the last hidden layers. Returns the others."""
+        """Remove the last hidden layers, each with its norms. Returns the others."""
         gone = hidden[-by:]
         if len(hidden) <= by or not all(isinstance(model.get_submodule(path), DENSE) for path in gone):
             raise ValueError("no hidden layer would be left")
+        if joined := set(self.joined) & set(gone):
+            raise ValueError(f"{min(joined)} is part of a block that joins several paths, and cannot go alone")
         self._resize(model, dict.fromkeys(gone, _size_in(model.get_submodule(gone[0]))))
         layers = [model.get_submodule(path) for path in hidden]
+        fed = [model.get_submodule(path) for path, feed in self.feeds.items() if feed in gone]
         for layer in layers[-by:]:
             parent, name = _parent(model, layer)
             if _is_plain_sequence(parent):
                 _splice(parent, _block(parent, layer), [])
             else:
                 setattr(parent, name, nn.Identity())
+        for norm in fed:
+            if isinstance(norm, _NORMS) and norm in model.modules():
+                setattr(*_parent(model, norm), nn.Identity())
         return layers[:-by]
 
 

@@ -5,8 +5,9 @@ of its own, so that the value arriving at a dropout call shows which attribute c
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ _RESHAPES |= {"permute", "transpose", "__getitem__"}
 _ADDS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum"}
 _LINKS = {"softmax", "log_softmax", "sigmoid"}
+_NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 RATE_ARGUMENTS = dict.fromkeys(_DROPOUTS, (1, "p")) | {"scaled_dot_product_attention": (4, "dropout_p")}
 """Where each function takes its dropout rate."""
@@ -70,6 +72,10 @@ class Origin:
     """The dropout that it has just passed."""
     rectified: bool = False
     """Whether it is the ReLU of a linear layer's output."""
+    sources: frozenset[str] = frozenset()
+    """The last weighted layer on every path that leads to it."""
+    norms: frozenset[str] = frozenset()
+    """The kinds of norm that it has passed since `layer`."""
 
 
 @dataclass
@@ -82,6 +88,16 @@ class Survey:
     branches: list[str] = field(default_factory=list)
     """Modules whose output is added to a skip connection."""
     output: Origin = Origin()
+    output_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    """Of every tensor that the model returns."""
+    heads: set[str] = field(default_factory=set)
+    """The layers that make those tensors, apart from single numbers such as a loss."""
+    feeding: set[str] = field(default_factory=set)
+    """The layers whose output reaches another layer."""
+    joined: set[str] = field(default_factory=set)
+    """The layers whose output is combined with another path, as in a residual block."""
+    repeated_norms: int = 0
+    """How often a norm follows another of its kind with no weighted layer between."""
     unused: set[str] = field(default_factory=set)
     """Names of the parameters that took no part."""
     moves_weights: bool = False
@@ -99,7 +115,7 @@ class Survey:
 
 
 def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
-    """Trace `forward`, a pass through `model` in training mode. The model is left as it was."""
+    """Trace `forward`, a pass through `model`. The model is left as it was."""
     tracer = _Tracer(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     storage = [(parameter, parameter.data) for parameter in model.parameters()]
@@ -120,6 +136,9 @@ def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
             buffer.copy_(values)
     found = tracer.found
     found.output = tracer.origin(output)
+    returned = tracer.returned or [output]
+    found.output_shapes = [tuple(tensor.shape) for tensor in returned]
+    found.heads = {layer for tensor in (output, *returned) if tensor.ndim for layer in tracer.origin(tensor).sources}
     found.unused = {name for name, parameter in model.named_parameters() if id(parameter) not in tracer.used}
     found.moves_weights = any(parameter.data_ptr() != data.data_ptr() for parameter, data in storage)
     if found.output.dropped is not None:
@@ -156,6 +175,19 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
+def _returned_tensors(value: Any) -> Iterator[Tensor]:
+    """Other objects, such as a cache of keys and values, are the model's own state and not its outputs."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _returned_tensors(item)
+    elif is_dataclass(value):
+        yield from _returned_tensors([getattr(value, each.name) for each in fields(value)])
+    elif isinstance(value, SimpleNamespace):
+        yield from _returned_tensors(vars(value))
+
+
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str, default: Any) -> Any:
     return args[place] if len(args) > place else kwargs.get(name, default)
 
@@ -169,6 +201,7 @@ class _Tracer(TorchFunctionMode):
         self.stack: list[str] = []
         self.used: set[int] = set()
         self.uses: list[_Use] = []
+        self.returned: list[Tensor] = []
         self.softmax_ndim = 0
 
     def origin(self, tensor: Any) -> Origin:
@@ -185,6 +218,8 @@ class _Tracer(TorchFunctionMode):
 
     def leave(self, module: nn.Module, _: Any, output: Any) -> None:
         path = self.stack.pop()
+        if module is self.model:
+            self.returned += _returned_tensors(output)
         if isinstance(output, Tensor) and (not module._modules or self.origin(output).module is None):
             self.origins[id(output)] = output, replace(self.origin(output), module=path)
 
@@ -208,9 +243,14 @@ class _Tracer(TorchFunctionMode):
         source = max(origins, key=lambda origin: origin.depth, default=Origin())
         if name in _RESHAPES:
             return replace(source, module=None)
+        sources = frozenset[str]().union(*(origin.sources for origin in origins))
+        if len(sources) > 1:
+            self.found.joined |= sources
         if name in _LAYERS:
             self._note_layer(name, source, operands[0], args, kwargs)
-            return Origin(_LAYERS[name], source.depth + 1, self.stack[-1] if self.stack else None, name)
+            self.found.feeding |= sources
+            layer = self.stack[-1] if self.stack else None
+            return Origin(_LAYERS[name], source.depth + 1, layer, name, sources=frozenset(self.stack[-1:]))
         if name in RATE_ARGUMENTS:
             attends = name == "scaled_dot_product_attention"
             place, keyword = RATE_ARGUMENTS[name]
@@ -229,7 +269,9 @@ class _Tracer(TorchFunctionMode):
         if name in _ADDS and len(operands) == 2 and operands[0].shape == operands[1].shape:
             self._note_sum(source, min(origins, key=lambda origin: origin.depth), operands)
         dropped, rectified = source.dropped if name in _LINKS else None, (name, source.op) == ("relu", "linear")
-        return Origin(source.kind, source.depth, source.layer, name, dropped=dropped, rectified=rectified)
+        self.found.repeated_norms += name in source.norms
+        norms = source.norms | ({name} & _NORMS)
+        return replace(source, op=name, module=None, dropped=dropped, rectified=rectified, sources=sources, norms=norms)
 
     def _note_layer(self, name: str, source: Origin, first: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
         module = self.model.get_submodule(self.stack[-1]) if self.stack else None
@@ -252,6 +294,7 @@ class _Tracer(TorchFunctionMode):
         ):
             return
         self.found.kinds.add("residual")
+        self.found.joined |= branch.sources
         if branch.dropped is not None:
             branch.dropped.kind = "residual"
         elif (end := branch.module or branch.layer) and end not in self.stack:
