@@ -243,7 +243,7 @@ def test_foreign_and_newer_studies_are_refused_but_a_blank_one_is_adopted(tmp_pa
         pass
     with opening(tmp_path, "blank") as opened:
         assert opened.study.study_name == "blank"
-    backend.set_study_system_attr(opened.study._study_id, RECORD, {"format": 2})
+    backend.set_study_system_attr(opened.study._study_id, RECORD, {"format": 99})
     with pytest.raises(InputError, match="Upgrade autoreg"), opening(tmp_path, "blank"):
         pass
 

@@ -20,11 +20,12 @@ from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 from autoreg.errors import InputError
+from autoreg.learners.identity import first_format
 from autoreg.search.durable import short_digest
 from autoreg.search.journal import Journal
 from autoreg.search.storage import Storage, open_storage, redact, study_lock
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_NAME = "autoreg"
 RECORD = "autoreg:study"
 """The study's system attribute that says what its scores mean. One write sets all of it."""
@@ -71,12 +72,11 @@ def open_study(
                 study=optuna.create_study(study_name=name, direction=goal, sampler=sampler, pruner=pruner)
             )
             return
-        digests = identity()
         backend = open_storage(storage)
         asked = time.monotonic()
         with study_lock(backend, name):
             waited = time.monotonic() - asked
-            chosen, record = _choose(backend, name, digests, goal)
+            chosen, record = _choose(backend, name, identity, goal)
             study = optuna.create_study(
                 storage=backend, study_name=chosen, direction=goal, sampler=sampler, pruner=pruner, load_if_exists=True
             )
@@ -125,7 +125,7 @@ def ranked(trials: list[FrozenTrial], direction: StudyDirection) -> list[FrozenT
 
 
 def _choose(
-    storage: BaseStorage, name: str, digests: dict[str, str], goal: StudyDirection
+    storage: BaseStorage, name: str, identity: Callable[[], dict[str, str]], goal: StudyDirection
 ) -> tuple[str, dict[str, Any]]:
     """The name of the study to open, and the record it should carry."""
     studies = {study.study_name: study for study in storage.get_all_studies()}
@@ -135,16 +135,21 @@ def _choose(
         _check_ours(storage, study, name)
     latest = max(family, key=lambda study: study.system_attrs[RECORD]["turn"], default=None)
     last: dict[str, Any] = latest.system_attrs[RECORD] if latest else {"turn": 0}
-    for study in family:
-        record = study.system_attrs[RECORD]
-        if record["identity"] == digests and study.direction == goal:
-            return study.study_name, record if study is latest else {**record, "turn": last["turn"] + 1}
-
+    by_format = {FORMAT_VERSION: (digests := identity())}
+    if any(study.system_attrs[RECORD]["format"] == 1 for study in family):
+        with first_format():
+            by_format[1] = identity()
     record = {"format": FORMAT_VERSION, "name": name, "identity": digests, "turn": last["turn"] + 1}
+    for study in sorted(family, key=lambda study: -study.system_attrs[RECORD]["format"]):
+        stored = study.system_attrs[RECORD]
+        if stored["identity"] == by_format[stored["format"]] and study.direction == goal:
+            return study.study_name, stored | record | {"turn": last["turn"] + (study is not latest)}
+
     if latest is None:
         record |= {"changed": [], "inherited": []}
     else:
-        changed = [key for key in digests | last["identity"] if digests.get(key) != last["identity"].get(key)]
+        ours, theirs = by_format[last["format"]], last["identity"]
+        changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         # A study killed before its first score passes on what it was given.
         record |= {"changed": changed or ["metric"], "inherited": _best_settings(storage, latest) or last["inherited"]}
     if latest is None and (name not in studies or studies[name].directions == [goal]):
