@@ -1,12 +1,15 @@
 """Raw inputs in; the user's labels and units out."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from autoreg.data.inputs import Storage, as_array, as_inputs, is_frame
+from autoreg.data.problem import Problem
+from autoreg.data.ranges import Ranges, unfamiliar
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Fitted
@@ -21,9 +24,25 @@ class Predictor:
     """The table's feature columns before encoding, and how each was stored."""
     threshold: float | None
     """The probability from which the positive class is predicted, if one was tuned."""
+    ranges: Ranges | None = None
+    """What the columns held in training."""
+
+    @classmethod
+    def of(cls, problem: Problem, fitted: Fitted, threshold: float | None, *, refitted: bool) -> "Predictor":
+        """`refitted` says whether the model has learned from the held-out rows too."""
+        return cls(fitted, problem.target, problem.preprocessor, problem.columns, threshold)
 
     def outputs(self, x: Any) -> np.ndarray:
-        return self.fitted.outputs(x if self.columns is None else self._encoded(x, self.columns))
+        if self.columns is None:
+            outputs = self.fitted.outputs(x)
+            doubts = unfamiliar(self.ranges, as_array(x)) if self.ranges and hasattr(x, "shape") else []
+        else:
+            inputs, doubts = self._from_table(self._as_table(x, self.columns), self.columns)
+            outputs = self.fitted.outputs(inputs)
+        if doubts:
+            advice = "Predictions for such rows are guesses. Check the units and spelling, or tune on newer rows."
+            warnings.warn(" ".join([*doubts, advice]), stacklevel=4)
+        return outputs
 
     def predict(self, x: Any) -> np.ndarray:
         return self.target.decode(self.outputs(x), self.threshold)
@@ -37,7 +56,7 @@ class Predictor:
         """The columns of a file that must stay as written, to mean what they meant in training."""
         from autoreg.data import encoding
 
-        if self.preprocessor is not None:
+        if encoding.column_kinds(self.preprocessor) is not None:
             return encoding.text_columns(self.preprocessor)
         return [
             str(name)
@@ -45,10 +64,25 @@ class Predictor:
             if storage == "text" or (isinstance(storage, list) and any(isinstance(each, str) for each in storage))
         ]
 
-    def _encoded(self, x: Any, columns: dict[Any, Storage]) -> Any:
+    def _from_table(self, frame: Any, columns: dict[Any, Storage]) -> tuple[Any, list[str]]:
+        """The model's inputs, and the ways in which the table is unlike the training rows."""
+        from autoreg.data import cells, encoding
+
+        is_encoded = encoding.column_kinds(self.preprocessor) is not None
+        if is_encoded:
+            inputs = encoding.encode(self.preprocessor, frame)
+        else:  # Any preprocessor only sets the ids to zero, which this does too.
+            inputs = encoding.as_stored(frame, columns, getattr(self.preprocessor, "table_ids_", ()))
+        if self.ranges is None:
+            return inputs, []
+        numbers = self.ranges["names"] or []
+        table = encoding.match_columns(frame, [*numbers, *self.ranges["levels"]])
+        cells.require_same_currencies(self.ranges["currencies"], cells.currencies(table, self.ranges["currencies"]))
+        return inputs, unfamiliar(self.ranges, table, any_spelling=is_encoded)
+
+    def _as_table(self, x: Any, columns: dict[Any, Storage]) -> Any:
         import pandas as pd
 
-        from autoreg.data import encoding
         from autoreg.data.files import read_table
 
         if isinstance(x, str | os.PathLike):
@@ -65,4 +99,4 @@ class Predictor:
                     "Pass a DataFrame with those columns."
                 )
             x = pd.DataFrame(array, columns=list(columns)).infer_objects()
-        return encoding.as_stored(x, columns) if self.preprocessor is None else encoding.encode(self.preprocessor, x)
+        return x

@@ -110,12 +110,13 @@ def test_only_training_rows_are_learnt_from():
     np.testing.assert_array_equal(encode(fit_encoder(frame, np.arange(3)), frame), expected)
 
 
-def test_a_frame_of_numbers_keeps_its_width_and_order():
+def test_a_frame_of_numbers_keeps_its_width_and_order_with_its_id_as_zeros():
     frame = pd.DataFrame({"id": np.arange(50), "same": 2.0, "flag": np.arange(50) % 2 == 0, "x": np.arange(50) ** 2})
-    np.testing.assert_array_equal(encode(fit(frame, scale=False), frame), frame.astype(float))
-    encoder, values = fit(frame), frame.astype(float)
+    np.testing.assert_array_equal(encode(fit(frame, scale=False), frame), frame.assign(id=0).astype(float))
+    encoder, values = fit(frame), frame.assign(id=0).astype(float)
     np.testing.assert_allclose(encode(encoder, frame), ((values - values.mean()) / values.std(ddof=0)).fillna(0), 1e-6)
-    assert "pass id='id'" in column_notes(encoder)[0]
+    assert "Left out 'id'" in column_notes(encoder)[0]
+    np.testing.assert_allclose(encoder.transform(frame), encode(encoder, frame.drop(columns="id")), atol=1e-6)
 
 
 def test_a_wild_value_does_not_flatten_the_rest_and_rare_values_survive():

@@ -3,15 +3,17 @@
 They must load without autoreg, so every step is scikit-learn's own or wraps one function of NumPy or pandas.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from autoreg.data.columns import UNSPACED_LETTERS, Column
 
@@ -58,13 +60,28 @@ def outlier_bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centres - reaches, centres + reaches
 
 
-def numbers(sample: pd.DataFrame, *, scale: bool, from_text: bool = False) -> Pipeline:
+def number_bounds(train: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The training rows' outlier bounds, widened for a column that moves out of its range in the held-out rows."""
+    low, high = outlier_bounds(train)
+    n_outside = ((held_out < np.nanmin(train, axis=0)) | (held_out > np.nanmax(train, axis=0))).sum(axis=0)
+    if (moves := n_outside > max(5, 0.02 * len(held_out))).any():
+        later_low, later_high = outlier_bounds(held_out[:, moves])
+        low[moves], high[moves] = np.minimum(low[moves], later_low), np.maximum(high[moves], later_high)
+    return low, high
+
+
+def numbers(
+    sample: pd.DataFrame, held_out: pd.DataFrame, *, scale: bool, zeroed: Collection[str] = (), from_text: bool = False
+) -> Pipeline:
     """A column for each number, then one for each that had empty cells. With `from_text`, a single column."""
     steps = _cast("float64")
     if from_text:
         parse = [_apply(np.ravel), _apply(pd.to_numeric, errors="coerce"), _apply(np.asarray, dtype="float64")]
         steps = [*parse, _apply(np.reshape, shape=(-1, 1))]
-    low, high = outlier_bounds(sample.to_numpy("float64")) if scale else (-_FLOAT32_MAX, _FLOAT32_MAX)
+    low, high = np.full((2, sample.shape[1]), [[-_FLOAT32_MAX], [_FLOAT32_MAX]])
+    if scale:
+        low, high = number_bounds(sample.to_numpy("float64"), held_out.to_numpy("float64"))
+    low, high = (np.where(sample.columns.isin(zeroed), 0, bound) for bound in (low, high))
     steps.append(_apply(np.clip, a_min=low, a_max=high))
     if scale:
         steps.append(StandardScaler(copy=False))
@@ -76,6 +93,23 @@ def categories(columns: Sequence[Column]) -> Pipeline:
     levels = [[*column.levels, np.nan] if column.has_empty else column.levels for column in columns]
     one_hot = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False, dtype=np.float32)
     return make_pipeline(*_to_text(len(columns)), one_hot)
+
+
+def level_means(levels: list[str], means: np.ndarray) -> Pipeline:
+    """Looks up each cell's row of `means`, of shape (levels + 1, columns). The last is for unseen and empty cells."""
+    codes = OrdinalEncoder(categories=[levels], handle_unknown="use_encoded_value", unknown_value=len(levels))
+    places = np.arange(len(means))
+    tables = [(f"mean_{number}", _apply(np.interp, xp=places, fp=column)) for number, column in enumerate(means.T)]
+    return make_pipeline(*_to_text(1), codes, FeatureUnion(tables))
+
+
+def zeroing(names: Sequence[Hashable], zeroed: Collection[Hashable]) -> ColumnTransformer:
+    """From a table to the same table with some columns zero. Those stay, since a pipeline may count columns."""
+    parts = [
+        (f"part_{number}", _apply(np.clip, a_min=0, a_max=0) if is_zeroed else "passthrough", list(run))
+        for number, (is_zeroed, run) in enumerate(groupby(names, lambda name: name in zeroed))
+    ]
+    return ColumnTransformer(parts, verbose_feature_names_out=False).set_output(transform="pandas")
 
 
 def times(sample: pd.Series, column: Column, *, from_periods: bool) -> Pipeline:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -22,8 +22,12 @@ MISSING_WORDS = frozenset(
 MANY_VALUES = 20
 """More distinct numbers than this are a quantity, not a set of codes."""
 
+CURRENCIES = "autoreg_currencies"
+"""Key in `DataFrame.attrs`: by column, the currency sign that its file had."""
+
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-_CURRENCY = f"[{_SPACES}]?[$€£¥₹][{_SPACES}]?"
+_SIGNS = "$€£¥₹"
+_CURRENCY = f"[{_SPACES}]?[{_SIGNS}][{_SPACES}]?"
 _GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _PLAIN = r"[+-]?[\d.,]+(?:[eE][+-]?\d+)?"
 
@@ -73,20 +77,57 @@ def folded(word: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
 
 
+def usual_spellings(words: Iterable[str]) -> dict[str, str]:
+    """For each of `words`, the first of them that differs from it only as `folded` allows, without space round it."""
+    first: dict[str, str] = {}
+    usual = {}
+    for word in words:
+        key = folded(word)
+        # Case carries meaning in letters and codes: a and A, Co and CO, aBc and AbC.
+        if (len(key) < 3 and key != "no") or re.search("[a-z][A-Z]", word):
+            key = word.strip().removesuffix(".")
+        usual[word] = first.setdefault(key, word.strip())
+    return usual
+
+
 def with_one_spelling(text: pd.Series) -> pd.Series:
     """A column of repeated words with "yes", "Yes" and "YES" all spelt the commonest way."""
     counts = text.value_counts()
     if len(counts) > min(1000, max(MANY_VALUES, len(text) // 2)):
         return text
-    spellings: dict[str, list[str]] = {}
-    for word in counts.index.tolist():
-        spellings.setdefault(folded(word), []).append(word)
-    changes: dict[str, str] = {}
-    for key, (commonest, *others) in spellings.items():
-        # Case carries meaning in letters and codes: a and A, Co and CO, aBc and AbC.
-        is_code = (len(key) < 3 and key != "no") or any(re.search("[a-z][A-Z]", word) for word in others)
-        changes |= {} if is_code else dict.fromkeys(others, commonest)
+    changes = {word: usual for word, usual in usual_spellings(counts.index.tolist()).items() if word != usual}
     return text.replace(changes) if changes else text
+
+
+def currency(text: pd.Series) -> str | None:
+    """The sign of a column's amounts of money, if they have one. Amounts in two currencies are not comparable."""
+    found = {sign: has for sign in _SIGNS if (has := text.str.contains(sign, regex=False)).any()}
+    signs = sorted(found, key=lambda sign: -found[sign].sum())
+    if len(signs) > 1:
+        raise BadCell.first(text, found[signs[1]], f"but other amounts in {signs[0]}. Convert them to one currency.")
+    return signs[0] if signs else None
+
+
+def currencies(table: pd.DataFrame, names: Iterable[Hashable]) -> dict[str, str]:
+    """The currency sign of those columns of numbers that have one, or had one in the table's file."""
+    signs = {name: table.attrs.get(CURRENCIES, {}).get(name) for name in names}
+    signs |= {name: currency(as_text(table[name])) for name in signs if table[name].dtype.kind == "O"}
+    return {str(name): sign for name, sign in signs.items() if sign}
+
+
+def require_same_currencies(ours: dict[str, str], theirs: dict[str, str]) -> None:
+    for name, sign in theirs.items():
+        if ours.get(name, sign) != sign:
+            raise InputError(f"Column {name!r} is in {sign} here, but in {ours[name]} in training. Convert it.")
+
+
+def are_codes(text: pd.Series) -> bool:
+    """Whether "(1)" and "(2)" are names. Accountants' negatives stand among many other amounts, or look like money."""
+    filled = text.dropna()
+    bracketed = filled.str.fullmatch(r"\(\d+\)")
+    if not bracketed.any() or not (bracketed | filled.str.isdigit()).all():
+        return False
+    return bool(bracketed.all()) or filled.nunique() <= MANY_VALUES
 
 
 def _undecorated(text: pd.Series) -> pd.Series:
@@ -121,6 +162,7 @@ def parse_numbers(text: pd.Series, usual_mark: DecimalMark | None = ".") -> pd.S
     if mark is None and (unclear := text.str.contains("[.,]")).any():
         problem = "where the mark could separate decimals or thousands. Save the numbers without thousands separators"
         raise BadCell.first(text, unclear, f"{problem}, in a comma-separated file with decimal points.")
+    currency(text)
     bare = _undecorated(text)
     digits = bare.str.replace(f"[{'.' if mark == ',' else ','}{_GROUP_MARKS}%]|^[+]", "", regex=True)
     if digits.str.fullmatch(r"-?\d{1,18}").all():

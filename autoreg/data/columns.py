@@ -1,6 +1,7 @@
 """Decide from its training rows what kind of feature a column is."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 from autoreg.data import cells, dates
 from autoreg.data.cells import MANY_VALUES, BadCell
+from autoreg.data.ids import is_named_id
 from autoreg.errors import InputError
 
 Kind = Literal["number", "duration", "date", "category", "text", "empty", "id"]
@@ -17,7 +19,6 @@ MAX_LEVELS = 100
 UNSPACED_LETTERS = "\u3040-\u30ff\u3400-\u9fff"
 """Chinese and Japanese put no spaces between words, so their text is cut at each of these characters."""
 _SAMPLE_CELLS = 2000
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|row[\W_]?(id|number|num|no)?|unnamed: 0)|.*[a-z](Id|ID)")
 _NUMBER_OBJECTS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
 
 
@@ -28,9 +29,9 @@ class Column:
     name: str
     kind: Kind
     levels: list[str] = field(default_factory=list)
-    """A category's kept values, sorted."""
+    """A category's values that have a column of their own, sorted."""
     n_levels: int = 0
-    """How many it had."""
+    """How many values a category has, or a column of text whose cells repeat."""
     has_empty: bool = False
     day_first: bool | None = None
 
@@ -40,7 +41,7 @@ class Column:
 
 
 def describe(values: pd.Series, day_first: bool | None = None) -> Column:
-    """What the training cells of a column hold."""
+    """What the cells of a column hold."""
     name, filled = str(values.name), values.dropna() if values.hasnans else values
     if filled.empty:
         return Column(name=name, kind="empty")
@@ -48,7 +49,7 @@ def describe(values: pd.Series, day_first: bool | None = None) -> Column:
         raise InputError(f"Column {name!r} holds complex numbers. Split it into its real and imaginary parts.")
     held = pd.api.types.infer_dtype(filled) if values.dtype.kind == "O" else None
     if values.dtype.kind in "biuf" or held in _NUMBER_OBJECTS:
-        return Column(name=name, kind="id" if _is_row_number(filled) else "number", has_empty=values.hasnans)
+        return Column(name=name, kind="id" if is_named_id(filled) else "number", has_empty=values.hasnans)
     if values.dtype.kind == "m" or held == "timedelta":
         return Column(name=name, kind="duration")
     if isinstance(values.dtype, pd.PeriodDtype) and values.dt.freq.rule_code[0] in "QW":
@@ -61,23 +62,16 @@ def describe(values: pd.Series, day_first: bool | None = None) -> Column:
     return _describe_text(values, day_first)
 
 
-def _spelt(values: pd.Series) -> pd.Series:
+def spelt(values: pd.Series) -> pd.Series:
     """Cells as the saved transformer spells them. Cast directly, a categorical 1 beside an empty cell is "1.0"."""
     if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.dtype != "str":
         values = values.astype(object)
     return values.astype("str")
 
 
-def _is_row_number(filled: pd.Series) -> bool:
-    """Distinct integers may be prices or seconds, so the name must say that they are ids too."""
-    if not _ID_NAME.fullmatch(str(filled.name).strip()) or len(filled) <= MANY_VALUES:
-        return False
-    return filled.is_unique and bool((filled.astype("float64") % 1 == 0).all())
-
-
 def _describe_text(values: pd.Series, day_first: bool | None) -> Column:
     name = str(values.name)
-    counts = _spelt(values).value_counts(sort=False)
+    counts = spelt(values).value_counts(sort=False)
     is_varied = len(counts) > MANY_VALUES
     # Most columns are a few words, and a glance at those spares them the tests for numbers and dates.
     has_digits = is_varied or any(character.isdigit() for level in counts.index.tolist() for character in level)
@@ -89,24 +83,27 @@ def _describe_text(values: pd.Series, day_first: bool | None) -> Column:
                 raise BadCell.first(text, year_first, "but its other dates put the day first. Write them all one way.")
             return Column(name=name, kind="date", day_first=day_first)
         if is_varied and _holds_quantities(text):
-            return Column(name=name, kind="id" if _is_row_number(pd.to_numeric(text).dropna()) else "number")
+            return Column(name=name, kind="id" if is_named_id(pd.to_numeric(text)) else "number")
     if is_varied:
         distinct = len(counts) / counts.sum()
         sample = counts.index[:: len(counts) // _SAMPLE_CELLS + 1]
         n_words = (sample.str.count(r"\S+") + sample.str.count(f"[{UNSPACED_LETTERS}]") // 2).to_numpy().mean()
         if n_words >= 3 and (distinct > 0.5 or (len(counts) > MAX_LEVELS and n_words >= 5)):
-            return Column(name=name, kind="text")
+            return Column(name=name, kind="text", n_levels=len(counts) if distinct < 0.8 else 0)
         if distinct > 0.95:
             return Column(name=name, kind="text" if n_words >= 1.5 else "id")
-    # Ties go by name, so that the order of the rows does not choose the levels.
-    kept = counts.sort_index().nlargest(MAX_LEVELS) if len(counts) > MAX_LEVELS else counts
-    levels = sorted(kept.index.tolist())
+    levels = commonest_levels(counts, MAX_LEVELS)
     return Column(name=name, kind="category", levels=levels, n_levels=len(counts), has_empty=values.hasnans)
+
+
+def commonest_levels(counts: pd.Series, most: int) -> list[str]:
+    """Ties go by name, so that the order of the rows does not choose the levels."""
+    return sorted((counts.sort_index().nlargest(most) if len(counts) > most else counts).index.tolist())
 
 
 def _holds_quantities(text: pd.Series) -> bool:
     """Whether text is numbers that were never converted. Leading zeros mark codes, such as postcodes."""
-    if text.str.match(r"0\d").any():
+    if text.str.match(r"0\d").any() or cells.are_codes(text):
         return False
     cells.refuse_stray_words(text)
     if not cells.decimal_marks(text):
@@ -118,14 +115,14 @@ def _holds_quantities(text: pd.Series) -> bool:
     return True
 
 
-def level_codes(values: pd.Series, column: Column) -> np.ndarray:
-    """Each cell's position among the column's levels, then its empty level; -1 for a value unseen in training.
+def level_codes(values: pd.Series, levels: Sequence[str], has_empty: bool = False) -> np.ndarray:
+    """Each cell's position among `levels`, then the empty level; -1 for a value unseen in training.
 
     A value that is not a level as it stands may be one in another spelling: 1.0 for "01", or "red " for "Red".
     """
-    codes, seen = pd.factorize(_spelt(values))
-    empty = len(column.levels) if column.has_empty else -1
-    exact = {level: code for code, level in enumerate(column.levels)}
+    codes, seen = pd.factorize(spelt(values))
+    empty = len(levels) if has_empty else -1
+    exact = {level: code for code, level in enumerate(levels)}
     spellings = seen.tolist()
     loose: dict[object, int] = {}
     if not exact.keys() >= set(spellings):
@@ -145,7 +142,7 @@ def _meaning(level: str) -> object:
 
 def coerce(values: pd.Series, column: Column) -> pd.Series:
     """Cells as the kind that the column had in training."""
-    if column.kind == "number":
+    if column.kind in ("number", "id"):
         return cells.as_numbers(values)
     if column.kind == "date":
         return dates.as_dates(values, column.day_first)
@@ -158,4 +155,4 @@ def coerce(values: pd.Series, column: Column) -> pd.Series:
         ):
             raise BadCell.first(values, other, "which is not a duration. Write it with its unit, such as '90 min'.")
         return spans.astype("timedelta64[us]")
-    return _spelt(values)
+    return spelt(values)

@@ -1,9 +1,12 @@
 """Turn a table's columns into the numbers that a model takes, with a stock scikit-learn transformer."""
 
+import copy
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +16,14 @@ from sklearn.base import TransformerMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline, make_pipeline
 
-from autoreg.data import branches
+from autoreg.data import branches, cells
 from autoreg.data.branches import TRUSTED_TYPES
-from autoreg.data.columns import Column, coerce, describe, level_codes
+from autoreg.data.columns import MAX_LEVELS, Column, coerce, commonest_levels, describe, level_codes, spelt
 from autoreg.data.dates import DAY_FIRST
 from autoreg.data.files import find_columns
-from autoreg.data.inputs import Storage
+from autoreg.data.ids import find_ids
+from autoreg.data.inputs import Rows, Storage, thinned
+from autoreg.data.level_means import Supervision
 from autoreg.errors import InputError
 
 __all__ = ["TRUSTED_TYPES", "column_notes", "encode", "fit_encoder", "match_columns", "source_columns", "text_columns"]
@@ -27,11 +32,14 @@ _SAMPLE_ROWS = 20_000
 _CHUNK_CELLS = 1_000_000
 
 
-def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) -> TransformerMixin:
+def fit_encoder(
+    frame: pd.DataFrame, rows: Rows, supervision: Supervision | None = None, *, scale: bool = True
+) -> TransformerMixin:
     """Fit a transformer for the feature columns in `frame` on `frame.iloc[rows]`.
 
-    Kinds, levels and which columns have empty cells come from all of `rows`; means, medians and vocabularies from
-    an even sample of them. `scale=False` leaves numbers as they are, for trees.
+    Kinds and levels come from every row that the refit may learn from; means, medians and vocabularies from an even
+    sample of `rows`. Without `supervision`, only `rows` count and rare levels get no mean target. `scale=False`
+    leaves numbers as they are, for trees.
     """
     names = [str(name) for name in frame.columns]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -41,25 +49,32 @@ def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) ->
         raise InputError("There are no training rows to learn the columns from. Supply more rows.")
     table = frame.set_axis(names, axis=1)
     day_first, table.attrs = table.attrs.get(DAY_FIRST, {}), {}
-    columns = [describe(values.iloc[rows], day_first.get(name)) for name, values in table.items()]
-    notes, ids = [], [column.name for column in columns if column.kind == "id"]
-    if all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(values.hasnans for _, values in table.items()):
-        # The user's network may be built for exactly these columns.
-        notes = [
-            f"{name!r} looks like an id but is used as a feature; pass id={name!r} to leave it out." for name in ids
-        ]
-        columns = [Column(name=name, kind="number") for name in names]
-    notes += filter(None, map(_note, columns))
-    used = [column for column in columns if column.is_used]
-    if not used:
-        raise InputError(" ".join(["The table has no feature to learn from.", *notes, "Add a column that has."]))
+    known = rows if supervision is None else supervision.split.refit
+    numeric_ids = find_ids(table, known, in_order=supervision is not None and supervision.split.in_order)
+    columns = [
+        Column(name=name, kind="id") if name in numeric_ids else describe(values.iloc[known], day_first.get(name))
+        for name, values in table.items()
+    ]
+    ids = [column.name for column in columns if column.kind == "id"]
+    if supervision is not None:
+        columns = [_with_room_for_means(column, table, supervision) for column in columns]
+    notes = [note for column in columns if (note := _note(column, has_means=supervision is not None))]
+    require_features(any(column.is_used for column in columns), notes)
+    # The user's network may be built for exactly the columns of a table of numbers, so its ids stay, as zeros.
+    is_plain = all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(
+        each.hasnans for _, each in table.items()
+    )
+    used = columns if is_plain else [column for column in columns if column.is_used]
 
     # More rows get fewer words, to keep a text column within about a gigabyte.
     max_terms = int(np.clip(250_000_000 // len(frame), 100, 1000))
     _check_memory(len(frame), {each.name: max_terms if each.kind == "text" else len(each.levels) or 1 for each in used})
-    sample = _sample(table, rows, used)
+    sample, held_out = _samples(table, rows, np.setdiff1d(known, rows), used)
     is_renamed = not all(type(name) is str for name in frame.columns)
-    transformer = ColumnTransformer(_branches(table, sample, used, scale, max_terms, is_renamed), sparse_threshold=0)
+    parts = _branches(table, sample, held_out, used, scale, max_terms, is_renamed)
+    if supervision is not None:
+        parts += _mean_branches(table, used, supervision)
+    transformer = ColumnTransformer(parts, sparse_threshold=0)
     encoder = make_pipeline(*branches.renaming(names), transformer) if is_renamed else transformer
     with sklearn.config_context(transform_output="default"):
         transformer.fit(sample)
@@ -69,14 +84,14 @@ def fit_encoder(frame: pd.DataFrame, rows: np.ndarray, *, scale: bool = True) ->
     # Plain values on the stock object, so that they are saved with it.
     encoder.table_columns_ = [{slot: getattr(column, slot) for slot in Column.__slots__} for column in used]
     encoder.table_ids_ = ids
-    encoder.table_notes_ = notes + (_outlier_notes(transformer, sample) if scale else [])
+    encoder.table_notes_ = notes + (_outlier_notes(transformer, sample, ids) if scale else [])
     return encoder
 
 
 def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
     """What `encoder.transform` gives, as float32 of shape (rows, width), even if names and types differ."""
     columns, transformer = _columns(encoder), _column_transformer(encoder)
-    table = match_columns(frame, columns)
+    table = match_columns(frame, columns, ids=[name for name, column in columns.items() if column.kind == "id"])
     table.attrs = {}
     _check_memory(len(table), Counter(source_columns(encoder)))
     encoded = np.zeros((len(table), max(part.stop for part in transformer.output_indices_.values())), dtype=np.float32)
@@ -84,6 +99,10 @@ def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
         block = encoded[:, transformer.output_indices_[name]]
         if name == "categories":
             _write_one_hot(block, table, [columns[each] for each in names])
+            continue
+        if name.startswith("means"):
+            means = np.column_stack([lookup["fp"] for lookup in _lookups(branch)])
+            block[:] = means[level_codes(table[names[0]], _levels(branch))]
             continue
         values = pd.DataFrame({each: coerce(table[each], columns[each]).array for each in names}, copy=False)
         # A chunk is copied several times in double precision, so it must be a small part of the table.
@@ -95,10 +114,55 @@ def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
     return encoded
 
 
-def match_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> pd.DataFrame:
-    """The columns of `frame` that `names` mean, under those names and in their order."""
+def encode_for_training(
+    encoder: TransformerMixin, frame: pd.DataFrame, supervision: Supervision
+) -> tuple[np.ndarray, TransformerMixin]:
+    """The encoded rows, none of which holds its own target, and the encoder for a model that was refitted on them.
+
+    That encoder's level means come from the held-out rows too, so it knows the levels that first appear there.
+    """
+    encoded = encode(encoder, frame)
+    if not any(name.startswith("means") for name, _, _ in _fitted_branches(encoder)):
+        return encoded, encoder
+    refitted = copy.deepcopy(encoder)
+    for name, branch, names in _fitted_branches(refitted):
+        if name.startswith("means"):
+            levels, part = _levels(branch), _column_transformer(encoder).output_indices_[name]
+            codes = level_codes(match_columns(frame, names)[names[0]], levels)
+            for sources, rows in supervision.cross_fitting():
+                encoded[rows, part] = supervision.means(codes, len(levels), sources)[codes[rows]]
+            means = supervision.means(codes, len(levels), supervision.split.refit)
+            for lookup, column in zip(_lookups(branch), means.T, strict=True):
+                lookup["fp"] = column.copy()
+    return encoded, refitted
+
+
+def match_columns(frame: pd.DataFrame, names: Iterable[Hashable], ids: Collection[str] = ()) -> pd.DataFrame:
+    """The columns of `frame` that `names` mean, under those names and in their order. Those in `ids` are zero."""
     names = list(names)
-    return frame[find_columns(frame, names, "feature")].set_axis(names, axis=1)
+    needed = [name for name in names if str(name) not in ids]
+    table = frame[find_columns(frame, needed, "feature")].set_axis(needed, axis=1)
+    return table if needed == names else table.reindex(columns=names, fill_value=0)
+
+
+def join_tables(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The rows of `frames`, one after another, under the first one's column names."""
+    first, *others = tables = [match_columns(frame, frames[0].columns) for frame in frames]
+    signs = first.attrs.get(cells.CURRENCIES, {})
+    for table in others:
+        cells.require_same_currencies(signs, cells.currencies(table, signs))
+    joined = pd.concat(tables, ignore_index=True)
+    joined.attrs = first.attrs
+    return joined
+
+
+def require_features(has_some: bool, notes: Sequence[str]) -> None:
+    if not has_some:
+        raise InputError(" ".join(["The table has no feature to learn from.", *notes, "Add a column that has."]))
+
+
+def id_note(name: str) -> str:
+    return f"Left out {name!r}: it looks like an id or a row counter, with a different value in nearly every row."
 
 
 def storage_of(values: pd.Series) -> Storage:
@@ -107,9 +171,9 @@ def storage_of(values: pd.Series) -> Storage:
     return "text" if pd.api.types.infer_dtype(values) == "string" else str(values.dtype)
 
 
-def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, Storage]) -> pd.DataFrame:
+def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, Storage], ids: Collection[str] = ()) -> pd.DataFrame:
     """`frame` for a model that takes a table unencoded, whose own encoders know cells only in their training form."""
-    frame = match_columns(frame, columns)
+    frame = match_columns(frame, columns, ids)
     for name, storage in columns.items():
         values = frame[name]
         if isinstance(storage, list):
@@ -139,6 +203,13 @@ def source_columns(encoder: TransformerMixin) -> list[str]:
     return sources
 
 
+def column_kinds(preprocessor: Any) -> dict[str, str] | None:
+    """What each column is encoded as, by name. None where the model takes a table and encodes it itself."""
+    if not hasattr(preprocessor, "table_columns_"):
+        return None
+    return {name: column.kind for name, column in _columns(preprocessor).items() if column.is_used}
+
+
 def text_columns(encoder: TransformerMixin) -> list[str]:
     """The columns that `read_table` should leave as written, for `encode` to read as they were read in training."""
     return [name for name, column in _columns(encoder).items() if column.kind in ("category", "text", "date")]
@@ -156,23 +227,69 @@ def _fitted_branches(encoder: TransformerMixin) -> list[tuple[str, Pipeline, lis
     return [each for each in _column_transformer(encoder).transformers_ if each[0] != "remainder"]
 
 
-def _sample(table: pd.DataFrame, rows: np.ndarray, columns: Sequence[Column]) -> pd.DataFrame:
-    """A bounded number of `rows`, coerced, in which each column shows its values and any empty cell."""
+def _levels(means_branch: Pipeline) -> list[str]:
+    return list(means_branch[-2].categories_[0])
+
+
+def _lookups(means_branch: Pipeline) -> list[dict[str, np.ndarray]]:
+    return [step.kw_args for _, step in means_branch[-1].transformer_list]
+
+
+def _with_room_for_means(column: Column, table: pd.DataFrame, supervision: Supervision) -> Column:
+    """A category of many levels is `MAX_LEVELS` columns wide, its mean targets included.
+
+    Only levels of the training rows get a column. Any other would be learned by the refit, and then count a second
+    time through its mean.
+    """
+    if column.kind != "category" or column.n_levels <= MAX_LEVELS:
+        return column
+    counts = spelt(table[column.name].iloc[supervision.split.train]).value_counts(sort=False)
+    levels = commonest_levels(counts, MAX_LEVELS - supervision.targets.shape[1])
+    return replace(column, levels=levels or column.levels[:1])
+
+
+def _mean_branches(
+    table: pd.DataFrame, columns: Sequence[Column], supervision: Supervision
+) -> list[tuple[str, Pipeline, list[str]]]:
+    found, split = [], supervision.split
+    for position, column in enumerate(columns):
+        if column.n_levels > MAX_LEVELS and supervision.targets.shape[1]:
+            values = spelt(table[column.name])
+            levels = sorted(values.iloc[split.refit].dropna().unique().tolist())
+            means = supervision.means(level_codes(values, levels), len(levels), split.train)
+            found.append((f"means_{position}", branches.level_means(levels, means), [column.name]))
+    return found
+
+
+def _samples(
+    table: pd.DataFrame, rows: Rows, held_out: Rows, columns: Sequence[Column]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A bounded number of `rows` and of `held_out`, coerced. In the first, each column shows values and any gap."""
     chosen = [rows if len(rows) <= _SAMPLE_ROWS else np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)]
     # Whole columns are coerced, so that a bad cell is reported now wherever it is.
     coerced = {each.name: coerce(table[each.name], each) for each in columns if each.kind != "category"}
     for values in coerced.values():
-        if len(rows) > _SAMPLE_ROWS and values.hasnans:
+        if values.hasnans:
             empty = values.isna().to_numpy()
             chosen.append(rows[empty[rows]][:1])
             if (~empty[chosen[0]]).sum() < 100:
-                chosen.append(rows[~empty[rows]][:100])
-    positions = np.unique(np.concatenate(chosen))
-    return pd.DataFrame({name: coerced.get(name, values).array[positions] for name, values in table.items()})
+                source = held_out if empty[rows].all() else rows
+                chosen.append(source[~empty[source]][:100])
+
+    def at(positions: Rows) -> pd.DataFrame:
+        return pd.DataFrame({name: coerced.get(name, values).array[positions] for name, values in table.items()})
+
+    return at(np.unique(np.concatenate(chosen))), at(thinned(held_out, _SAMPLE_ROWS))
 
 
 def _branches(
-    table: pd.DataFrame, sample: pd.DataFrame, columns: Sequence[Column], scale: bool, max_terms: int, is_renamed: bool
+    table: pd.DataFrame,
+    sample: pd.DataFrame,
+    held_out: pd.DataFrame,
+    columns: Sequence[Column],
+    scale: bool,
+    max_terms: int,
+    is_renamed: bool,
 ) -> list[tuple[str, Pipeline, list[str]]]:
     """Numbers share one branch and categories another, since each branch costs milliseconds."""
 
@@ -185,8 +302,11 @@ def _branches(
         return pd.api.types.infer_dtype(table[column.name], skipna=False) not in ("string", "mixed", "mixed-integer")
 
     found = []
-    if numbers := [each.name for each in columns if each.kind == "number" and casts_to_float(each)]:
-        found.append(("numbers", branches.numbers(sample[numbers], scale=scale), numbers))
+    if numbers := [each.name for each in columns if each.kind in ("number", "id") and casts_to_float(each)]:
+        ids = [each.name for each in columns if each.kind == "id"]
+        found.append(
+            ("numbers", branches.numbers(sample[numbers], held_out[numbers], scale=scale, zeroed=ids), numbers)
+        )
     if categories := [each for each in columns if each.kind == "category"]:
         found.append(("categories", branches.categories(categories), [each.name for each in categories]))
     for position, column in enumerate(columns):
@@ -196,7 +316,7 @@ def _branches(
             from_periods = isinstance(table[column.name].dtype, pd.PeriodDtype)
             branch = branches.times(sample[column.name], column, from_periods=from_periods)
         elif column.kind == "number" and column.name not in numbers:
-            branch = branches.numbers(sample[[column.name]], scale=scale, from_text=True)
+            branch = branches.numbers(sample[[column.name]], held_out[[column.name]], scale=scale, from_text=True)
         else:
             continue
         found.append((f"{column.kind}_{position}", branch, [column.name]))
@@ -207,28 +327,31 @@ def _write_one_hot(block: np.ndarray, table: pd.DataFrame, columns: Sequence[Col
     """`OneHotEncoder` looks up each cell in Python; this looks up each distinct value."""
     offset = 0
     for column in columns:
-        codes = level_codes(table[column.name], column)
+        codes = level_codes(table[column.name], column.levels, column.has_empty)
         known = np.flatnonzero(codes >= 0)
         block[known, offset + codes[known]] = 1
         offset += len(column.levels) + column.has_empty
 
 
-def _note(column: Column) -> str | None:
+def _note(column: Column, *, has_means: bool) -> str | None:
     if column.kind == "empty":
-        return f"Dropped {column.name!r}: it is empty in the training rows."
+        return f"Dropped {column.name!r}: it is empty."
     if column.kind == "id":
-        return f"Dropped {column.name!r}: it looks like an id, with a different value in nearly every row."
-    if column.n_levels > len(column.levels):
+        return id_note(column.name)
+    if column.n_levels > MAX_LEVELS and has_means:
+        return f"Encoded each of the {column.n_levels:,} values of {column.name!r} by its mean target in other rows."
+    if column.kind == "category" and column.n_levels > MAX_LEVELS:
         return f"Kept the {len(column.levels)} commonest of the {column.n_levels:,} values of {column.name!r}."
     return None
 
 
-def _outlier_notes(transformer: ColumnTransformer, sample: pd.DataFrame) -> list[str]:
-    capped = []
+def _outlier_notes(transformer: ColumnTransformer, sample: pd.DataFrame, ids: Collection[str]) -> list[str]:
+    capped: list[str] = []
     for name, branch, names in _fitted_branches(transformer):
         if name.startswith("number"):
             bounds, values = branch[-3].kw_args, sample[names].to_numpy("float64")
             capped += np.array(names)[((values < bounds["a_min"]) | (values > bounds["a_max"])).any(axis=0)].tolist()
+    capped = [name for name in capped if name not in ids]
     others = f" and {len(capped) - 3} more columns" if len(capped) > 3 else ""
     return [f"Capped extreme values of {', '.join(map(repr, capped[:3]))}{others}."] if capped else []
 

@@ -209,6 +209,9 @@ def _convert_text(frame: pd.DataFrame, names: list[str], marks: set[DecimalMark]
             words.append(name)
             continue
         has_digits = filled.str.contains(r"\d").any()  # Spares most columns of words the costly patterns.
+        if has_digits and cells.are_codes(text):
+            words.append(name)
+            continue
         if filled.empty or (has_digits and cells.is_number(filled.iloc[:100]).all() and cells.is_number(filled).all()):
             numbers[name] = text
             marks |= set(fitting) if len(fitting := cells.decimal_marks(text)) == 1 else set()
@@ -228,6 +231,8 @@ def _convert_text(frame: pd.DataFrame, names: list[str], marks: set[DecimalMark]
     for name, text in numbers.items():
         is_clear = usual_mark is not None and (marks or separator == "," or not text.str.contains(",").any())
         frame[name] = cells.parse_numbers(text, usual_mark if is_clear else None)
+        if sign := cells.currency(text):
+            frame.attrs.setdefault(cells.CURRENCIES, {})[name] = sign
     for name, text in times.items():
         day_first = dates.day_comes_first(text)
         frame[name] = dates.parse_dates(text, day_first)
