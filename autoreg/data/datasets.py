@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils import data as loading
 
+from autoreg.data.collating import RowFinder
 from autoreg.data.hashing import mix
-from autoreg.data.inputs import as_array, each, leaves, take
+from autoreg.data.inputs import LoaderSettings, as_array, count, each, has_several_targets, leaves, take
 from autoreg.data.streams import (
     Indexed,
     Iterated,
@@ -20,6 +21,7 @@ from autoreg.data.streams import (
     chunks,
     fetch,
     item_key,
+    labels_of,
     private_sampler,
     split_batch,
 )
@@ -43,25 +45,45 @@ class Scan:
     note: str | None = None
 
 
+@dataclass
+class _ArrayItems(loading.Dataset[Any]):
+    arrays: Any
+
+    def __len__(self) -> int:
+        return count(self.arrays)
+
+    def __getitem__(self, index: Any) -> Any:
+        return take(self.arrays, index)
+
+
 def as_loader(part: Any) -> loading.DataLoader[Any]:
     if isinstance(part, loading.DataLoader):
         if part.batch_sampler is None:
             raise InputError("The DataLoader has batch_size=None, so its rows cannot be split. Let it do the batching.")
         return part
-    if isinstance(part, tuple | list):
+    if has_several_targets(part):
+        part = _ArrayItems(each(as_array, tuple(part)))
+    elif isinstance(part, tuple | list):
         part = loading.TensorDataset(*(torch.as_tensor(as_array(array)) for array in part))
     return loading.DataLoader(part, batch_size=_BATCH)
 
 
-def batches_in_order(part: Any) -> Iterator[Any]:
-    """For predicting: each row once and in the dataset's order, however the loader would shuffle, weight or drop."""
+def batches_in_order(part: Any) -> Iterator[tuple[Any, np.ndarray]]:
+    """For predicting: each row once, however the loader would shuffle, weight or drop.
+
+    With each batch come the places of its rows in the dataset's order, since the collate_fn may reorder them.
+    """
     loader = as_loader(part)
+    finder, start = RowFinder(loader.collate_fn), 0
     with private_randomness(0):
         items: Any = loader.dataset
         if not isinstance(items, loading.IterableDataset):
             rows = np.arange(len(items)) if _is_weighted(loader.sampler) else _selected(loader)
             items = (fetch(loader.dataset, index) for index in rows.tolist())
-        yield from map(loader.collate_fn, chunks(items, loader.batch_size or _BATCH))
+        for chunk in chunks(items, loader.batch_size or _BATCH):
+            batch = loader.collate_fn(list(chunk))
+            yield batch, start + finder.order(chunk, batch)
+            start += len(chunk)
 
 
 def plain_tensors(part: Any) -> tuple[Any, Any] | None:
@@ -80,7 +102,7 @@ def plain_tensors(part: Any) -> tuple[Any, Any] | None:
 
 
 def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
-    """Read until the end or the deadline. With `own_step` the user makes the targets, so a batch may have none."""
+    """Read until the end or the deadline. A batch may have no target, or several: the model or the loss may know."""
     loader = as_loader(part)
     iterable = isinstance(loader.dataset, loading.IterableDataset)
     source = _iterated(loader) if iterable else _indexed(loader)
@@ -91,15 +113,23 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
     for items in chunks(_items(source), _BATCH):
         rows = range(len(keys), len(keys) + len(items))
         places = getattr(source, "index", range(rows.stop))[rows.start : rows.stop]
-        inputs, target = split_batch(source.collated(items, places))
-        _check_no_nan(name, (inputs, target), places)
-        if target is None and not own_step:
-            raise InputError(
-                f"The {name} batches have no target. Make each item (x, y) or a mapping with a 'labels' key, "
-                "or pass Training(step=...) to say how a batch is used."
-            )
+        batch = source.collated(items, places)
+        (inputs, target), order = split_batch(batch), source.finder.order(items, batch)
+        _check_no_nan(name, (inputs, target), np.asarray(places)[order])
         keys += [0] * len(items) if source.random else map(item_key, items)
-        labels.append(np.zeros(len(items)) if own_step and not torch.is_tensor(target) else as_array(target, "y"))
+        found = None if own_step and not torch.is_tensor(target) else labels_of(target, len(items))
+        if found is None:
+            cached = None
+            labels.append(np.zeros(len(items)) if own_step or target is None else _stand_in_labels(items))
+        elif len(found) == len(items):
+            labels.append(found[np.argsort(order)])
+        elif own_step:
+            labels.append(np.zeros(len(items)))
+        else:
+            raise InputError(
+                f"A batch of {len(items)} {name} items has targets of shape {found.shape}. The collate_fn must give "
+                "one row for each item, with the rows first. Leave unwanted items out of the dataset."
+            )
         if cached is not None:
             size += sum(leaf.nbytes if torch.is_tensor(leaf) else np.inf for leaf in leaves(inputs))
             fits = size * max(1, len(getattr(source, "index", ())) / len(keys)) < MAX_CACHED_BYTES
@@ -123,6 +153,11 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
         _check_rows_can_be_found(source, labels[0])
     arrays = each(lambda *parts: as_array(torch.cat(parts)), *cached) if cached else None
     return Scan(source, hashes, labels, arrays, note)
+
+
+def _stand_in_labels(items: list[Any]) -> np.ndarray:
+    """A number for each item that has several targets, so that a stored study notices when they change."""
+    return np.array([item_key((split_batch(item)[1], None)) % 2**24 / 2**24 for item in items])
 
 
 def stream_of(scans: list[Scan]) -> Stream:
@@ -228,6 +263,16 @@ def join_labels(batches: list[np.ndarray], pad: int) -> np.ndarray:
         return batch if batch.shape[1] == length else np.pad(batch, widths, constant_values=pad)
 
     return np.concatenate([padded(batch) for batch in batches])
+
+
+def loader_settings_of(parts: Mapping[str, Any]) -> LoaderSettings | None:
+    loader = parts["train"]
+    if not isinstance(loader, loading.DataLoader):
+        return None
+    keeps_order = isinstance(loader.dataset, loading.IterableDataset) or (
+        loader.batch_size is not None and type(loader.sampler) is loading.SequentialSampler
+    )
+    return LoaderSettings(shuffle=not keeps_order, drop_last=loader.drop_last)
 
 
 def batch_size_of(parts: Mapping[str, Any]) -> int | None:

@@ -25,6 +25,14 @@ class Selection:
     rows: Rows
 
 
+@dataclass(frozen=True)
+class LoaderSettings:
+    """How the user's training `DataLoader` batches its rows."""
+
+    shuffle: bool
+    drop_last: bool
+
+
 def each(function: Callable[..., Any], inputs: Any, *others: Any) -> Any:
     """Apply `function` to every array in `inputs` (with its counterparts in `others`), keeping the structure."""
     if isinstance(inputs, Mapping):
@@ -52,6 +60,14 @@ def thinned(rows: Rows, most: float) -> Rows:
 
 def count(inputs: Any) -> int:
     return int(leaves(inputs)[0].shape[0])
+
+
+def has_several_targets(part: Any) -> bool:
+    """Whether this is (x, y) where y is a tuple or mapping of arrays, each with an entry for every row of x."""
+    if not isinstance(part, tuple | list) or len(part) != 2 or not isinstance(part[1], tuple | Mapping):
+        return False
+    sizes = {getattr(array, "shape", ())[:1] for array in leaves(tuple(part))}
+    return len(sizes) == 1 and sizes.isdisjoint({(), (len(part[1]),)}) and not is_frame(part[0])
 
 
 def is_frame(value: Any) -> bool:

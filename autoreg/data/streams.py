@@ -7,14 +7,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate
 
-from autoreg.data.inputs import Rows, each, take
+from autoreg.data.collating import RowFinder
+from autoreg.data.inputs import Rows, as_array, each, take
 from autoreg.errors import InputError
 from autoreg.randomness import seed_all
 
@@ -36,6 +38,26 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
         torch.is_tensor(part) and (rows is None or part.shape[:1] == rows or rows != (len(inputs),)) for part in inputs
     )
     return tuple(inputs) if is_parts else inputs, batch[-1]
+
+
+def labels_of(target: Any, n_rows: int) -> np.ndarray | None:
+    """A batch's target as one array. None if it has no target, or several."""
+    if target is None or isinstance(target, Mapping):
+        return None
+    if isinstance(target, tuple | list):
+        are_parts = all(getattr(part, "shape", ())[:1] == (n_rows,) for part in target)
+        if are_parts or len(target) != n_rows or isinstance(target[0], Mapping):
+            return None
+    return as_array(target, "y")
+
+
+class Epoch(NamedTuple):
+    """How to read rows for training."""
+
+    rng: np.random.Generator
+    shuffle: bool = True
+    true_rows: bool = True
+    """Whether the rows' numbers must follow a collate_fn that reorders them, which takes time to find out."""
 
 
 def item_key(item: Any) -> int:
@@ -76,12 +98,22 @@ class Source(ABC):
     """Whether an item changes from one reading to the next."""
 
     @abstractmethod
-    def read(self, rows: Rows, size: int, rng: np.random.Generator | None) -> Iterator[tuple[Any, Rows]]:
-        """Batches and their rows: for training with `rng`; without it each row once, and the same every time."""
+    def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
+        """Batches and their rows. Without an `epoch` of training: each row once, and the same every time."""
+
+    @cached_property
+    def finder(self) -> RowFinder:
+        return RowFinder(self.collate)
+
+    def rows_in(self, batch: Any, items: list[Any], rows: list[int], epoch: Epoch | None) -> Rows:
+        """The items' rows, in the order that the batch has them."""
+        if epoch is None:
+            return np.array(rows)[self.finder.order(items, batch, key=tuple(rows))]
+        return np.array(rows)[self.finder.order(items, batch) if epoch.true_rows else slice(None)]
 
     def collated(self, items: list[Any], rows: Iterable[int]) -> Any:
         try:
-            return self.collate(items)
+            return self.collate(list(items))  # it may sort its list in place
         except (RuntimeError, TypeError, ValueError) as error:
             if self.collate is not default_collate:
                 raise
@@ -100,17 +132,17 @@ class Indexed(Source):
     samples_batches: bool = False
     loader_workers: int = 0
 
-    def read(self, rows: Rows, size: int, rng: np.random.Generator | None) -> Iterator[tuple[Any, Rows]]:
-        plan = list(chunks(rows.tolist(), size)) if rng is None else self._training_batches(rows, size, rng)
-        batches = _Batches(self, plan, repeatable=rng is None)
+    def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
+        plan = list(chunks(rows.tolist(), size)) if epoch is None else self._training_batches(rows, size, epoch)
+        batches = _Batches(self, plan, epoch)
         if self.loader_workers:
             return iter(DataLoader(batches, batch_size=None, collate_fn=tuple, num_workers=self.loader_workers))
         return (batches[number] for number in range(len(plan)))
 
-    def _training_batches(self, rows: Rows, size: int, rng: np.random.Generator) -> list[list[int]]:
+    def _training_batches(self, rows: Rows, size: int, epoch: Epoch) -> list[list[int]]:
         if self.sampler is None:
-            return list(chunks(rng.permutation(rows).tolist(), size))
-        sampler = private_sampler(self.sampler, self.dataset, int(rng.integers(2**31)))
+            return list(chunks((epoch.rng.permutation(rows) if epoch.shuffle else rows).tolist(), size))
+        sampler = private_sampler(self.sampler, self.dataset, int(epoch.rng.integers(2**31)))
         row_of = dict(zip(self.index[rows].tolist(), rows.tolist(), strict=True))
         if self.samples_batches:
             return [kept for batch in sampler if (kept := [row_of[int(i)] for i in batch if int(i) in row_of])]
@@ -135,17 +167,18 @@ def fetch(dataset: Any, index: int) -> Any:
 class _Batches(Dataset[Any]):
     source: Indexed
     plan: list[list[int]]
-    repeatable: bool
+    epoch: Epoch | None
 
     def __len__(self) -> int:
         return len(self.plan)
 
     def __getitem__(self, number: int) -> tuple[Any, Rows]:
-        rows = self.plan[number]
-        if self.repeatable and self.source.collate is not default_collate:
+        rows, repeatable = self.plan[number], self.epoch is None
+        if repeatable and self.source.collate is not default_collate:
             seed_all(rows[0])  # a collate_fn may augment
-        items = [self.source.item(row, repeatable=self.repeatable) for row in rows]
-        return self.source.collated(items, self.source.index[rows]), np.array(rows)
+        items = [self.source.item(row, repeatable=repeatable) for row in rows]
+        batch = self.source.collated(items, self.source.index[rows])
+        return batch, self.source.rows_in(batch, items, rows, self.epoch)
 
 
 def private_sampler(sampler: Any, dataset: Any, seed: int) -> Any:
@@ -173,14 +206,15 @@ class Iterated(Source):
     whole: bool
     """Whether `keys` reach to the end of the stream."""
 
-    def read(self, rows: Rows, size: int, rng: np.random.Generator | None) -> Iterator[tuple[Any, Rows]]:
-        if rng is None or not (self.whole or self.random):  # a stream that shuffles must give the same first rows
+    def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
+        if epoch is None or not (self.whole or self.random):  # a stream that shuffles must give the same first rows
             seed_all(0)
-        found = self._find(rows)
+        found, rng = self._find(rows), epoch.rng if epoch and epoch.shuffle else None
         for pool in chunks(found, size if rng is None else max(1, _SHUFFLE_BUFFER // size) * size):
             for chunk in chunks(pool if rng is None else (pool[i] for i in rng.permutation(len(pool))), size):
-                numbers = [row for row, _ in chunk]
-                yield self.collated([item for _, item in chunk], numbers), np.array(numbers)
+                numbers, items = [row for row, _ in chunk], [item for _, item in chunk]
+                batch = self.collated(items, numbers)
+                yield batch, self.rows_in(batch, items, numbers, epoch)
 
     def _find(self, rows: Rows) -> Iterator[tuple[int, Any]]:
         wanted = defaultdict(list)
@@ -216,8 +250,10 @@ class Stream:
 
     @classmethod
     def of_arrays(cls, x: Any, y: np.ndarray) -> "Stream":
-        """Arrays as (x, y) batches, for the user's own `step`."""
-        return cls((Indexed(range(len(y)), _Arrays(x, y), index=np.arange(len(y))),), (len(y),))
+        """Arrays as (x, y) batches, for the user's own code."""
+        source = Indexed(range(len(y)), _Arrays(x, y), index=np.arange(len(y)))
+        source.finder = RowFinder(default_collate)  # the rows keep their order
+        return cls((source,), (len(y),))
 
     @property
     def may_pad(self) -> bool:
@@ -228,9 +264,9 @@ class Stream:
     def fixed_batches(self) -> bool:
         return getattr(self.sources[0], "samples_batches", False)
 
-    def read(self, rows: Rows, size: int, rng: np.random.Generator | None = None) -> Iterator[tuple[Any, Rows]]:
+    def read(self, rows: Rows, size: int, epoch: Epoch | None = None) -> Iterator[tuple[Any, Rows]]:
         ends = np.cumsum(self.sizes)
         # The training part comes last, so that an epoch over several parts ends on the largest.
         for source, start, end in list(zip(self.sources, ends - self.sizes, ends, strict=True))[::-1]:
             if len(own := rows[(rows >= start) & (rows < end)] - start):
-                yield from ((batch, start + found) for batch, found in source.read(own, size, rng))
+                yield from ((batch, start + found) for batch, found in source.read(own, size, epoch))

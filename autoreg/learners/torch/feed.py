@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from autoreg.data.inputs import Rows, as_array, each, leaves, take
-from autoreg.data.streams import Stream, split_batch
+from autoreg.data.inputs import Rows, each, leaves, take
+from autoreg.data.streams import Epoch, Stream, labels_of, split_batch
 from autoreg.learners.torch.calling import Convention
 
 _BLOCK_BYTES = 1 << 21
@@ -37,20 +37,28 @@ class Feed:
                 )
 
     def blocks(
-        self, rows: Rows, size: int, rng: np.random.Generator | None = None, *, least: int = 1
+        self,
+        rows: Rows,
+        size: int,
+        rng: np.random.Generator | None = None,
+        *,
+        least: int = 1,
+        shuffle: bool = True,
+        true_rows: bool = True,
     ) -> Iterator[Block]:
-        """Shuffled with `rng`. A last batch of under `least` rows joins the one before."""
+        """For training with `rng` (see `Epoch`). A last batch of under `least` rows joins the one before."""
         if self.streams:
-            for batch, found in self.inputs.read(rows, size, rng):
-                inputs, labels = (batch, None) if self.own_step else split_batch(batch)
-                yield Block(self._tensors(inputs), found, None if labels is None else as_array(labels), [len(found)])
+            for batch, found in self.inputs.read(rows, size, rng and Epoch(rng, shuffle, true_rows)):
+                inputs, target = (batch, None) if self.own_step else split_batch(batch)
+                yield Block(self._tensors(inputs), found, labels_of(target, len(found)), [len(found)])
             return
-        rows = rows if rng is None else rng.permutation(rows)
+        rows = rng.permutation(rows) if rng and shuffle else rows
         per_block = size * (1 if rng is None else max(1, _BLOCK_BYTES // (size * self.row_bytes)))
         for block in np.split(rows, np.cumsum(batch_sizes(len(rows), per_block, least))[:-1]):
             yield Block(self._tensors(take(self.inputs, block)), block, None, batch_sizes(len(block), size, least))
 
     def sample(self, rows: Rows) -> Block:
+        """One batch. Its rows may come in another order."""
         return next(self.blocks(rows, len(rows)))
 
     def _tensors(self, inputs: Any) -> Any:

@@ -77,7 +77,12 @@ class FittedNetwork:
                     return in_order(
                         [(b.rows, self._outputs(b.inputs, device)) for b in blocks], inputs.rows, join_outputs
                     )
-                return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
+                if not is_dataset(inputs):
+                    return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
+                pieces = [
+                    (rows, self._outputs(self._inputs(batch), device)) for batch, rows in batches_in_order(inputs)
+                ]
+                return in_order(pieces, np.arange(sum(len(rows) for rows, _ in pieces)), join_outputs)
         except InputError:
             raise
         except (RuntimeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -94,16 +99,15 @@ class FittedNetwork:
 
         return reduce(operator.add, map(of, self.members)) / len(self.members)
 
+    def _inputs(self, batch: Any) -> Any:
+        """What the model takes of a loader's batch."""
+        if self.step:
+            return batch
+        if isinstance(batch, list) and len(batch) == len(self.form.arguments) and not self.form.keywords:
+            return batch[0] if len(batch) == 1 else tuple(batch)  # there is no target
+        return split_batch(batch)[0]
+
     def _batches(self, inputs: Any) -> Iterator[Any]:
-        if is_dataset(inputs):
-            for batch in batches_in_order(inputs):
-                if self.step:
-                    yield batch
-                elif isinstance(batch, list) and len(batch) == len(self.form.arguments) and not self.form.keywords:
-                    yield batch[0] if len(batch) == 1 else tuple(batch)  # there is no target
-                else:
-                    yield split_batch(batch)[0]
-            return
         inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
         inputs = split_batch(inputs)[0] if isinstance(inputs, Mapping) and not self.step else inputs
         check_finite(inputs)

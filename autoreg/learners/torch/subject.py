@@ -70,6 +70,8 @@ class TorchSubject:
             inputs = (
                 Stream.of_arrays(inputs, _numeric(labels, "With Training(step=...), y")) if self.own_step else inputs
             )
+        elif not self.own_step and Feed(inputs, Convention(), CPU, own_step=False).sample(rows[:2]).labels is None:
+            raise InputError("The batches have no target. Make each item (x, y), or pass Training(step=...).")
         hint = Hint(task_of(self.training.loss), None, self.training.loss is not None, self.ignore_index)
         if self.builder and self.builder.needs("n_outputs"):
             return inputs, labels, hint

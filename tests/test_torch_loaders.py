@@ -1,0 +1,90 @@
+"""A collate_fn that reorders rows, and a DataLoader's own settings."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import DataLoader
+
+from autoreg import Data, Training
+from autoreg.data.collating import RowFinder
+from autoreg.errors import InputError
+from tests.torch_zoo import bench_of, seeded, train
+
+
+def sequences(count=120):
+    """Few tokens, so that many rows start alike."""
+    rng = np.random.default_rng(0)
+    rows = {tuple(rng.integers(1, 4, rng.integers(2, 9))) for _ in range(2 * count)}
+    return [(torch.tensor(row), int(row[-1] == 1)) for row in sorted(rows, key=hash)[:count]]
+
+
+JOINS = {
+    "padded": lambda rows: pad_sequence(rows, True),
+    "left-padded": lambda rows: pad_sequence(rows, True, -1, "left"),
+    "time first": pad_sequence,
+    "packed": lambda rows: pack_sequence(rows, enforce_sorted=False),
+    "list": list,
+    "mapping": lambda rows: {"ids": pad_sequence(rows, True), "noise": torch.randint(2, (len(rows),))},
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize("arrange", [lambda items: items.sort(key=lambda item: -len(item[0])), random.shuffle, len])
+def test_each_row_is_traced_to_its_item(join, arrange):
+    def collate(items):
+        arrange(items)
+        return JOINS[join]([x for x, _ in items]), torch.tensor([y for _, y in items])
+
+    items = sequences(40)
+    arranged = list(items)
+    order = RowFinder(collate).order(items, collate(arranged))
+    assert [id(items[place]) for place in order] == [id(item) for item in arranged]
+
+
+def test_a_collate_that_augments_is_not_taken_to_reorder():
+    def collate(items):
+        x = torch.stack([x for x, _ in items])
+        return x * (torch.rand(x.shape) > 0.3), torch.tensor([y for _, y in items])
+
+    torch.manual_seed(0)
+    items = [(torch.randint(2, (3,)), row % 2) for row in range(40)]
+    assert RowFinder(collate).order(items, collate(items)).tolist() == list(range(40))
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(1, 8), nn.Linear(8, 2)
+
+    def forward(self, packed):
+        return self.head(self.gru(packed)[1][-1])
+
+
+def packed(items):
+    return pack_sequence([x[:, None].float() for x, _ in items], False), torch.tensor([y for _, y in items])
+
+
+def longest_first(items):
+    items.sort(key=lambda item: -len(item[0]))
+    return packed(items)
+
+
+def test_sorting_changes_no_weight_score_or_prediction():
+    items, found = sequences(), []
+    weight = np.random.default_rng(0).exponential(size=len(items))
+    for collate in (packed, longest_first):
+        loader = DataLoader(items, 16, shuffle=True, collate_fn=collate)
+        bench = bench_of(seeded(Reader), Data(loader, weight=weight), training=Training(lr=0.02))
+        run, _ = train(bench, 2)
+        found.append([run.train_loss, run.val_loss, bench.learner.export([run]).outputs(loader)])
+    for unsorted, sorted_ in zip(*found, strict=True):
+        assert sorted_ == pytest.approx(unsorted, abs=1e-5)
+
+
+def test_a_collate_that_drops_items_is_refused():
+    with pytest.raises(InputError, match="one row for each item"):
+        bench_of(seeded(Reader), DataLoader(sequences(), 16, collate_fn=lambda items: packed(items[1:])))
