@@ -22,7 +22,7 @@ _ROUND = tuple(float(f"{digit}e{power}") for power in range(-9, 3) for digit in 
 _RATES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 _HIGHEST_RATE = {"conv": 0.3, "residual": 0.3, "input": 0.2}
 _SHARE, _POSITIVE = (0.0, 0.99), (0.0, math.inf)
-_MAX_GROWN_PARAMETERS = 30_000_000
+MAX_GROWN_PARAMETERS = 30_000_000
 
 
 @dataclass
@@ -41,6 +41,15 @@ class Catalogue:
 
 def round_values(low: float, high: float, every: int = 1) -> tuple[float, ...]:
     return tuple(value for value in _ROUND[::every] if low * 0.999 <= value <= high * 1.001)
+
+
+def decay_values(*, decoupled: bool) -> tuple[float, ...]:
+    """Weight decay that is added to the gradient needs far smaller values than one that shrinks the weights."""
+    return (0.0, 0.01, 0.02, 0.05, *round_values(0.1, 3)) if decoupled else (0.0, *round_values(1e-6, 1e-2, 3))
+
+
+def dropout_values(kind: str) -> tuple[float, ...]:
+    return tuple(rate for rate in _RATES if rate <= _HIGHEST_RATE.get(kind, 1))
 
 
 def central_lr(probe: Probe, options: Options, width: float = 1) -> float:
@@ -98,10 +107,9 @@ def catalogue(
         Parameter(training.lr, rates, log=True, bounds=(1e-30, math.inf)),
         ("lr" in ignored, "your scheduler sets it"),
     )
-    decays = (0.01, 0.02, 0.05, *round_values(0.1, 3)) if is_decoupled(options) else round_values(1e-6, 1e-2, 3)
     found.offer(
         "weight_decay",
-        Parameter(training.weight_decay, (0.0, *decays), log=True, bounds=_POSITIVE),
+        Parameter(training.weight_decay, decay_values(decoupled=is_decoupled(options)), log=True, bounds=_POSITIVE),
         ("weight_decay" in ignored, "your optimiser has no weight_decay"),
     )
     from_scratch = not probe.suggests_training or not probe.pretrained
@@ -119,10 +127,9 @@ def catalogue(
     own_rates = plan.own_rates()
     by_builder = next((name for name in arguments if "drop" in name and name in options.space), None)
     for kind in KINDS:
-        values = tuple(rate for rate in _RATES if rate <= _HIGHEST_RATE.get(kind, 1))
         found.offer(
             f"dropout_{kind}",
-            Parameter(own_rates.get(kind), values, bounds=_SHARE),
+            Parameter(own_rates.get(kind), dropout_values(kind), bounds=_SHARE),
             (kind not in own_rates, _no_dropout(kind, own_step=training.step is not None)),
             (bool(by_builder) and any(s.kind == kind for s in plan.sites), f"the builder's {by_builder} sets it"),
         )
@@ -144,8 +151,7 @@ def catalogue(
             for value in values
             if value == own
             or (
-                not objections[value > own]
-                and (name == "depth" or value < 1 or size * value**2 < _MAX_GROWN_PARAMETERS)
+                not objections[value > own] and (name == "depth" or value < 1 or size * value**2 < MAX_GROWN_PARAMETERS)
             )
         )
         bounds = (1e-3, 1e3) if name == "width" else (-100, 100)
