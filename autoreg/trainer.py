@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -92,6 +93,7 @@ class Trainer:
             if self.learner.make_room(error):
                 return [bundle]
             runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
+            runs[0].traceback = traceback.format_exc()
             return []
         finally:
             # Plans are made for runs that train alone, so each is charged what it would have taken alone.

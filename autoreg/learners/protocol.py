@@ -97,6 +97,8 @@ class Run:
     seconds: float = 0.0
     stop: Stop | None = None
     error: str | None = None
+    traceback: str | None = field(default=None, repr=False)
+    """Of the error, as text, so that it can come back from a worker."""
     cut: bool = False
     """Whether a deadline broke into an epoch."""
 
