@@ -26,7 +26,7 @@ from autoreg.data.streams import (
     split_batch,
 )
 from autoreg.errors import InputError
-from autoreg.randomness import private_randomness, seed_all
+from autoreg.randomness import seed_all
 
 MAX_CACHED_BYTES = 256 << 20
 MAX_STREAMED_ROWS = 20_000_000
@@ -75,15 +75,14 @@ def batches_in_order(part: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """
     loader = as_loader(part)
     finder, start = RowFinder(loader.collate_fn), 0
-    with private_randomness(0):
-        items: Any = loader.dataset
-        if not isinstance(items, loading.IterableDataset):
-            rows = np.arange(len(items)) if _is_weighted(loader.sampler) else _selected(loader)
-            items = (fetch(loader.dataset, index) for index in rows.tolist())
-        for chunk in chunks(items, loader.batch_size or _BATCH):
-            batch = loader.collate_fn(list(chunk))
-            yield batch, start + finder.order(chunk, batch)
-            start += len(chunk)
+    items: Any = loader.dataset
+    if not isinstance(items, loading.IterableDataset):
+        rows = np.arange(len(items)) if _is_weighted(loader.sampler) else _selected(loader)
+        items = (fetch(loader.dataset, index) for index in rows.tolist())
+    for chunk in chunks(items, loader.batch_size or _BATCH):
+        batch = loader.collate_fn(list(chunk))
+        yield batch, start + finder.order(chunk, batch)
+        start += len(chunk)
 
 
 def plain_tensors(part: Any) -> tuple[Any, Any] | None:

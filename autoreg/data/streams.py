@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate
 from autoreg.data.collating import RowFinder
 from autoreg.data.inputs import Rows, as_array, each, take
 from autoreg.errors import InputError
-from autoreg.randomness import seed_all
+from autoreg.randomness import private_randomness, seed_all
 
 LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _SHUFFLE_BUFFER = 1024
@@ -101,6 +101,10 @@ class Source(ABC):
     def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
         """Batches and their rows. Without an `epoch` of training: each row once, and the same every time."""
 
+    def batch_sizes(self, rows: Rows, size: int) -> list[int]:
+        """Of an epoch of training, found without reading any item."""
+        return [len(chunk) for chunk in chunks(rows.tolist(), size)]
+
     @cached_property
     def finder(self) -> RowFinder:
         return RowFinder(self.collate)
@@ -138,6 +142,10 @@ class Indexed(Source):
         if self.loader_workers:
             return iter(DataLoader(batches, batch_size=None, collate_fn=tuple, num_workers=self.loader_workers))
         return (batches[number] for number in range(len(plan)))
+
+    def batch_sizes(self, rows: Rows, size: int) -> list[int]:
+        with private_randomness(0):
+            return [len(batch) for batch in self._training_batches(rows, size, Epoch(np.random.default_rng(0)))]
 
     def _training_batches(self, rows: Rows, size: int, epoch: Epoch) -> list[list[int]]:
         if self.sampler is None:
@@ -265,8 +273,16 @@ class Stream:
         return getattr(self.sources[0], "samples_batches", False)
 
     def read(self, rows: Rows, size: int, epoch: Epoch | None = None) -> Iterator[tuple[Any, Rows]]:
+        for source, start, own in self._shares(rows):
+            yield from ((batch, start + found) for batch, found in source.read(own, size, epoch))
+
+    def batch_sizes(self, rows: Rows, size: int) -> list[int]:
+        return [each_size for source, _, own in self._shares(rows) for each_size in source.batch_sizes(own, size)]
+
+    def _shares(self, rows: Rows) -> Iterator[tuple[Source, int, Rows]]:
+        """Each source that holds some of the rows, the number of its first row, and its own numbers for them."""
         ends = np.cumsum(self.sizes)
         # The training part comes last, so that an epoch over several parts ends on the largest.
         for source, start, end in list(zip(self.sources, ends - self.sizes, ends, strict=True))[::-1]:
             if len(own := rows[(rows >= start) & (rows < end)] - start):
-                yield from ((batch, start + found) for batch, found in source.read(own, size, epoch))
+                yield source, start, own

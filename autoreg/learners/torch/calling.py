@@ -74,6 +74,8 @@ class Convention:
     shift: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
     """While training, the model learns (target - shift) / scale. Export folds both into its last layer."""
+    draws: bool = False
+    """Whether the model draws random numbers in eval mode too."""
 
     @property
     def float_type(self) -> torch.dtype:

@@ -57,6 +57,13 @@ class Feed:
         for block in np.split(rows, np.cumsum(batch_sizes(len(rows), per_block, least))[:-1]):
             yield Block(self._tensors(take(self.inputs, block)), block, None, batch_sizes(len(block), size, least))
 
+    def batch_sizes(self, rows: Rows, size: int, *, least: int = 1) -> list[int]:
+        """Of an epoch of training, found without reading any row."""
+        return self.inputs.batch_sizes(rows, size) if self.streams else batch_sizes(len(rows), size, least)
+
+    def n_batches(self, rows: Rows, size: int, *, least: int = 1) -> int:
+        return len(self.batch_sizes(rows, size, least=least))
+
     def sample(self, rows: Rows) -> Block:
         """One batch. Its rows may come in another order."""
         return next(self.blocks(rows, len(rows)))

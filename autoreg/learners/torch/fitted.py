@@ -31,6 +31,7 @@ from autoreg.errors import InputError
 from autoreg.learners.torch.calling import Convention, copied, join_outputs
 from autoreg.learners.torch.feed import Feed, in_order
 from autoreg.learners.torch.origin import in_mode
+from autoreg.randomness import private_randomness
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class FittedNetwork:
         device = next(self.members[0].parameters()).device
         try:
             with ExitStack() as modes, torch.no_grad():
+                if self.convention.draws or isinstance(inputs, Selection) or is_dataset(inputs):
+                    modes.enter_context(private_randomness(0))
                 for member in self.members:
                     modes.enter_context(in_mode(member, training=False))
                 if isinstance(inputs, Selection):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,8 @@ class Forward:
     precision: Callable[[], AbstractContextManager[Any]]
     intercept: Callable[[], AbstractContextManager[Any]]
     """Applies the run's rates to dropout that the model calls as a function."""
+    shares: list[int] = field(default_factory=list, init=False)
+    """For each batch of this epoch so far, the number of rows or tokens in its loss."""
 
     def loss(self, model: nn.Module, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
         """The loss on one batch, ready for `backward`."""
@@ -67,10 +69,27 @@ class Forward:
         assert y is not None
         return task.loss(output, y, weight, self.label_smoothing)
 
+    @property
+    def _least(self) -> int:
+        return 2 if self.plain else max(2, self.batch_size // 2)
+
+    def n_batches(self, rows: Rows) -> int:
+        return self.task.feed.n_batches(rows, self.batch_size, least=self._least)
+
+    def epoch_loss(self, losses: list[Tensor]) -> np.ndarray:
+        """The epoch's training loss for each run, from the loss of each batch so far."""
+        return epoch_loss(self.task, losses, self.shares[: len(losses)])
+
     def batches(self, rows: Rows, noise: Noise) -> Iterator[Batch]:
+        self.shares.clear()
+        for batch in self._batches(rows, noise):
+            self.shares.append(batch[0])
+            yield batch
+
+    def _batches(self, rows: Rows, noise: Noise) -> Iterator[Batch]:
         task = self.task
-        least = 2 if self.plain else max(2, self.batch_size // 2)
-        for block in task.feed.blocks(rows, self.batch_size, noise.rng, least=least):
+        weighted = task.weight is not None
+        for block in task.feed.blocks(rows, self.batch_size, noise.rng, least=self._least, true_rows=weighted):
             if len(block.rows) == 1 and self.has_batch_norm:
                 continue
             weight = (

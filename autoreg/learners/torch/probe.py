@@ -22,6 +22,7 @@ from autoreg.learners.torch.origin import in_mode, looks_pretrained, reset
 from autoreg.learners.torch.survey import Survey, survey
 from autoreg.metrics import default_metric
 from autoreg.options import Options
+from autoreg.randomness import random_state
 
 PROBE_ROWS = 7
 """Odd, so that a model that takes another dimension for the rows is unlikely to pass."""
@@ -97,7 +98,9 @@ def make_probe(
         sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
         spread = spread_of(sample.inputs, per_column=not pads)
         well_scaled = all(map(_well_scaled, leaves(sample.inputs)))
+        before = random_state()
         output = convention.call(model, sample.inputs, training.step)
+        draws = random_state() != before
         form = _form(model, example)
     if not output.isfinite().all():
         raise InputError("The model's outputs are NaN or infinite before any training. Check its weights and inputs.")
@@ -111,6 +114,7 @@ def make_probe(
         classes_first=target.kind == "tokens" and _classes_first(output, target.n_outputs, found),
         n_logits=output[0].numel(),
         rows_at_once=rows_at_once,
+        draws=draws,
     )
     suggests = own_weights and options.weights != "reset" and looks_pretrained(model)
     if options.weights == "auto" and own_weights:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autoreg.data.datasets import join_labels
 from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves
+from autoreg.data.level_means import Supervision
 from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream, split_batch
 from autoreg.data.targets import Hint
@@ -50,17 +51,16 @@ class TorchSubject:
         self.builder = None if self.given is not None else Builder.of(mlp if self.is_builtin else model, options.space)
         self.device = _device(options.device)
         self.encoded = False
-        _check_scheduler(self.training.scheduler)
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
         with torch_scope(cores):
             yield
 
-    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision | None = None) -> Any:
         from autoreg.data.encoding import fit_encoder
 
-        return fit_encoder(frame, rows)
+        return fit_encoder(frame, rows, supervision)
 
     def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
         self.encoded = encoded
@@ -256,18 +256,6 @@ def _numeric(array: Any, name: str = "x") -> np.ndarray:
     except (ValueError, TypeError) as error:
         remedy = f"Pass a DataFrame to have text encoded or, for a language model, {_TOKENISED}."
         raise InputError(f"{name} must hold numbers ({error}). {remedy}") from error
-
-
-def _check_scheduler(make: Any) -> None:
-    if make is None:
-        return
-    remedy = "Pass a function of the optimiser, such as partial(StepLR, step_size=10)."
-    try:
-        scheduler = make(torch.optim.AdamW([nn.Parameter(torch.zeros(1))]))
-    except Exception as error:
-        raise InputError(f"Training(scheduler=...) fails on an optimiser: {error}. {remedy}") from error
-    if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
-        raise InputError(f"Training(scheduler=...) returned {type(scheduler).__name__}, not a scheduler. {remedy}")
 
 
 def _device(asked: Any) -> torch.device:
