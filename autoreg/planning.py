@@ -7,6 +7,7 @@ from typing import Any
 
 from autoreg.cohort import Order
 from autoreg.errors import InputError
+from autoreg.exclusive import exclusive
 from autoreg.options import Options
 from autoreg.record import describe_split
 from autoreg.search.budget import WAVE, usual_epochs
@@ -37,6 +38,7 @@ class Plan:
         """`plan` has printed it already."""
 
 
+@exclusive()
 def plan(model: Any, data: Any, **options: Any) -> Plan:
     """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
     bench = set_up(model, data, Options.of(options))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal, Never
 
 from autoreg.diagnosis.after_tuning import explain
+from autoreg.exclusive import exclusive
 from autoreg.finishing.finish import finish
 from autoreg.finishing.members import choose_members
 from autoreg.incumbent import Incumbent, Provenance, compare, open_incumbent
@@ -87,8 +88,9 @@ def tune(
     try:
         if paused:
             gc.disable()
-        bench = set_up(model, data, options)
-        return _tune(bench, open_incumbent(bench, model))
+        with exclusive():  # before the clock starts
+            bench = set_up(model, data, options)
+            return _tune(bench, open_incumbent(bench, model))
     finally:
         if paused:
             gc.enable()

@@ -1,5 +1,6 @@
 """Promise 9, through `tune`."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -59,6 +60,33 @@ def test_a_change_of_meaning_starts_a_new_study_from_the_old_ones_best(change, r
     new = autoreg.tune(**call | change(*rings, network)).study
     assert new.study_name != old.study_name and len(old.trials) == len(new.trials) == 8
     assert new.trials[1].params.items() <= old.best_params.items()
+
+
+def tapered(sizes=(4,), activation=torch.nn.ReLU):
+    hidden = [layer for pair in itertools.pairwise((6, *sizes)) for layer in (torch.nn.Linear(*pair), activation())]
+    return torch.nn.Sequential(*hidden, torch.nn.Linear(sizes[-1], 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*persistent storage")
+@pytest.mark.parametrize("sampler", [None, "random", "grid", "stock grid"])
+def test_tuples_and_objects_are_choices_that_resume(sampler, rings, storage, tmp_path):
+    def call(n_trials):
+        choices = {
+            "sizes": [(8,), (8, 4)],
+            "activation": [torch.nn.Tanh, lambda: torch.nn.ELU(), lambda: torch.nn.GELU()],
+        }
+        space = {name: optuna.distributions.CategoricalDistribution(each) for name, each in choices.items()}
+        given = optuna.samplers.GridSampler(choices) if sampler == "stock grid" else sampler
+        options = QUICK | {"training": autoreg.Training(max_epochs=1), "study_name": tmp_path.name + str(os.getpid())}
+        return autoreg.tune(tapered, rings, space=space, sampler=given, storage=storage, n_trials=n_trials, **options)
+
+    first, second = summary(call(7).study.trials), call(8)
+    assert summary(second.study.trials[:7]) == first
+    assert len(second.study.trials) == (7 if "grid" in str(sampler) else 8)
+    sizes, activation = (second.best_params[name] for name in ("sizes", "activation"))
+    assert second.study.trials[second.record.winner].params["sizes"] == repr(sizes)
+    assert type(second.model[1]) is type(activation()) and len(second.model) == 2 * len(sizes) + 1
+    assert second.plot("effects").data
 
 
 JOB = """

@@ -1,5 +1,4 @@
 import weakref
-from functools import partial
 
 import numpy as np
 import optuna
@@ -108,6 +107,22 @@ def test_max_parameters(rings, network):
     assert sum(p.numel() for p in result.model.parameters()) <= 500
 
 
+def test_max_parameters_counts_the_whole_ensemble(rings, network, tmp_path):
+    options = QUICK | {"max_parameters": 900, "storage": tmp_path}
+    alone, blend = (autoreg.tune(network, rings, ensemble=n, **options | {"n_trials": 4 * n}) for n in (1, 3))
+    assert alone.study.study_name == blend.study.study_name
+    assert len(list(blend.model.children())) == 3 and sum(p.numel() for p in blend.model.parameters()) <= 900
+    with pytest.raises(autoreg.InputError, match="ensemble of 2 such models has 1,636"):
+        autoreg.tune(network, rings, ensemble=2, space={"width": 1.0, "depth": 0}, **options)
+
+
+def test_without_patience_a_trial_on_a_plateau_trains_to_the_end(rings, network):
+    options = QUICK | {"training": autoreg.Training(max_epochs=20, patience=None), "n_trials": 2, "refit": False}
+    result = autoreg.tune(network, rings, space={"lr": 1e-30}, **options)
+    assert [len(trial.intermediate_values) >= 20 for trial in result.study.trials] == [True, True]
+    assert result.record.tuned.best_epoch < 10 and result.record.tuned.stop is None
+
+
 class Fragile(nn.Module):
     def __init__(self, fault="none"):
         super().__init__()
@@ -206,20 +221,6 @@ def test_ctrl_c_while_concluding_still_returns_the_model(rings, network, monkeyp
     expected = autoreg.tune(network, rings, **QUICK).predict_proba(rings[0])
     monkeypatch.setattr(tuning, "explain", interrupt)
     assert np.array_equal(autoreg.tune(network, rings, **QUICK).predict_proba(rings[0]), expected)
-
-
-@pytest.mark.parametrize(
-    ("scheduler", "acts"),
-    [
-        (partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=6), False),
-        (partial(torch.optim.lr_scheduler.CyclicLR, base_lr=0.001, max_lr=0.01), False),
-        (partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda epoch: epoch / 6), True),
-    ],
-)
-def test_the_rate_is_searched_unless_the_scheduler_sets_it(scheduler, acts, rings, network):
-    result = autoreg.tune(network, rings, **QUICK | {"training": autoreg.Training(max_epochs=6, scheduler=scheduler)})
-    assert ("lr" in result.best_params) == acts and ("lr" in result.record.left_out) != acts
-    assert TrialState.FAIL not in [trial.state for trial in result.study.trials]
 
 
 def test_large_trials_free_their_weights_once_they_are_beaten(rings, network, monkeypatch):

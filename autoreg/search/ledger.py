@@ -65,6 +65,7 @@ def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
         sampler = next((grid for grid in grids if grid.size(space.distributions) <= room), grids[-1])
     if not space.axes and not space.fixed and not options.space:
         raise InputError("autoreg knows no settings to tune for this estimator. Name some with space={...}.")
+    space = space if options.storage is None else space.for_storage()
     if isinstance(sampler, BruteForceSampler):  # its tree of trials has no place for a baseline outside the space
         sampler = GridSampler(_every_value(space), options.seed)
     if isinstance(sampler, GridSampler) and sampler._search_space.keys() - space.fixed.keys() != space.axes.keys():
@@ -72,16 +73,22 @@ def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
             f"The GridSampler covers {', '.join(sampler._search_space)}, and space must search just those. Give each a "
             'CategoricalDistribution in space; sampler="grid" then needs no second list.'
         )
+    if isinstance(sampler, GridSampler) and space.labels:
+        grid = sampler._search_space
+        sampler = GridSampler(
+            {name: [space.to_study({name: v})[name] for v in grid[name]] for name in grid}, options.seed
+        )
     if isinstance(sampler, RefiningGrid):
         sampler.check_budget(space.distributions, options.n_trials or sampler.max_trials)
     if options.max_parameters and (size := learner.n_parameters(space.fixed)):
         smallest = {
             name: axis.value(0) for name, axis in space.axes.items() if name in ("width", "depth") or axis.given
         }
-        if min(size, learner.n_parameters(space.fixed | smallest) or 0) > options.max_parameters:
+        if options.ensemble * min(size, learner.n_parameters(space.fixed | smallest) or 0) > options.max_parameters:
+            whole = "the model" if options.ensemble == 1 else f"an ensemble of {options.ensemble} such models"
             raise InputError(
-                f"max_parameters is {options.max_parameters:,}, but the model has {size:,} parameters and the space "
-                "holds none that small. Raise it, or pass a smaller model."
+                f"max_parameters is {options.max_parameters:,}, but {whole} has {options.ensemble * size:,} parameters "
+                "and the space holds none that small. Raise it, or pass a smaller model."
             )
     return space, sampler
 
@@ -134,9 +141,10 @@ def _identity(bench: Workbench, space: Space) -> dict[str, str]:
     data = hashlib.sha256()
     for array in (problem.keys, problem.y, problem.weight, problem.split.train, problem.split.val):
         data.update(b"" if array is None else np.ascontiguousarray(array).data)
+    exact = space.fixed | {name: space.axes[name].ladder for name in space.labels}
     aspects = {
         "metric": [objective.name, objective.scorer, problem.target.positive],
-        "space": [repr(space.distributions), space.fixed, bench.options.max_parameters, bench.options.weights],
+        "space": [repr(space.distributions), exact, bench.options.max_parameters, bench.options.weights],
     }
     digests = {name: hashlib.sha256(describe_code(value).encode()).hexdigest() for name, value in aspects.items()}
     return {"data": data.hexdigest(), **digests, **bench.learner.identity()}
@@ -153,16 +161,18 @@ class Ledger:
         self.orphans = [
             t for t in opened.orphans if t.user_attrs.get("retries", 0) < _MAX_RETRIES or t.user_attrs.get("baseline")
         ]
-        self.inherited = opened.inherited
+        self.inherited = [space.from_study(params) for params in opened.inherited]
         self.own_sampler, self.exhausted = own_sampler, False
         self.proposer = Proposer(
             space, derive(bench.options.seed, len(self.study.get_trials(deepcopy=False))), self.fits
         )
         for trial in self.earlier:
             if not trial.user_attrs.get("baseline"):
-                self.proposer.learn(trial.params, math.inf if trial.value is None else self.sign * trial.value)
+                self.proposer.learn(
+                    space.from_study(trial.params), math.inf if trial.value is None else self.sign * trial.value
+                )
         for trial in self.orphans:
-            self.proposer.learn({} if trial.user_attrs.get("baseline") else trial.params, math.inf)
+            self.proposer.learn({} if trial.user_attrs.get("baseline") else space.from_study(trial.params), math.inf)
         if own_sampler and (self.earlier or self.orphans):
             self.study.sampler.reseed_rng()  # a seeded sampler would repeat its first trials
         # What Study.set_metric_names stores, without its warning that the feature is experimental.
@@ -178,7 +188,8 @@ class Ledger:
     def fits(self, params: Params) -> bool:
         most = self.bench.options.max_parameters
         try:
-            return most is None or (self.bench.learner.n_parameters({**params, **self.space.fixed}) or 0) <= most
+            size = most and self.bench.learner.n_parameters({**params, **self.space.fixed})
+            return most is None or self.bench.options.ensemble * (size or 0) <= most
         except Exception:
             return True  # its trial will fail, and say why
 
@@ -207,6 +218,7 @@ class Ledger:
         best = ranked(
             [t for t in self.earlier if not t.user_attrs.get("baseline") and not t.constraints], self.study.direction
         )
+        best = [trial for trial in best if self.fits(self.space.from_study(trial.params))]
         chosen = self.study.user_attrs.get("winners", [])
         best.sort(key=lambda trial: chosen.index(trial.number) if trial.number in chosen else len(chosen))
         return [self._candidate(trial, None) for trial in best[:most]]
@@ -221,7 +233,7 @@ class Ledger:
         while len(asked) < most and not self.exhausted and (self.orphans or not (retrying and self.own_sampler)):
             if (trial := self._next_trial()) is None:
                 self.exhausted = True
-            elif self.fits(trial.params):
+            elif self.fits(self.space.from_study(trial.params)):
                 asked.append(self._candidate(trial, trial))
             else:
                 trial.set_constraint("too_large", 1.0)
@@ -259,7 +271,8 @@ class Ledger:
         if self.orphans:
             orphan = self.orphans.pop(0)
             return self._ask(
-                orphan.params, {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1}
+                self.space.from_study(orphan.params),
+                {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1},
             )
         if not self.own_sampler:
             params = self.proposer.propose()
@@ -278,7 +291,7 @@ class Ledger:
 
     def _ask(self, params: Params | None, attributes: dict[str, Any], distributions: Any = None) -> optuna.Trial:
         if params is not None:
-            self.study.enqueue_trial(dict(params), attributes)
+            self.study.enqueue_trial(self.space.to_study(params), attributes)
         self.count += 1
         return self.study.ask(self.distributions if distributions is None else distributions)
 
@@ -293,9 +306,8 @@ class Ledger:
             self.exhausted = True
 
     def _candidate(self, trial: FrozenTrial | optuna.Trial, open_trial: optuna.Trial | None) -> Candidate:
-        params = self.space.complete(trial.params)
-        own = self.space.own.get("patience")
-        patience = params.get("patience", own if "patience" in self.bench.options.space else own or 10)
+        params = self.space.complete(self.space.from_study(trial.params))
+        patience = params.get("patience", self.space.own.get("patience"))
         request = {"params": {k: v for k, v in params.items() if k != "patience"}, "plain": False, "calibrate": True}
         request["lenient"] = "patience" not in self.bench.options.space
         request["patience"] = patience if self.bench.learner.has_epochs else None

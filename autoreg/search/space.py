@@ -1,7 +1,8 @@
 """The search space: the learner's parameters, as the user's `space` overrides them."""
 
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from autoreg.errors import InputError, did_you_mean
+from autoreg.learners.identity import without_addresses
 from autoreg.learners.protocol import Learner, Parameter, Params
 from autoreg.options import OFF, Options
 
@@ -75,6 +77,26 @@ class Space:
     own: dict[str, Any]
     """The user's value of every parameter that acts."""
     left_out: dict[str, str]
+    labels: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """What the study records in place of each choice, for parameters with choices that a storage cannot hold."""
+
+    def for_storage(self) -> "Space":
+        lists = {name: each.choices for name, each in self.distributions.items() if hasattr(each, "choices")}
+        return replace(self, labels={name: _labels(each) for name, each in lists.items() if not _is_json(list(each))})
+
+    def to_study(self, params: Params) -> dict[str, Any]:
+        return {**params} | {
+            name: self.labels[name][self.axes[name].distribution.choices.index(params[name])]
+            for name in self.labels.keys() & params.keys()
+        }
+
+    def from_study(self, params: Params) -> dict[str, Any]:
+        """A value that is no label stays, since it may come from a study with other choices."""
+        return {**params} | {
+            name: self.axes[name].distribution.choices[labels.index(params[name])]
+            for name, labels in self.labels.items()
+            if name in params and params[name] in labels
+        }
 
     @property
     def distributions(self) -> dict[str, BaseDistribution]:
@@ -82,7 +104,8 @@ class Space:
         fixed = {
             name: CategoricalDistribution([value]) for name, value in self.fixed.items() if isinstance(value, _PLAIN)
         }
-        return {name: axis.distribution for name, axis in self.axes.items()} | fixed
+        labelled = {name: CategoricalDistribution(labels) for name, labels in self.labels.items()}
+        return {name: axis.distribution for name, axis in self.axes.items()} | labelled | fixed
 
     @property
     def own_params(self) -> dict[str, Any]:
@@ -139,6 +162,19 @@ def build_space(learner: Learner, options: Options, *, only_given: bool = False)
         elif name not in options.space and parameter.searched and not only_given:
             axes[name] = _default_axis(parameter)
     return Space(axes, fixed, {name: each.own for name, each in parameters.items()}, dict(learner.left_out))
+
+
+def _is_json(value: Any) -> bool:
+    """Whether it comes back from JSON as it was, which a tuple or a dict with numbers as keys does not."""
+    try:
+        return json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        return False
+
+
+def _labels(choices: tuple[Any, ...]) -> tuple[Any, ...]:
+    labels = [each if isinstance(each, _PLAIN) else without_addresses(each) for each in choices]
+    return tuple(each if labels.count(each) == 1 else f"{each} #{place}" for place, each in enumerate(labels))
 
 
 def _is_number(value: Any) -> bool:
