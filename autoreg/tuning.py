@@ -135,14 +135,13 @@ def _conclude(
     problem, tested = bench.problem, try_on_test_rows(bench, members)
     scores = score(bench, tested, search.baseline, finished=search.baseline_finished)
 
-    def predictor(runs: list[Run]) -> Predictor:
-        fitted = bench.learner.export(runs)
-        return Predictor(fitted, problem.target, problem.preprocessor, problem.columns, tested.threshold)
+    def predictor(runs: list[Run], *, refitted: bool) -> Predictor:
+        return Predictor.of(problem, bench.learner.export(runs), tested.threshold, refitted=refitted)
 
-    before_refit = predictor([each.run for each in members])
+    before_refit = predictor([each.run for each in members], refitted=False)
     record, now = make_record(bench, search, members, final), time.monotonic()
     return Result(
-        predictor=predictor(final) if final else before_refit,
+        predictor=predictor(final, refitted=True) if final else before_refit,
         before_refit=before_refit,
         scores=scores,
         record=record,
