@@ -19,6 +19,7 @@ from autoreg.diagnosis.reference import reference_outputs
 from autoreg.diagnosis.trials import Trials
 from autoreg.diagnosis.verdicts import SETTINGS, SYMPTOMS, Suspicion, conclude
 from autoreg.errors import InputError
+from autoreg.exclusive import exclusive
 from autoreg.learners.examiner import Anatomy, Examiner, repairs_to_run
 from autoreg.learners.protocol import Run
 from autoreg.metrics import default_metric
@@ -30,6 +31,7 @@ _OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "see
 _SAMPLE_ROWS, _SAMPLING_SHARE = 2000, 0.02
 
 
+@exclusive()
 def diagnose(model: Any, data: Any, **options: Any) -> Findings:
     """Say what is wrong with a model as you train it, and what to try first. Remedies are tried before they are given.
 
