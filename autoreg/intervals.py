@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from autoreg.data.hashing import mix
-from autoreg.estimate import Estimate
+from autoreg.estimate import UNKNOWN, Estimate
 from autoreg.metrics import Metric
 
 LEVEL = 0.95
@@ -52,6 +52,8 @@ class Scored:
         return cls(metric, score(slice(None)), np.array(without), metric.rows_that_count(y))
 
     def estimate(self, level: float = LEVEL) -> Estimate:
+        if math.isnan(self.value):
+            return UNKNOWN
         value, margin = self.value, _margin(self.without, level)
         least, most = self.metric.bounds
         low, high = value - margin, value + margin

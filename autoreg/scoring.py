@@ -1,4 +1,4 @@
-"""Score the chosen model and the baseline on the test rows, which chose nothing."""
+"""Score the chosen model and the baseline on the test rows, which played no part in tuning."""
 
 import math
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ class Scores:
     score: Estimate
     baseline: Estimate
     gain: Estimate
-    """Paired by row. Positive is better."""
+    """Paired by row. Positive is better. NaN unless the baseline finished its training."""
     doubt: str | None
-    """Why no gain is claimed, whatever the figures say."""
+    """Why no gain is claimed: it was not measured, or neither model beats a guess."""
     guess: Estimate | None
     """For predicting the class shares, or the mean."""
     gain_over_guess: Estimate | None
@@ -38,6 +38,10 @@ class Scores:
     companion_score: Estimate | None
     companion_baseline: Estimate | None
     rows: int
+
+    @property
+    def gain_is_real(self) -> bool:
+        return self.gain.low > 0 and not self.doubt
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,10 @@ def _threshold(bench: Workbench, members: Sequence[Candidate]) -> float | None:
     return bench.metric.best_threshold(bench.problem.y[rows[every]], outputs[every], bench.problem.weights(rows[every]))
 
 
-def score(bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bool) -> Scores:
+def score(
+    bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bool, interrupted: bool = False
+) -> Scores:
+    """`finished` is whether the baseline trained to its end, and `interrupted` whether the user stopped the call."""
     rows, metric = bench.problem.split.test, bench.metric
     other = companion_metric(metric)
 
@@ -85,8 +92,8 @@ def score(bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bo
         greater_is_better=metric.greater_is_better,
         score=ours.estimate(),
         baseline=UNKNOWN,
-        gain=Estimate(0.0, -math.inf, math.inf),
-        doubt=f"your own settings gave no model ({baseline.error or 'the loss became NaN or infinite'})",
+        gain=UNKNOWN,
+        doubt=_why_unfinished(baseline, finished=finished, interrupted=interrupted),
         guess=guess.estimate() if guess else None,
         gain_over_guess=over_guess,
         naive=_naive(bench, rows),
@@ -96,23 +103,27 @@ def score(bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bo
         rows=len(rows),
     )
     if not baseline.run.best_epoch or baseline.error:
-        return (
-            scores
-            if baseline.run.epochs or baseline.error
-            else replace(scores, doubt="the baseline had no time to train")
-        )
+        return scores
     untuned = try_on_test_rows(bench, [baseline])
     theirs = bench.scored(rows, untuned.outputs, threshold=untuned.threshold)
-    gain, doubt = ours.gain_over(theirs), None
-    if not finished:
-        cause = "timeout" if bench.options.timeout else "interruption"
-        doubt = f"the baseline was cut short by the {cause} after {baseline.epochs} epoch{'s' * (baseline.epochs != 1)}"
-    elif over_guess and not over_guess.low > 0 and gain.low > 0:
-        doubt = "the model does no better than a guess that ignores the inputs"
-    if doubt:
-        half = (gain.high - gain.low) / 2
-        gain = replace(gain, value=min(gain.value, 0.0), low=min(gain.low, -half), high=max(gain.high, 0.0))
-    return replace(scores, baseline=theirs.estimate(), gain=gain, doubt=doubt, companion_baseline=beside(untuned))
+    scores = replace(scores, baseline=theirs.estimate(), companion_baseline=beside(untuned))
+    if scores.doubt:  # a lead over half a training says nothing about the user's settings
+        return scores
+    gain = ours.gain_over(theirs)
+    if math.isnan(gain.value):
+        return replace(scores, doubt=f"{metric.label} is undefined for these test rows or these predictions")
+    if over_guess and not over_guess.low > 0 and gain.low > 0:
+        return replace(scores, gain=gain, doubt="the model does no better than a guess that ignores the inputs")
+    return replace(scores, gain=gain)
+
+
+def _why_unfinished(baseline: Candidate, *, finished: bool, interrupted: bool) -> str | None:
+    if baseline.error or (baseline.run.epochs and not baseline.run.best_epoch):
+        return f"your own settings gave no model ({baseline.error or 'the loss became NaN or infinite'})"
+    if finished and baseline.run.best_epoch:
+        return None
+    cause = "interruption" if interrupted else "timeout"
+    return f"the baseline was cut short by the {cause} after {baseline.epochs} epoch{'s' * (baseline.epochs != 1)}"
 
 
 def _naive(bench: Workbench, rows: Rows) -> Estimate | None:

@@ -112,7 +112,7 @@ def test_5_the_timeout_covers_the_whole_call(timeout, rings, network, monkeypatc
     assert 0.6 * timeout < clock[0] <= max(1.1 * timeout, timeout + 0.1)
     assert not torch.equal(result.model[0].weight, network[0].weight)
     if timeout < 1:
-        assert result.gain.low <= 0 and "cut short" in str(result)
+        assert np.isnan(result.gain.value) and "cut short" in str(result)
 
 
 def test_6_the_same_seed_gives_the_same_result_whoever_trains(rings, network):

@@ -220,13 +220,13 @@ def test_a_baseline_that_diverged_is_told_in_words(result, tmp_path):
     scores = replace(
         result.scores,
         baseline=Estimate(nan, nan, nan),
-        gain=Estimate(0.0, -math.inf, math.inf),
+        gain=Estimate(nan, nan, nan),
         score=Estimate(0.25, -math.inf, math.inf),
         doubt="your own settings gave no model",
     )
     odd = replace(result, scores=scores, record=replace(result.record, untuned=diverged), findings=[])
     page = words(odd.report(tmp_path / "r.html").read_text(encoding="utf-8"))
-    assert "No gain is claimed" in page and "Untuned: diverged at epoch 1" in page and "Gain not known" in page
+    assert "No gain is claimed" in page and "Untuned: diverged at epoch 1" in page and "Gain not measured" in page
     assert not re.search(r"\b(nan|inf)\b", page)
 
 

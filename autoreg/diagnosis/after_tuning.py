@@ -93,7 +93,7 @@ def _is_rushed(bench: Workbench, winner: Candidate) -> bool:
 
 def no_gain(scores: Scores) -> Suspicion | None:
     gain = scores.gain
-    if gain.low > 0 and not scores.doubt:
+    if scores.gain_is_real:
         return None
     keep, longer = Remedy("Keep your own settings."), Remedy("Give the search more time or trials.")
     if scores.doubt:

@@ -1,9 +1,7 @@
 """A result in words and tables: the part of the report that notebooks and the dashboard's note share."""
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from autoreg.estimate import Estimate
 from autoreg.report.document import Block, Document, Section, Table
 from autoreg.report.terminal import goal_is_met, recipe, show, verdict
 from autoreg.scoring import Scores
@@ -53,22 +51,13 @@ def _scores(scores: Scores) -> list[Block]:
         ("A guess that ignores the inputs", scores.guess, None),
     ]
     columns = ["", scores.metric, *([scores.companion] if scores.companion else [])]
-    rows = [[name, _told(score), _told(beside)][: len(columns)] for name, score, beside in models if score is not None]
+    rows = [[name, score, beside or ""][: len(columns)] for name, score, beside in models if score is not None]
     about = (
         f"On {scores.rows:,} test rows that chose nothing, with 95% intervals. "
         f"{'Higher' if scores.greater_is_better else 'Lower'} {scores.metric} is better, and a positive gain favours "
         "the tuned model."
     )
     return [Table(columns, rows), about]
-
-
-def _told(estimate: Estimate | None) -> Any:
-    if estimate is None:
-        return ""
-    if math.isnan(estimate.value) or (estimate.value == 0 and math.isinf(estimate.low)):
-        return "not known"
-    bounded = math.isfinite(estimate.low) and math.isfinite(estimate.high)
-    return estimate if bounded else f"{show(estimate.value)} (too few rows for an interval)"
 
 
 def _changes(result: "Result") -> list[Block]:

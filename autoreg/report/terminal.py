@@ -76,7 +76,7 @@ def describe_result(
     ):
         if estimate is not None:
             extra = (
-                f"{scores.companion} {beside.value:.3f}"
+                f"{scores.companion} {figure(beside.value, 3)}"
                 if beside
                 else "repeating the last known value" * (name == "naive")
             )
