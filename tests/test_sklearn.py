@@ -217,7 +217,7 @@ def test_a_fit_that_would_overrun_the_timeout_is_not_begun(spend):
 
     result = tune(Quadratic(), quantities(30_000), timeout=10, n_trials=None)
     assert spend() < 11
-    assert "cut short" in result.scores.doubt and result.gain.value <= 0
+    assert "cut short" in result.scores.doubt and np.isnan(result.gain.value)
     assert result.scores.companion_score.value > 0.6
 
 

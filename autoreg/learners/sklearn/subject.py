@@ -13,6 +13,7 @@ from sklearn.utils import get_tags
 from threadpoolctl import threadpool_limits
 
 from autoreg.data.inputs import Rows, check_finite, take
+from autoreg.data.level_means import Supervision
 from autoreg.data.problem import Problem
 from autoreg.data.targets import Hint
 from autoreg.errors import InputError
@@ -57,14 +58,14 @@ class SklearnSubject:
         with threadpool_limits(cores):
             yield
 
-    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision | None = None) -> Any:
         from autoreg.data.encoding import encode, fit_encoder
 
         is_plain = all(dtype.kind in "biuf" for dtype in frame.dtypes) and not len(odd_rows(frame))
         sample = frame.iloc[probe_rows(frame, rows)]
         if is_plain or reads_text(self.estimator) or self._takes(sample):
             return None
-        encoder = fit_encoder(frame, rows, scale=not is_made_of_trees(innermost(self.estimator)[1]))
+        encoder = fit_encoder(frame, rows, supervision, scale=not is_made_of_trees(innermost(self.estimator)[1]))
         has_parts = any("__" in name for name in self.estimator.get_params())
         # Where encoding does not help a pipeline, the fault lies elsewhere: its error on the table itself tells more.
         return encoder if not has_parts or self._takes(encode(encoder, sample)) else None
