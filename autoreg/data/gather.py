@@ -10,7 +10,18 @@ from typing import Any
 import numpy as np
 
 from autoreg.data.hashing import row_keys, value_keys
-from autoreg.data.inputs import as_array, as_inputs, count, each, is_frame, is_sparse, leaves
+from autoreg.data.inputs import (
+    LoaderSettings,
+    as_array,
+    as_inputs,
+    count,
+    each,
+    has_several_targets,
+    is_frame,
+    is_sparse,
+    leaves,
+)
+from autoreg.data.labels import unify_labels
 from autoreg.data.spec import Data
 from autoreg.errors import InputError
 
@@ -36,6 +47,7 @@ class Gathered:
     places: np.ndarray | None = None
     """Where each row of `train` stands in the user's dataset, if they were not read in order."""
     batch_size: int | None = None
+    loader: LoaderSettings | None = None
     notes: list[str] = field(default_factory=list)
 
     def rows(self, part: str) -> np.ndarray:
@@ -48,10 +60,12 @@ def gather(data: Data, *, deadline: float, own_step: bool, ignore_index: int) ->
     given = {name: part for name in PARTS if (part := getattr(data, name)) is not None}
     if "train" not in given:
         raise InputError("data is None. Pass (x, y), a Dataset, a DataLoader or an autoreg.Data.")
-    if any(map(is_dataset, given.values())):
+    if any(is_dataset(part) or has_several_targets(part) for part in given.values()):
         gathered = _read_datasets(given, data, deadline, own_step, ignore_index)
     else:
         gathered = _join([_read(name, part, data) for name, part in given.items()])
+    gathered.y, notes = unify_labels(gathered.y, gathered.sizes["train"])
+    gathered.notes += notes
     for role in _ROLES:
         if (value := getattr(data, role)) is not None and role not in gathered.roles:
             gathered.roles[role] = _beside(role, value, gathered)
@@ -82,6 +96,7 @@ def _read_datasets(given: dict[str, Any], data: Data, deadline: float, own_step:
                 "For a score on clean rows, pass Data(train, val=...)."
             )
     gathered.batch_size = datasets.batch_size_of(given)
+    gathered.loader = datasets.loader_settings_of(given)
     return gathered
 
 
@@ -218,11 +233,9 @@ def _join(parts: list[Gathered]) -> Gathered:
             )
     try:
         if is_frame(first.x):
-            import pandas as pd
+            from autoreg.data.encoding import join_tables
 
-            from autoreg.data.encoding import match_columns
-
-            x = pd.concat([match_columns(part.x, list(first.x.columns)) for part in parts], ignore_index=True)
+            x = join_tables([part.x for part in parts])
         else:
             x = each(_stack, *(part.x for part in parts))
         y = np.concatenate([part.y for part in parts])

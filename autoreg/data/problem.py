@@ -6,7 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from autoreg.data.gather import gather
-from autoreg.data.inputs import Rows, Storage, is_frame
+from autoreg.data.inputs import LoaderSettings, Rows, Storage, is_frame
+from autoreg.data.level_means import Supervision
+from autoreg.data.ranges import Ranges, measure_ranges
 from autoreg.data.spec import Data
 from autoreg.data.splits import Split, split_rows, with_every_class
 from autoreg.data.targets import Hint, Target, infer_target
@@ -54,6 +56,12 @@ class Problem:
     batch_size: int | None
     """Of the user's DataLoader."""
     notes: tuple[str, ...]
+    refit_preprocessor: Any = None
+    """For a model that has learned from the held-out rows too."""
+    ranges: Ranges | None = None
+    """What the columns hold, to check new rows against."""
+    loader: LoaderSettings | None = None
+    """How the user's training DataLoader batches its rows."""
 
     @property
     def is_matrix(self) -> bool:
@@ -69,15 +77,18 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     gathered = gather(data, deadline=deadline, own_step=reader.own_step, ignore_index=reader.ignore_index)
     split = split_rows(gathered, data.gap)
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
+    refit_preprocessor = None
     if is_frame(inputs):
-        from autoreg.data.encoding import column_notes, encode, storage_of
+        from autoreg.data.encoding import storage_of
+        from autoreg.data.tables import encode_table
 
         columns = {name: storage_of(values) for name, values in inputs.items()}
-        if (preprocessor := reader.fit_preprocessor(inputs, split.train)) is not None:
-            inputs = encode(preprocessor, inputs)
-            notes += column_notes(preprocessor)
-            if preprocessor.table_ids_:
-                gathered.names.setdefault("id", tuple(preprocessor.table_ids_))
+        supervision = Supervision(split, gathered.y, gathered.roles.get("weight"), data.task)
+        table = encode_table(inputs, reader.fit_preprocessor, supervision)
+        inputs, preprocessor, refit_preprocessor = table.inputs, table.preprocessor, table.refit_preprocessor
+        notes += table.notes
+        if table.ids:
+            gathered.names.setdefault("id", table.ids)
     inputs, labels, hint = reader.inspect(inputs, gathered.y, split.train, encoded=preprocessor is not None)
     target = infer_target(labels, data.task, data.positive, hint)
     y = target.encode(labels)
@@ -109,4 +120,7 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
         names=gathered.names,
         batch_size=gathered.batch_size,
         notes=tuple(notes),
+        refit_preprocessor=refit_preprocessor,
+        ranges=measure_ranges(gathered.x, len(split.refit), preprocessor),
+        loader=gathered.loader,
     )
