@@ -4,7 +4,7 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -39,18 +39,12 @@ class ClusterCrew:
         # An array, because Dask and Ray send an array that many tasks share to each worker only once.
         self._parcel = np.frombuffer(pack(trainer), np.uint8)
         self._delivered, self._closed, self._stack = False, False, ExitStack()
-        backend = get_active_backend()[0]
-        streams = backend.supports_return_generator
-        if type(backend).__module__ == "joblib._dask" and "submit" not in vars(backend):
-            backend.submit = partial(_submit_reporting_losses, backend.submit)
-            # With one worker left, joblib would run the trial that killed the others in this process.
-            backend.effective_n_jobs = lambda n_jobs: max(2, self.hands)
-            for name in ("submit", "effective_n_jobs"):
-                self._stack.callback(delattr, backend, name)
-        parallel = Parallel(
-            n_jobs or -1, batch_size=1, pre_dispatch="all", return_as="generator_unordered" if streams else "list"
-        )
-        self._parallel = self._stack.enter_context(parallel)
+        self._backend = get_active_backend()[0]
+        self._dask: Any = self._backend.client if type(self._backend).__module__ == "joblib._dask" else None
+        if self._dask is None:
+            order = "generator_unordered" if self._backend.supports_return_generator else "list"
+            parallel = Parallel(n_jobs or -1, batch_size=1, pre_dispatch="all", return_as=order)
+            self._parallel = self._stack.enter_context(parallel)
 
     def train(self, bundles: list[list[Order]], filled: Callable[[], object] = lambda: None) -> None:
         waiting = list(bundles)
@@ -74,12 +68,9 @@ class ClusterCrew:
     def _send(self, waiting: list[list[Order]], filled: Callable[[], object], *, with_data: bool) -> str | None:
         """Remove from `waiting` each bundle that is filled. Returns what went wrong, if anything did."""
         sent, lead = list(waiting), time.time() - time.monotonic()  # machines share the wall clock only
-        parcel = self._parcel if with_data else None
-        orders = (pack(_later(bundle, lead)) for bundle in sent)
+        orders = [pack(_later(bundle, lead)) for bundle in sent]
         try:
-            for number, progress in (
-                self._parallel(delayed(_fill)(self.token, parcel, *each) for each in enumerate(orders)) if sent else ()
-            ):
+            for number, progress in self._results(self._parcel if with_data else None, orders) if sent else ():
                 if progress is not None:
                     for order, changes in zip(sent[number], progress, strict=True):
                         vars(order.run).update(changes)
@@ -89,12 +80,18 @@ class ClusterCrew:
             return f"{type(error).__name__}: {error}"
         return None
 
+    def _results(self, parcel: np.ndarray | None, orders: list[bytes]) -> Iterator[Any]:
+        if self._dask is None:
+            yield from self._parallel(delayed(_fill)(self.token, parcel, *each) for each in enumerate(orders))
+            return
+        # Dask gets its tasks directly, since joblib would wait for ever for one that Dask gave up on.
+        from distributed import as_completed
 
-def _submit_reporting_losses(submit: Callable[..., Any], task: Any, callback: Callable[[Any], None]) -> Any:
-    """joblib's Dask backend never calls back for a task that Dask gave up on, so the call would wait for ever."""
-    future = submit(task, callback=callback)
-    future.add_done_callback(lambda done: callback(done.exception()) if done.exception() else None)
-    return future
+        shared = None if parcel is None else self._dask.scatter(parcel, hash=False)
+        submit = partial(self._dask.submit, _fill, self.token, shared, **self._backend.submit_kwargs | {"pure": False})
+        with self._backend.retrieval_context():  # if this call is itself a task, it frees its thread meanwhile
+            for task in as_completed([submit(*each) for each in enumerate(orders)], loop=self._dask.loop):
+                yield task.result()
 
 
 def _fill(token: str, parcel: np.ndarray | None, number: int, packed: bytes) -> tuple[int, list[dict[str, Any]] | None]:
