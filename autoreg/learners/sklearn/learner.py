@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from optuna.distributions import BaseDistribution
+from sklearn import config_context, get_config
 from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
@@ -50,6 +51,7 @@ class SklearnLearner:
     def __init__(self, estimator: Any, examples: Examples, probe: Probe, train: Rows, options: Options) -> None:
         self.estimator, self.examples, self.probe = estimator, examples, probe
         self.seed, self.given, self.rows, self.threads = options.seed, set(options.space), len(train), 1
+        self.config = get_config()  # it belongs to the calling thread, so a worker would not have it
         self.target = target = examples.target
         self.loss = resolve_metric("log_loss" if target.is_classification else "mse", target)
         self.prefix, core = innermost(estimator)
@@ -101,7 +103,7 @@ class SklearnLearner:
     def scope(self, cores: int) -> Iterator[None]:
         before, self.threads = self.threads, cores
         try:
-            with threadpool_limits(cores):
+            with threadpool_limits(cores), config_context(**self.config):
                 yield
         finally:
             self.threads = before
