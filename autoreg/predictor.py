@@ -66,7 +66,7 @@ class Predictor:
 
     def _from_table(self, frame: Any, columns: dict[Any, Storage]) -> tuple[Any, list[str]]:
         """The model's inputs, and the ways in which the table is unlike the training rows."""
-        from autoreg.data import cells, encoding
+        from autoreg.data import encoding, money
 
         is_encoded = encoding.column_kinds(self.preprocessor) is not None
         if is_encoded:
@@ -77,7 +77,7 @@ class Predictor:
             return inputs, []
         numbers = self.ranges["names"] or []
         table = encoding.match_columns(frame, [*numbers, *self.ranges["levels"]])
-        cells.require_same_currencies(self.ranges["currencies"], cells.currencies(table, self.ranges["currencies"]))
+        money.require_same_currencies(self.ranges["currencies"], money.currencies(table, self.ranges["currencies"]))
         return inputs, unfamiliar(self.ranges, table, any_spelling=is_encoded)
 
     def _as_table(self, x: Any, columns: dict[Any, Storage]) -> Any:

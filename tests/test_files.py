@@ -223,3 +223,22 @@ def test_times_sort_in_time_order(values):
 def test_bad_times_name_their_row(values, message):
     with pytest.raises(InputError, match=message):
         as_times(pd.Series(values), "when")
+
+
+def test_brackets_are_negatives_among_amounts_and_names_among_codes(read):
+    frame = read("code,mixed,money\n(1),1,$5\n(2),(1),($3)\n(1),2,$1\n")
+    assert frame.to_dict("list") == {"code": ["(1)", "(2)", "(1)"], "mixed": ["1", "(1)", "2"], "money": [5, -3, 1]}
+    assert read("profit\n(35)\n" + "\n".join(map(str, range(100, 130))))["profit"].tolist() == [-35, *range(100, 130)]
+    assert read("code\n" + "\n".join(f"({i})" for i in range(50)))["code"].tolist() == [f"({i})" for i in range(50)]
+
+
+def test_amounts_in_two_currencies_are_refused(read):
+    with pytest.raises(InputError, match=r"'¥12' on line 3 .* other amounts in \$"):
+        read("price\n$12\n¥12\n$7\n")
+
+
+def test_lines_are_counted_past_comments_and_a_quoted_line_break_is_kept(read):
+    with pytest.raises(InputError, match="'2024-02-30' on line 6"):
+        read("x,day\n1,2024-02-28\n# a note\n  \n\n2,2024-02-30\n")
+    assert read('a,b\n1,x\n2,"y\nz"\n')["b"].tolist() == ["x", "y\nz"]
+    assert read(f'a,b\n1,"{"long, " * 50_000}"\n2,y\n')["a"].tolist() == [1, 2]

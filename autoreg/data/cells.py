@@ -1,8 +1,6 @@
 """Read numbers and booleans from cells of text, however they are spelt."""
 
-import re
-import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
@@ -22,18 +20,13 @@ MISSING_WORDS = frozenset(
 MANY_VALUES = 20
 """More distinct numbers than this are a quantity, not a set of codes."""
 
-CURRENCIES = "autoreg_currencies"
-"""Key in `DataFrame.attrs`: by column, the currency sign that its file had."""
-
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _SIGNS = "$€£¥₹"
-_CURRENCY = f"[{_SPACES}]?[{_SIGNS}][{_SPACES}]?"
 _GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
-_PLAIN = r"[+-]?[\d.,]+(?:[eE][+-]?\d+)?"
 
 
 def _number_pattern(decimal: str, group: str) -> str:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_GROUP_MARKS}]\d{{3}})+|[1-9]\d?(?:[{group}]\d\d)+[{group}]\d{{3}})"
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_GROUP_MARKS}]\d\d\d?)*[{group}{_GROUP_MARKS}]\d{{3}})"
     return rf"[+-]?(?:(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?%?|(?i:inf|infinity))"
 
 
@@ -72,33 +65,6 @@ def without_missing_words(text: pd.Series) -> pd.Series:
     return text.mask(text.str.lower().isin(MISSING_WORDS))
 
 
-def folded(word: str) -> str:
-    """A word without what differs between typists: case, spacing, full-width letters and a closing full stop."""
-    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
-
-
-def usual_spellings(words: Iterable[str]) -> dict[str, str]:
-    """For each of `words`, the first of them that differs from it only as `folded` allows, without space round it."""
-    first: dict[str, str] = {}
-    usual = {}
-    for word in words:
-        key = folded(word)
-        # Case carries meaning in letters and codes: a and A, Co and CO, aBc and AbC.
-        if (len(key) < 3 and key != "no") or re.search("[a-z][A-Z]", word):
-            key = word.strip().removesuffix(".")
-        usual[word] = first.setdefault(key, word.strip())
-    return usual
-
-
-def with_one_spelling(text: pd.Series) -> pd.Series:
-    """A column of repeated words with "yes", "Yes" and "YES" all spelt the commonest way."""
-    counts = text.value_counts()
-    if len(counts) > min(1000, max(MANY_VALUES, len(text) // 2)):
-        return text
-    changes = {word: usual for word, usual in usual_spellings(counts.index.tolist()).items() if word != usual}
-    return text.replace(changes) if changes else text
-
-
 def currency(text: pd.Series) -> str | None:
     """The sign of a column's amounts of money, if they have one. Amounts in two currencies are not comparable."""
     found = {sign: has for sign in _SIGNS if (has := text.str.contains(sign, regex=False)).any()}
@@ -106,19 +72,6 @@ def currency(text: pd.Series) -> str | None:
     if len(signs) > 1:
         raise BadCell.first(text, found[signs[1]], f"but other amounts in {signs[0]}. Convert them to one currency.")
     return signs[0] if signs else None
-
-
-def currencies(table: pd.DataFrame, names: Iterable[Hashable]) -> dict[str, str]:
-    """The currency sign of those columns of numbers that have one, or had one in the table's file."""
-    signs = {name: table.attrs.get(CURRENCIES, {}).get(name) for name in names}
-    signs |= {name: currency(as_text(table[name])) for name in signs if table[name].dtype.kind == "O"}
-    return {str(name): sign for name, sign in signs.items() if sign}
-
-
-def require_same_currencies(ours: dict[str, str], theirs: dict[str, str]) -> None:
-    for name, sign in theirs.items():
-        if ours.get(name, sign) != sign:
-            raise InputError(f"Column {name!r} is in {sign} here, but in {ours[name]} in training. Convert it.")
 
 
 def are_codes(text: pd.Series) -> bool:
@@ -132,16 +85,19 @@ def are_codes(text: pd.Series) -> bool:
 
 def _undecorated(text: pd.Series) -> pd.Series:
     """Numbers without currency signs, and with accountants' and typesetters' negatives written plainly."""
-    if text.dropna().str.fullmatch(_PLAIN).all():
-        return text
-    text = text.str.replace(_CURRENCY, "", regex=True).str.replace("\N{MINUS SIGN}", "-")
-    text = text.str.replace(f"[{_SPACES}]%$", "%", regex=True)
-    return text.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^(.+)-$", r"-\1", regex=True)
+    text = text.str.replace(f"[{_SPACES}]?(?:[{_SIGNS}][{_SPACES}]?|(%)$)", r"\1", regex=True)
+    return text.str.replace("\N{MINUS SIGN}", "-").str.replace(r"^\((.+)\)$|^(.+)-$", r"-\1\2", regex=True)
 
 
 def is_number(text: pd.Series) -> pd.Series:
     """Whether each cell is a number, with either decimal mark."""
     return _undecorated(text).str.fullmatch(f"(?:{_NUMBER['.']}|{_NUMBER[',']})")
+
+
+def holds_numbers(text: pd.Series) -> bool:
+    """Whether every filled cell is a number. A glance at the first spares most columns of words the patterns."""
+    filled = text.dropna()
+    return bool(is_number(filled.iloc[:20]).all() and is_number(filled).all()) and not are_codes(filled)
 
 
 def decimal_marks(text: pd.Series) -> list[DecimalMark]:
@@ -187,15 +143,6 @@ def refuse_stray_words(text: pd.Series) -> None:
         remedy = "Correct or empty the cell, or delete its line if that is no row of data."
         for_codes = 'If the column holds codes, pass a DataFrame with it as "category".'
         raise BadCell.first(filled, words, f"but is otherwise numbers. {remedy} {for_codes}")
-
-
-def parse_booleans(text: pd.Series) -> pd.Series | None:
-    """Cells of "true" and "false" in any case as booleans, nullable if some are empty; None for other text."""
-    lower = text.str.lower()
-    if not lower.dropna().isin(["true", "false"]).all():
-        return None
-    truth = lower == "true"
-    return truth.astype("boolean").mask(text.isna()) if text.hasnans else truth
 
 
 def as_numbers(values: pd.Series) -> pd.Series:

@@ -11,6 +11,7 @@ import pandas as pd
 from autoreg.data import cells, dates
 from autoreg.data.cells import MANY_VALUES, BadCell
 from autoreg.data.ids import is_named_id
+from autoreg.data.spelling import folded
 from autoreg.errors import InputError
 
 Kind = Literal["number", "duration", "date", "category", "text", "empty", "id"]
@@ -128,13 +129,13 @@ def level_codes(values: pd.Series, levels: Sequence[str], has_empty: bool = Fals
     if not exact.keys() >= set(spellings):
         for level, code in exact.items():
             loose[_meaning(level)] = -1 if _meaning(level) in loose else code
-        loose = dict.fromkeys(map(cells.folded, cells.MISSING_WORDS), empty) | loose
+        loose = dict.fromkeys(map(folded, cells.MISSING_WORDS), empty) | loose
     found = [exact[each] if each in exact else loose.get(_meaning(each), -1) for each in spellings]
     return np.array([*found, empty])[codes]
 
 
 def _meaning(level: str) -> object:
-    level = cells.folded(level)
+    level = folded(level)
     if re.fullmatch(r"-?\d{1,30}(\.0*)?", level):
         return int(level.partition(".")[0])
     return float(level) if re.fullmatch(r"-?\d*\.\d+", level) else level

@@ -16,7 +16,7 @@ from sklearn.base import TransformerMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline, make_pipeline
 
-from autoreg.data import branches, cells
+from autoreg.data import branches, money
 from autoreg.data.branches import TRUSTED_TYPES
 from autoreg.data.columns import MAX_LEVELS, Column, coerce, commonest_levels, describe, level_codes, spelt
 from autoreg.data.dates import DAY_FIRST
@@ -148,9 +148,9 @@ def match_columns(frame: pd.DataFrame, names: Iterable[Hashable], ids: Collectio
 def join_tables(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """The rows of `frames`, one after another, under the first one's column names."""
     first, *others = tables = [match_columns(frame, frames[0].columns) for frame in frames]
-    signs = first.attrs.get(cells.CURRENCIES, {})
+    signs = first.attrs.get(money.CURRENCIES, {})
     for table in others:
-        cells.require_same_currencies(signs, cells.currencies(table, signs))
+        money.require_same_currencies(signs, money.currencies(table, signs))
     joined = pd.concat(tables, ignore_index=True)
     joined.attrs = first.attrs
     return joined

@@ -52,7 +52,7 @@ def unfamiliar(ranges: Ranges, x: Any, *, any_spelling: bool = False) -> list[st
 
 
 def _of_table(table: Any, preprocessor: Any) -> Ranges:
-    from autoreg.data import cells, columns, dates, encoding
+    from autoreg.data import columns, dates, encoding, money
 
     kinds, ids = encoding.column_kinds(preprocessor), getattr(preprocessor, "table_ids_", ())
     names, extremes, levels = [], [], {}
@@ -69,7 +69,7 @@ def _of_table(table: Any, preprocessor: Any) -> Ranges:
             if kinds is not None or not (new_share > 0.5 or dates.holds_dates(counts.index.to_series())):
                 levels[name] = Levels(values=counts.index.tolist(), new_share=new_share)
     low, high = np.array(extremes, dtype=np.float64).reshape(-1, 2).T.copy()
-    return Ranges(names=names, low=low, high=high, levels=levels, currencies=cells.currencies(table, names))
+    return Ranges(names=names, low=low, high=high, levels=levels, currencies=money.currencies(table, names))
 
 
 def _numbers(values: Any) -> np.ndarray:
