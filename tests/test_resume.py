@@ -78,7 +78,15 @@ def test_tuples_and_objects_are_choices_that_resume(sampler, rings, storage, tmp
         space = {name: optuna.distributions.CategoricalDistribution(each) for name, each in choices.items()}
         given = optuna.samplers.GridSampler(choices) if sampler == "stock grid" else sampler
         options = QUICK | {"training": autoreg.Training(max_epochs=1), "study_name": tmp_path.name + str(os.getpid())}
-        return autoreg.tune(tapered, rings, space=space, sampler=given, storage=storage, n_trials=n_trials, **options)
+        return autoreg.tune(
+            tapered,
+            rings,
+            space=space | {"depth": autoreg.OFF},
+            sampler=given,
+            storage=storage,
+            n_trials=n_trials,
+            **options,
+        )
 
     first, second = summary(call(7).study.trials), call(8)
     assert summary(second.study.trials[:7]) == first
