@@ -45,9 +45,11 @@ class Gathered:
     names: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The table's columns that serve as the target and in each role."""
     places: np.ndarray | None = None
-    """Where each row of `train` stands in the user's dataset, if they were not read in order."""
+    """Where each row of `train` stands in the user's dataset, if they were read out of order or some were left out."""
     batch_size: int | None = None
     loader: LoaderSettings | None = None
+    excerpt: np.ndarray | None = None
+    """Some values of a `Stream`'s first rows, in which to look for near-copies."""
     notes: list[str] = field(default_factory=list)
 
     def rows(self, part: str) -> np.ndarray:
@@ -64,12 +66,12 @@ def gather(data: Data, *, deadline: float, own_step: bool, ignore_index: int) ->
         gathered = _read_datasets(given, data, deadline, own_step, ignore_index)
     else:
         gathered = _join([_read(name, part, data) for name, part in given.items()])
-    gathered.y, notes = unify_labels(gathered.y, gathered.sizes["train"])
-    gathered.notes += notes
     for role in _ROLES:
-        if (value := getattr(data, role)) is not None and role not in gathered.roles:
+        if (value := data.role(role)) is not None and role not in gathered.roles:
             gathered.roles[role] = _beside(role, value, gathered)
     gathered.roles = {role: _checked(role, values) for role, values in gathered.roles.items()}
+    gathered.y, notes = unify_labels(gathered.y, gathered.sizes["train"])
+    gathered.notes += notes
     return gathered
 
 
@@ -167,7 +169,7 @@ def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[A
     elif wanted:
         names["target"] = [each for each in wanted if each in frame.columns]
     for role in _ROLES:
-        if isinstance(name := getattr(data, role), str | int):
+        if isinstance(name := data.role(role), str | int):
             in_index = name not in frame.columns and name in frame.index.names
             column = frame.index.to_frame()[name] if in_index else frame[find_column(frame, name, role)]
             names[role] = [] if in_index else [column.name]

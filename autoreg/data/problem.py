@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from autoreg.data.gather import gather
+from autoreg.data.gather import Gathered, gather
 from autoreg.data.inputs import LoaderSettings, Rows, Storage, is_frame
 from autoreg.data.level_means import Supervision
+from autoreg.data.near_copies import describe_near_copies, excerpt
 from autoreg.data.ranges import Ranges, measure_ranges
 from autoreg.data.spec import Data
 from autoreg.data.splits import Split, split_rows, with_every_class
@@ -21,7 +22,7 @@ class Reader(Protocol):
     own_step: bool
     ignore_index: int
 
-    def fit_preprocessor(self, frame: Any, rows: Rows) -> Any:
+    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision) -> Any:
         """A fitted transformer for a table, or None if the model takes the table itself."""
 
     def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
@@ -75,6 +76,8 @@ class Problem:
 def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     data = data if isinstance(data, Data) else Data(data)
     gathered = gather(data, deadline=deadline, own_step=reader.own_step, ignore_index=reader.ignore_index)
+    if data.time is None:
+        _infer_time(gathered)
     split = split_rows(gathered, data.gap)
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
     refit_preprocessor = None
@@ -97,12 +100,10 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
         if (y[split.train] == y[split.train[0]]).all():
             raise InputError(
                 f"The training rows hold only one class ({split}). Add rows of the others to train, "
-                "or to more groups or earlier times."
+                "or to more groups or earlier times. If a table's dates are only attributes, pass time=False."
             )
+    _refuse_near_copies(gathered, split, y, target)
     roles = gathered.roles
-    for part, rows in {"training": split.train, "validation": split.val, "test": split.test}.items():
-        if "weight" in roles and not roles["weight"][rows].any():
-            raise InputError(f"The {part} rows all have weight zero ({split}). Drop the rows of weight zero.")
     return Problem(
         inputs=inputs,
         y=y,
@@ -124,3 +125,36 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
         ranges=measure_ranges(gathered.x, len(split.refit), preprocessor),
         loader=gathered.loader,
     )
+
+
+def _infer_time(gathered: Gathered) -> None:
+    """Give a table the time of a date column, unless the user held out rows themselves. The column stays a feature."""
+    if not is_frame(gathered.x) or len(gathered.sizes) > 1:
+        return
+    from autoreg.data.timeline import find_time
+
+    roles = gathered.roles
+    grouped = "groups" in roles or ("id" in roles and len(np.unique(roles["id"])) < len(gathered.y))
+    if found := find_time(gathered.x, gathered.y, grouped=grouped):
+        name, roles["time"] = found
+        gathered.notes.append(
+            f"The rows are in the order of {name!r}, so the latest were scored. If that date is only an attribute, "
+            "pass Data(..., time=False)."
+        )
+
+
+def _refuse_near_copies(gathered: Gathered, split: Split, y: np.ndarray, target: Target) -> None:
+    """Unless the user has said how to split, by groups, by time or by holding out rows themselves."""
+    if split.in_order or "groups" in gathered.roles or len(gathered.sizes) > 1:
+        return
+    values = excerpt(gathered.x) if gathered.excerpt is None else gathered.excerpt
+    if values is None:
+        return
+    rows = np.unique(split.units[: len(values)], return_index=True)[1]
+    if how := describe_near_copies(values, rows, y, classes=target.kind == "classes"):
+        raise InputError(
+            f"Many rows {how}, so a random split would score the model on rows that it has nearly seen. Pass "
+            "Data(..., groups=...) with the recording or original that each row came from, or time= and gap= for one "
+            "long series, or hold out val= before you augment or oversample. If the rows are independent, say so "
+            "with a group for each: groups=range(n_rows)."
+        )

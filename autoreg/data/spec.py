@@ -28,7 +28,7 @@ class Data:
     groups: Any = None
     """Rows of one group (a patient, a shop) stay on one side of every split."""
     time: Any = None
-    """Rows are split in this order, and the latest are scored."""
+    """Rows are split in this order, and the latest are scored. `False` says that dates are only attributes."""
     gap: Any = 0
     """Left out before each held-out block: a number of time steps, or a duration such as "7D"."""
     weight: Any = None
@@ -39,5 +39,10 @@ class Data:
     def __post_init__(self) -> None:
         if self.task not in (None, *(tasks := ("classification", "regression"))):
             raise InputError(f"task cannot be {self.task!r}. {did_you_mean(self.task, tasks)}")
-        if self.gap and self.time is None:
+        if self.gap and self.role("time") is None:
             raise InputError("gap needs an order to be measured in. Pass time= too.")
+
+    def role(self, name: str) -> Any:
+        """The column or the values given as `id`, `groups`, `time` or `weight`, or None."""
+        value = getattr(self, name)
+        return None if value is False else value
