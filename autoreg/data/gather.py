@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Integral
 from typing import Any
@@ -20,6 +20,7 @@ from autoreg.data.inputs import (
     is_frame,
     is_sparse,
     leaves,
+    take,
 )
 from autoreg.data.labels import unify_labels
 from autoreg.data.spec import Data
@@ -70,9 +71,31 @@ def gather(data: Data, *, deadline: float, own_step: bool, ignore_index: int) ->
         if (value := data.role(role)) is not None and role not in gathered.roles:
             gathered.roles[role] = _beside(role, value, gathered)
     gathered.roles = {role: _checked(role, values) for role, values in gathered.roles.items()}
+    if "weight" in gathered.roles and not gathered.roles["weight"].all():
+        gathered = _without_zero_weights(gathered)
     gathered.y, notes = unify_labels(gathered.y, gathered.sizes["train"])
     gathered.notes += notes
     return gathered
+
+
+def _without_zero_weights(gathered: Gathered) -> Gathered:
+    """Weighting the loss is not enough: such rows would still shape batches, norms, bins, encoders and classes."""
+    counts = gathered.roles["weight"] > 0
+    kept = {part: np.flatnonzero(counts[gathered.rows(part)]) for part in gathered.sizes}
+    for part, own in kept.items():
+        if not len(own):
+            raise InputError(f"The {part} rows all have weight zero. Give some of them a positive weight.")
+    rows = np.flatnonzero(counts)
+    return replace(
+        gathered,
+        x=gathered.x.only(list(kept.values())) if hasattr(gathered.x, "sources") else take(gathered.x, rows),
+        y=gathered.y[rows],
+        keys=gathered.keys[rows],
+        roles={role: values[rows] for role, values in gathered.roles.items()},
+        sizes={part: len(own) for part, own in kept.items()},
+        places=kept["train"] if gathered.places is None else gathered.places[kept["train"]],
+        excerpt=None if gathered.excerpt is None else gathered.excerpt[rows[rows < len(gathered.excerpt)]],
+    )
 
 
 def _read_datasets(given: dict[str, Any], data: Data, deadline: float, own_step: bool, pad: int) -> Gathered:
@@ -298,7 +321,7 @@ def _checked(role: str, values: np.ndarray) -> np.ndarray:
             raise InputError(f"weight is {values[row]} at row {row}. Weights must be finite and not negative.")
         if not weights.any():
             raise InputError("Every weight is zero. Give some rows a positive weight.")
-        return weights / weights.mean()
+        return weights / weights[weights > 0].mean()
     if (empty := pd.isna(values)).any():
         raise InputError(f"{role} is empty at row {empty.argmax()}, counting from 0. Fill it in or drop the row.")
     return value_keys(values)
