@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -45,7 +45,8 @@ class Training:
     """How you train your PyTorch model today. This is the baseline that tuning must beat."""
 
     optimizer: Callable[..., Any] | None = None
-    """A torch optimiser class, or a `functools.partial` of one. Every trial then uses it. By default AdamW."""
+    """A torch optimiser class, or a function of the parameters or of the model that returns one optimiser or a list.
+    Every trial then uses it. By default AdamW."""
     lr: float | None = None
     """By default the optimiser's own: 1e-3 for AdamW."""
     weight_decay: float | None = None
@@ -57,16 +58,25 @@ class Training:
     """Stop after this many epochs without a better validation score. None never stops early."""
     min_delta: float = 0.0
     """The least change of the validation score that resets the patience."""
-    scheduler: Callable[[Any], Any] | None = None
-    """Maps the optimiser to a torch scheduler, which is stepped after each epoch."""
+    scheduler: Callable[..., Any] | None = None
+    """Maps the optimiser to a torch scheduler. It may also take `total_steps`, `steps_per_epoch` and `epochs`."""
     loss: Callable[[Any, Any], Any] | None = None
     """Any `callable(output, target)`. By default cross-entropy or squared error, as the task needs."""
     step: Callable[[Any, Any], tuple[Any, Any]] | None = None
     """`step(model, batch)` returns `(output, target)`, for a model that is not simply called on its inputs."""
+    _: KW_ONLY
+    scheduler_interval: Literal["step", "epoch"] | None = None
+    """When the scheduler is stepped. By default this is inferred from its length."""
+    clip_norm: float | None = None
+    """The `max_norm` of `clip_grad_norm_`."""
+    accumulation_steps: int = 1
+    """The number of batches whose gradients are averaged for one update."""
+    mixed_precision: Literal["bfloat16", "float16"] | None = None
+    """Run the forward pass under `torch.autocast`. With "float16" the loss is scaled."""
 
     def __post_init__(self) -> None:
         _use_plain_numbers(self)
-        for name in ("max_epochs", "min_delta"):
+        for name in ("max_epochs", "min_delta", "accumulation_steps"):
             if getattr(self, name) is None:
                 raise InputError(f"Training({name}=...) got None. Pass a number, or leave it out.")
         remedies = {
@@ -79,16 +89,34 @@ class Training:
             value = getattr(self, name)
             if value is not None and (not callable(value) or (name == "loss" and isinstance(value, type))):
                 raise InputError(f"Training({name}=...) got {type(value).__name__} {value!r:.60}. Pass {remedy}.")
-        own = inspect.signature(self.optimizer).parameters if self.optimizer else {}
-        for name, usual in (("lr", 1e-3), ("weight_decay", 0.0 if self.optimizer else 1e-2)):
-            if getattr(self, name) is None:
-                default = own[name].default if name in own else None
-                object.__setattr__(self, name, default if isinstance(default, Real) else usual)
-        check_number("lr", self.lr, least=0, strictly=True)
+        self._fill_defaults()
+        for name in ("lr", "clip_norm"):
+            check_number(name, getattr(self, name), least=0, strictly=True)
         for name in ("weight_decay", "min_delta"):
             check_number(name, getattr(self, name), least=0)
-        for name in ("batch_size", "max_epochs", "patience"):
+        for name in ("batch_size", "max_epochs", "patience", "accumulation_steps"):
             check_number(name, getattr(self, name), least=1, whole=True)
+        for name, choices in (("scheduler_interval", ("step", "epoch")), ("mixed_precision", ("bfloat16", "float16"))):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise InputError(f"{name} cannot be {value!r}. {did_you_mean(value, choices)}")
+        if self.scheduler_interval and self.scheduler is None:
+            raise InputError("Training has a scheduler_interval but no scheduler. Pass both, or neither.")
+
+    def _fill_defaults(self) -> None:
+        """A value that a function writes into its optimiser stays None here: it shows only once that is made."""
+        own = inspect.signature(self.optimizer).parameters if self.optimizer else {}
+        usual = {"lr": 1e-3 if takes_lr(self.optimizer) else None, "weight_decay": None if self.optimizer else 1e-2}
+        for name in usual:
+            if getattr(self, name) is None:
+                default = own[name].default if name in own else None
+                object.__setattr__(self, name, default if isinstance(default, Real) else usual[name])
+        if self.mixed_precision is not None:  # which may be given as a torch.dtype
+            object.__setattr__(self, "mixed_precision", str(self.mixed_precision).removeprefix("torch."))
+
+
+def takes_lr(optimizer: Callable[..., Any] | None) -> bool:
+    arguments = inspect.signature(optimizer).parameters.values() if optimizer else ()
+    return optimizer is None or any(each.name == "lr" or each.kind is each.VAR_KEYWORD for each in arguments)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,6 +88,8 @@ class Run:
     """The objective on the validation rows, negated if greater is better."""
     sharpness: list[float] = field(default_factory=list)
     """The factor on the logits at each epoch."""
+    watched: list[float] = field(default_factory=list)
+    """What a scheduler that watches the validation rows saw at each epoch. A refit, which has none, inherits it."""
     best_epoch: int = 0
     """Counted from 1. Without validation rows it is the last."""
     outputs: np.ndarray | None = field(default=None, repr=False)

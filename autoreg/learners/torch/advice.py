@@ -7,6 +7,7 @@ from autoreg.learners.torch.blueprint import Blueprint
 from autoreg.learners.torch.capacity import size_out
 from autoreg.learners.torch.dropout import DropoutPlan, few
 from autoreg.learners.torch.mlp import Mlp
+from autoreg.learners.torch.optimization import Optimization
 from autoreg.learners.torch.survey import Survey
 from autoreg.learners.torch.weights import input_readers
 
@@ -14,7 +15,12 @@ _AUGMENTS = {"crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip
 
 
 def advise(
-    changed: Params, blueprint: Blueprint, plan: DropoutPlan, survey: Survey, stages: list[list[str]]
+    changed: Params,
+    blueprint: Blueprint,
+    plan: DropoutPlan,
+    survey: Survey,
+    stages: list[list[str]],
+    optimization: Optimization,
 ) -> dict[str, str]:
     def one(name: str, value: Any) -> str:
         if blueprint.builder and name in blueprint.builder.arguments and not isinstance(blueprint.builder.make, Mlp):
@@ -33,10 +39,15 @@ def advise(
             ]
             shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
             return "add BatchNorm after each hidden layer" if name == "batch_norm" else shape
+        if name == "lr" and optimization.lr and not optimization.one_rate:
+            return f"multiply every rate of your optimiser and schedule by {value / optimization.lr:.3g}"
+        if name == "clip_norm" and not value:
+            return "do not clip the gradients"
         first = input_readers(blueprint.template, survey)
+        spares = ", sparing biases and norms" if optimization.may_add_groups else ""
         return {
             "lr": lambda: f"optimizer(..., lr={value:g})",
-            "weight_decay": lambda: f"optimizer(..., weight_decay={value:g}), sparing biases and norms",
+            "weight_decay": lambda: f"optimizer(..., weight_decay={value:g}){spares}",
             "l1": lambda: f"loss += {value:g} * weight.abs().sum() of {few(first)}",
             "batch_size": lambda: f"DataLoader(..., batch_size={value})",
             "clip_norm": lambda: f"clip_grad_norm_(model.parameters(), {value:g})",

@@ -20,7 +20,7 @@ from autoreg.learners.torch.calling import join_outputs
 from autoreg.learners.torch.capacity import size_out
 from autoreg.learners.torch.feed import Feed, in_order
 from autoreg.learners.torch.origin import DENSE, BatchNorm, clone, in_mode
-from autoreg.learners.torch.parameters import central_lr, is_adam, is_decoupled
+from autoreg.learners.torch.parameters import central_lr, is_adam
 from autoreg.learners.torch.probe import Example
 from autoreg.options import Options
 
@@ -90,7 +90,7 @@ class TorchExaminer:
             dropouts=tuple((site.path or "a dropout call", site.kind, site.rate) for site in sites),
             narrowest=min(hidden, key=lambda layer: layer[1], default=None),
             usual_lr=self._usual_lr(),
-            usual_decay=1e-2 if is_decoupled(self.options) else 1e-4,
+            usual_decay=1e-2 if self.learner.optimization.decoupled else 1e-4,
             pretrained=probe.suggests_training,
             standardised_target=bool(probe.loss.convention.scale),
         )
@@ -146,14 +146,14 @@ class TorchExaminer:
         return repairs.standardise_inputs(model, mean, spread.where(spread > 0, 1))
 
     def _usual_lr(self) -> float:
-        if is_adam(self.options):
-            return min(1e-3, central_lr(self.probe, self.options))
+        if is_adam(self.learner.optimization):
+            return min(1e-3, central_lr(self.probe, self.learner.optimization))
         make: Any = self.options.training.optimizer
         kind = getattr(make, "func", make)
         if kind is torch.optim.SGD:
             return 0.1 * (1 - getattr(make, "keywords", {}).get("momentum", 0))
         default = getattr(inspect.signature(kind).parameters.get("lr"), "default", None)
-        return float(default) if isinstance(default, float | int) else float(self.options.training.lr or 0)
+        return float(default) if isinstance(default, float | int) else self.learner.optimization.lr or 1e-3
 
     def _model(self, run: Run | None) -> nn.Module:
         if run is None:

@@ -1,9 +1,11 @@
 """A model that is ready to train."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from autoreg.data.inputs import Rows
@@ -17,23 +19,49 @@ from autoreg.learners.torch.weights import FlatWeights
 
 
 class Engine:
-    """One model, ready to train. Runs of the same structure take turns on it, each with its own `State`."""
+    """One model, ready to train. Runs of the same structure take turns on it, each with its own `State`.
+
+    It is in training mode except while `evaluating`, since a layer may hold other weights in each mode.
+    """
 
     def __init__(
-        self, model: nn.Module, survey: Survey, plan: DropoutPlan, frozen_norms: list[nn.Module], *, aliased: bool
+        self,
+        model: nn.Module,
+        survey: Survey,
+        plan: DropoutPlan,
+        frozen_norms: list[nn.Module],
+        *,
+        aliased: bool,
+        stock: bool,
+        guard_frozen: bool,
     ) -> None:
+        """With `stock`, the model runs as it would in any loop. `guard_frozen` is for one whose `eval` merges the
+        trained weights into frozen ones: `train` cannot take them out again once a run has made them NaN."""
+        self.stock = stock
         self.model, self.survey, self.plan, self.frozen_norms = model, survey, plan, frozen_norms
         self.noise = Noise()
         self._takes_mixed: bool | None = None
         self.modules = list(model.modules())
-        self.own_modes = any(type(module).train is not nn.Module.train for module in self.modules)
-        self.set_training(True)
+        self.own_modes = stock or any(type(module).train is not nn.Module.train for module in self.modules)
+        self._set_training(True)
         self.has_batch_norm = any(isinstance(module, BatchNorm) and module.training for module in self.modules)
         self.weights = FlatWeights(model, survey, aliased=aliased)
         self.first = self.weights.values.clone(), self.weights.buffers()
-        use_cheap_masks(model, self.noise)
+        self._frozen = [(p, p.to("cpu", copy=True)) for p in model.parameters() if guard_frozen and not p.requires_grad]
+        if not stock:
+            use_cheap_masks(model, self.noise)
 
-    def set_training(self, training: bool) -> None:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._set_training(False)
+        try:
+            yield
+        finally:
+            self._set_training(True)
+            for parameter, values in self._frozen:
+                parameter.data.copy_(values)
+
+    def _set_training(self, training: bool) -> None:
         if self.own_modes:
             self.model.train(training)
         else:
@@ -46,9 +74,8 @@ class Engine:
     def runs_under(self, precision: AbstractContextManager[Any], example: Example) -> bool:
         """Whether the model's operations all accept mixed precision."""
         if self._takes_mixed is None:
-            self.set_training(False)
             try:
-                with precision:
+                with self.evaluating(), torch.no_grad(), precision:
                     self._takes_mixed = bool(example.output(self.model).isfinite().all())
             except RuntimeError:
                 self._takes_mixed = False
@@ -56,5 +83,5 @@ class Engine:
 
     def outputs(self, task: Task, rows: Rows) -> np.ndarray:
         """With the weights that are loaded."""
-        self.set_training(False)
-        return evaluate(self.model, task, rows)
+        with self.evaluating():
+            return evaluate(self.model, task, rows)

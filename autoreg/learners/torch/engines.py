@@ -14,6 +14,7 @@ from autoreg.learners.torch.dropout import DropoutPlan
 from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.origin import clone, frozen_norms, reshuffle
 from autoreg.learners.torch.probe import Probe
+from autoreg.learners.torch.rehearsal import Findings, compare_paths
 from autoreg.learners.torch.weights import BEST, State
 from autoreg.randomness import derive, seed_all
 
@@ -32,6 +33,8 @@ class Engines:
         self._kept: OrderedDict[tuple[str, bool], Engine] = OrderedDict()
         self._states: WeakSet[State] = WeakSet()
         self._is_crowded = False
+        self.findings = Findings()  # to make the engine that is compared
+        self.findings = compare_paths(probe, plan, device, lambda: self.new({}))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": OrderedDict(), "_states": WeakSet()}
@@ -44,7 +47,7 @@ class Engines:
         if (key := (self.shape_of(params), for_stacks)) not in self._kept:
             while len(self._kept) >= self._most:
                 self._kept.popitem(last=False)
-            self._kept[key] = self._new(params)
+            self._kept[key] = self.new(params)
         self._kept.move_to_end(key)
         return self._kept[key]
 
@@ -75,21 +78,22 @@ class Engines:
             engine.weights.pull()
         return engine.weights.new_state()
 
-    def _new(self, params: Params) -> Engine:
+    def new(self, params: Params) -> Engine:
+        """One that no run shares."""
         structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", self.n_stages)
         model = self.blueprint.build(structure)
         survey = self.probe.example.survey(model) if structure else self.probe.survey
         if trainable < self.n_stages:
             freeze_below(model, stages(model, survey), trainable)
-        frozen = frozen_norms(model)
-        for name, parameter in model.named_parameters():
-            if name in survey.unused:  # torch's optimisers skip a parameter with no gradient
-                parameter.requires_grad_(False)
-        model.to(self.device, memory_format=torch.channels_last) if self.channels_last else model.to(self.device)  # type: ignore[call-overload]
+        frozen, stock = frozen_norms(model), not self.findings.agrees
+        model.to(self.device)
+        if self.channels_last and not stock:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
         # cuDNN keeps a recurrent layer's weights in a buffer of its own.
-        aliased = not survey.moves_weights and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
-        return Engine(model, survey, plan, frozen, aliased=aliased)
+        aliased = not (stock or survey.moves_weights) and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
+        guard = self.findings.eval_changes_frozen
+        return Engine(model, survey, plan, frozen, aliased=aliased, stock=stock, guard_frozen=guard)
 
 
 def _takes_channels_last(probe: Probe) -> bool:

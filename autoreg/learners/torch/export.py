@@ -15,6 +15,7 @@ def write_into(
     model: nn.Module, engine: Engine, dropout: Mapping[str, float], convention: Convention, sharpness: float
 ) -> None:
     """Give a new model of the same structure the engine's weights, the tuned rates, and the target's units."""
+    model.train()  # as the engine is: a layer may hold other weights in each mode
     model.load_state_dict(engine.model.state_dict())
     engine.plan.set_rates(model, dropout)
     engine.plan.write_config(model, dropout)

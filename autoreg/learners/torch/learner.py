@@ -3,10 +3,10 @@
 import hashlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import fields, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import nn
 from autoreg.calibration import sharpened
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
+from autoreg.errors import InputError
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker
 from autoreg.learners.torch.advice import advise
@@ -33,14 +34,16 @@ from autoreg.learners.torch.fitted import FittedNetwork
 from autoreg.learners.torch.forward import Task
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.mlp import Mlp
-from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam, is_decoupled
+from autoreg.learners.torch.optimization import Optimization
+from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
 from autoreg.learners.torch.refit import plan_refit
+from autoreg.learners.torch.rehearsal import try_update
 from autoreg.learners.torch.stack import TorchStacker
 from autoreg.learners.torch.step import WARM_UP_STEPS, Recipe, Session
 from autoreg.learners.torch.updates import TUNED_BETAS
-from autoreg.options import Options
+from autoreg.options import Options, Training
 
 _SHARED_UP_TO = 5_000_000
 """A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""
@@ -59,6 +62,21 @@ def torch_scope(cores: int) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _check_lightning(model: nn.Module, training: Training) -> list[str]:
+    """Refuse a module whose own training code would be ignored, unless `training` stands in for it. Returns notes."""
+    is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+    names = ("training_step", "configure_optimizers") if is_lightning else ()
+    own = " and ".join(
+        name for name in names if not getattr(type(model), name).__qualname__.startswith("LightningModule.")
+    )
+    if own and training == Training():
+        raise InputError(
+            f"{type(model).__name__} has its own {own}, which autoreg's loop does not call. Describe how you train "
+            "with training=autoreg.Training(optimizer=..., scheduler=..., loss=..., step=...)."
+        )
+    return [f"Your Training(...) is used in place of the module's own {own}."] if own else []
+
+
 class TorchLearner:
     has_epochs: bool = True
 
@@ -70,26 +88,33 @@ class TorchLearner:
         options: Options,
         device: torch.device,
         home: tuple[torch.device, torch.dtype],
+        given: nn.Module | None = None,
     ) -> None:
+        """`given` is the user's own model, of which the probe has a copy. It is never changed."""
         self.probe, self.device, self.home, self.training = probe, device, home, options.training
         self._data, self._train, self.seed = (
             (problem.inputs, problem.y, problem.weight),
             problem.split.train,
             options.seed,
         )
-        self._options = Options(training=options.training)  # the rest may not pickle
+        unused_code = _check_lightning(probe.model, self.training)
+        self.optimization = Optimization.of(options, probe.model, given, problem, self.task.feed)
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
         self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
         self.plan = DropoutPlan.of(probe.model, probe.survey, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.survey)
         found = catalogue(
-            probe, self.blueprint, self.plan, problem, options,
+            probe, self.blueprint, self.plan, problem, options, self.optimization,
             n_stages=len(self.stages), objection_to=self._objection_to,
         )  # fmt: skip
         self.parameters: Mapping[str, Parameter] = found.parameters
         self.left_out: Mapping[str, str] = found.left_out
-        self.notes: Sequence[str] = ["Every trial starts from the supplied weights."] if probe.pretrained else []
+        self.notes: Sequence[str] = [
+            *["Every trial starts from the supplied weights."] * probe.pretrained,
+            *unused_code,
+            *self.optimization.notes(),
+        ]
         self.max_epochs = self.training.max_epochs
         self.may_train_on = self.training.scheduler is None
         size = sum(p.numel() for p in probe.model.parameters())
@@ -101,9 +126,11 @@ class TorchLearner:
         plain_rows = isinstance(problem.inputs, np.ndarray) and probe.loss.takes_soft_targets
         distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
         self.distiller: Distiller | None = TorchDistiller(self) if distils else None
+        self.engines = Engines(probe, self.blueprint, self.plan, len(self.stages), device)
+        if not self.optimization.is_default or self.training.mixed_precision:
+            self._try_update(problem)
         self.stacker: Stacker | None = TorchStacker.of(self, problem)
         self.is_dense = problem.is_matrix and probe.survey.kinds <= {"linear"} and self.training.optimizer is None
-        self.engines = Engines(probe, self.blueprint, self.plan, len(self.stages), device)
         self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -137,10 +164,10 @@ class TorchLearner:
             widths = self.parameters["width"].values if "width" in own else (1,)
             guess["width"] = min(max(guess["width"] * own.get("width", 1), widths[0]), widths[-1])
             guess["depth"] += own.get("depth", 0)
-            guess["lr"] *= central_lr(probe, self._options, guess["width"] / own.get("width", 1))
+            guess["lr"] *= central_lr(probe, self.optimization, guess["width"] / own.get("width", 1))
             guess["trainable_layers"] = math.ceil(guess.get("trainable_layers", 1) * len(self.stages))
-            guess["weight_decay"] *= 1 if is_decoupled(self._options) else 1e-3
-            if guess.get("clip_norm") and not is_adam(self._options):  # where hard clipping only lowers the rate
+            guess["weight_decay"] *= 1 if self.optimization.decoupled else 1e-3
+            if guess.get("clip_norm") and not is_adam(self.optimization):  # where hard clipping only lowers the rate
                 guess["clip_norm"] = 1
         return guesses
 
@@ -167,12 +194,15 @@ class TorchLearner:
         state, engine = self.engines.state_to_train(run), self.engines.of(run.params)
         recipe = self.recipe_of(run, engine)
         if run.lesson is None:
-            return Session(engine, self.task, recipe, run, state)
-        rate = central_lr(self.probe, self._options, math.sqrt(self.n_parameters(run.params) / self.n_parameters({})))
+            return Session(engine, self.task, self.optimization, recipe, run, state)
+        rate = central_lr(
+            self.probe, self.optimization, math.sqrt(self.n_parameters(run.params) / self.n_parameters({}))
+        )
         bare = lesson_recipe(recipe, len(run.fold.train), rate, brisk=self.is_dense)
         bare = replace(bare, **{name: getattr(recipe, name) for name in run.lesson.kept & KEPT_IF_FIXED})
         bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
-        return Session(engine, self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight), bare, run, state)
+        task = self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight)
+        return Session(engine, task, self.optimization, bare, run, state)
 
     def make_room(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) and self.engines.make_room()
@@ -200,7 +230,7 @@ class TorchLearner:
             for name, value in params.items()
             if name in self.parameters and value != self.parameters[name].own
         }
-        return advise(changed, self.blueprint, self.plan, self.probe.survey, self.stages)
+        return advise(changed, self.blueprint, self.plan, self.probe.survey, self.stages, self.optimization)
 
     def recipe(self, run: Run) -> list[str]:
         own_optimizer, outputs_dropped = (
@@ -235,14 +265,33 @@ class TorchLearner:
         for tensor in model.state_dict().values() if self.probe.suggests_training else ():
             if torch.is_tensor(tensor):
                 digest.update(tensor.detach().flatten().view(torch.uint8).numpy().tobytes())
-        training = hashlib.sha256(describe_code(vars(self.training)).encode())
+        training = hashlib.sha256(describe_code(self._training_settings()).encode())
         return {"model": digest.hexdigest(), "training": training.hexdigest()}
+
+    def _training_settings(self) -> dict[str, Any]:
+        """Keyword-only settings count only when they are used, so that adding one starts no new study."""
+        unused = {
+            each.name for each in fields(Training) if each.kw_only and getattr(self.training, each.name) == each.default
+        }
+        settings = {name: value for name, value in vars(self.training).items() if name not in unused}
+        if self.training.weight_decay is None:
+            settings["weight_decay"] = float(self.optimization.weight_decay or 0)
+        settings.pop("scheduler_interval", None)
+        if (schedule := self.optimization.schedule) and schedule.interval == "step":
+            settings["scheduler_interval"] = "step"
+        return settings
+
+    def _try_update(self, problem: Problem) -> None:
+        engine, baseline = self.engines.new({}), Run(params={}, fold=problem.split.folds[0], plain=True)
+        try_update(engine, self.probe.example, self.optimization, self.recipe_of(baseline, engine))
 
     def _chain_of(self, model: nn.Module) -> Chain | None:
         return self.chain if model is self.probe.model else Chain.of(model, self.probe.example.survey(model))
 
     def _objection_to(self, params: Params) -> str | None:
         """Why this change of structure does not work, found by making it and running the result."""
+        if self.optimization.factory.closed_over:
+            return "your optimiser holds the present layers; a function of the model would allow it"
         try:
             model = self.blueprint.build(params).eval()
         except Exception as error:
@@ -284,13 +333,20 @@ class TorchLearner:
             values.get("input_noise", 0.0),
             self.probe.spread,
         )
+        precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if mixed := self.training.mixed_precision:
+            precision = partial(torch.autocast, self.device.type, getattr(torch, mixed))
+        elif not run.plain:
+            precision = choose_precision(self.probe, engine, batch_size, self.device.type)
         return Recipe(
-            lr=float(values.get("lr") or self.training.lr or 0),
+            lr=float(values.get("lr") or self.optimization.lr or 0),
             weight_decay=values.get("weight_decay", 0.0),
             batch_size=batch_size,
             dropout=dropout,
             augmentation=augmentation,
-            precision=nullcontext if run.plain else choose_precision(self.probe, engine, batch_size, self.device.type),
+            accumulation_steps=self.training.accumulation_steps,
+            precision=precision,
+            scales_loss=mixed == "float16",
             **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
         )
 

@@ -53,6 +53,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # which may change weights, as a LoRA layer's does
         for module, mode in modes:
             module.training = mode
 

@@ -14,8 +14,8 @@ from autoreg.learners.protocol import Parameter, Params
 from autoreg.learners.torch.augment import AUGMENTS
 from autoreg.learners.torch.blueprint import Blueprint
 from autoreg.learners.torch.dropout import KINDS, DropoutPlan
+from autoreg.learners.torch.optimization import Optimization
 from autoreg.learners.torch.probe import Probe
-from autoreg.learners.torch.updates import ignored_settings
 from autoreg.options import Options
 
 _ROUND = tuple(float(f"{digit}e{power}") for power in range(-9, 3) for digit in (1, 1.5, 2, 3, 5, 7))
@@ -52,35 +52,25 @@ def dropout_values(kind: str) -> tuple[float, ...]:
     return tuple(rate for rate in _RATES if rate <= _HIGHEST_RATE.get(kind, 1))
 
 
-def central_lr(probe: Probe, options: Options, width: float = 1) -> float:
+def central_lr(probe: Probe, optimization: Optimization, width: float = 1) -> float:
     """Where good learning rates lie for a model of this size and history."""
     # An embedding's rows are updated one at a time, so a large vocabulary calls for no lower rate.
     tables = sum(
         m.weight.numel() for m in probe.model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad
     )
     size = (sum(p.numel() for p in probe.model.parameters() if p.requires_grad and p.ndim > 1) - tables) * width**2
-    if not is_adam(options):
-        return float(options.training.lr or 0)
+    if not is_adam(optimization):
+        return optimization.lr or 1e-3
     if probe.pretrained and probe.suggests_training:
         attends = any(site.kind == "attention" for site in probe.survey.sites)
         return min(2e-3, (1e-4 if attends else 4e-4) * math.sqrt(1e7 / max(size, 1)))
     return 1e-2 * min(1.0, (1e5 / max(size, 1)) ** 0.5)
 
 
-def is_adam(options: Options) -> bool:
-    make = options.training.optimizer
+def is_adam(optimization: Optimization) -> bool:
+    """A function that makes its own groups gets rates around its own, whichever optimiser it returns."""
+    make = optimization.training.optimizer
     return make is None or getattr(getattr(make, "func", make), "__name__", "").endswith(("Adam", "AdamW"))
-
-
-def is_decoupled(options: Options) -> bool:
-    """Whether weight decay shrinks the weights directly. Added to the gradient, it needs far smaller values."""
-    make = options.training.optimizer
-    name = getattr(getattr(make, "func", make), "__name__", "")
-    return (
-        make is None
-        or name.endswith(("AdamW", "Muon", "Adafactor"))
-        or getattr(make, "keywords", {}).get("decoupled_weight_decay", False)
-    )
 
 
 def catalogue(
@@ -89,6 +79,7 @@ def catalogue(
     plan: DropoutPlan,
     problem: Problem,
     options: Options,
+    optimization: Optimization,
     *,
     n_stages: int,
     objection_to: Callable[[Params], str | None],
@@ -100,17 +91,19 @@ def catalogue(
         values = _around(name, own) if sized else (own,)
         found.offer(name, Parameter(own, values, log=sized and name == "width", searched=sized))
 
-    centre, ignored = central_lr(probe, options), ignored_settings(training)
-    rates = round_values(centre / 20, centre * (5 if is_adam(options) else 30))
+    centre = central_lr(probe, optimization)
+    rates = round_values(centre / 20, centre * (5 if is_adam(optimization) else 30))
     found.offer(
         "lr",
-        Parameter(training.lr, rates, log=True, bounds=(1e-30, math.inf)),
-        ("lr" in ignored, "your scheduler sets it"),
+        Parameter(optimization.lr, rates, log=True, bounds=(1e-30, math.inf)),
+        (optimization.lr is None, "your optimiser has no lr"),
     )
     found.offer(
         "weight_decay",
-        Parameter(training.weight_decay, decay_values(decoupled=is_decoupled(options)), log=True, bounds=_POSITIVE),
-        ("weight_decay" in ignored, "your optimiser has no weight_decay"),
+        Parameter(
+            optimization.weight_decay, decay_values(decoupled=optimization.decoupled), log=True, bounds=_POSITIVE
+        ),
+        (optimization.weight_decay is None, "your optimiser has no weight_decay"),
     )
     from_scratch = not probe.suggests_training or not probe.pretrained
     found.offer(
@@ -207,7 +200,7 @@ def catalogue(
         (not is_image, "the inputs are not images of shape (rows, channels, height, width)"),
         (len(problem.target.shape) > 1, "the target would have to move with the image"),
     )
-    found.offer("clip_norm", Parameter(0.0, (0.0, 3.0, 1.0, 0.3, 0.1), bounds=_POSITIVE))
+    found.offer("clip_norm", Parameter(training.clip_norm or 0.0, (0.0, 3.0, 1.0, 0.3, 0.1), bounds=_POSITIVE))
     own_size, rows = training.batch_size or problem.batch_size or 64, len(problem.split.train)
     sizes = [
         size

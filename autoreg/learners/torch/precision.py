@@ -17,6 +17,7 @@ _WORTHWHILE_WORK = 7_000_000
 def choose_precision(
     probe: Probe, engine: Engine, batch_size: int, device: str
 ) -> Callable[[], AbstractContextManager[Any]]:
+    """For a tuned run, if the user trains in single precision."""
     loss, mixed = probe.loss, partial(torch.autocast, device, torch.bfloat16)
     # Probabilities near 1, and inputs or outputs far from 0, would lose their detail in 16 bits.
     keeps_detail = probe.well_scaled and loss.convention.link == "none" and (loss.unit == 1 or loss.convention.scale)

@@ -19,7 +19,7 @@ from autoreg.learners.torch.calling import first_output
 from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.forward import Batch, Task
 from autoreg.learners.torch.noise import Noise
-from autoreg.learners.torch.step import Recipe, Step, column
+from autoreg.learners.torch.step import Recipe, Step
 from autoreg.learners.torch.updates import StackedAdamW
 from autoreg.learners.torch.weights import BEST, CURRENT, StackedWeights, State
 
@@ -53,9 +53,10 @@ class TorchStacker:
         dense = survey.kinds <= {"linear", "residual"} and not survey.moves_weights and not list(model.buffers())
         stock_dropout = all(type(model.get_submodule(site.path or "")) is nn.Dropout for site in survey.sites)
         untied = len(list(model.parameters())) == len(list(model.named_parameters(remove_duplicate=False)))
-        usual = (
-            not (training.optimizer or training.scheduler or training.step) and learner.probe.loss.takes_soft_targets
-        )
+        findings = learner.engines.findings
+        dense &= findings.agrees and not findings.misses_parameters and not learner.engines.of({}).own_modes
+        usual = learner.optimization.is_default and training.accumulation_steps == 1 and not training.step
+        usual &= learner.probe.loss.takes_soft_targets
         plain_rows = isinstance(problem.inputs, np.ndarray) and learner.device.type in _COSTS
         return cls(learner) if dense and stock_dropout and untied and usual and plain_rows else None
 
@@ -99,9 +100,7 @@ class StackedSession(Step):
         vectors = torch.stack([each.vectors.to(task.feed.device) for each in states], 1)
         state = replace(states[0], vectors=vectors)
         weights = StackedWeights(engine.model, engine.weights, vectors[CURRENT])
-        rates = column([each.lr for each in recipes], vectors)
-        decays = column([each.weight_decay for each in recipes], vectors)
-        update = StackedAdamW(weights, state, rates, decays, runs[0].plain)
+        update = StackedAdamW(weights, state, recipes, runs[0].plain)
         super().__init__(engine, task, recipes, runs, state, weights, update)
         self.own_states, self.stacked, self.places = states, weights, torch.arange(len(runs), device=vectors.device)
 
@@ -121,7 +120,8 @@ class StackedSession(Step):
         with self.recipe.precision():
             output = vmap(self._forward, randomness="different")(self.places, inputs, *self.stacked.parameters)
         losses = self.task.loss.of_members(output, y, weight)
-        gradients = torch.autograd.grad(losses.sum(), self.stacked.parameters, materialize_grads=True)
+        # This raises if a layer was skipped. The members then carry on alone, where it can miss its update.
+        gradients = torch.autograd.grad(losses.sum(), self.stacked.parameters)
         torch.cat(
             [each.flatten(1) if each.ndim > 1 else each[:, None] for each in gradients], 1, out=self.stacked.gradients
         )
@@ -132,11 +132,10 @@ class StackedSession(Step):
         return first_output(functional_call(self.engine.model, named, (inputs,), tie_weights=False))
 
     def outputs(self, rows: Rows) -> list[np.ndarray]:
-        self.engine.set_training(False)
         loss, count = self.task.loss, len(self.runs)
         parameters = self.stacked.views_of(self.returned)
         forward = vmap(self._forward, (0, None, *[0] * len(parameters)), randomness="different")
-        with torch.no_grad():
+        with self.engine.evaluating(), torch.no_grad():
             blocks = self.task.feed.blocks(rows, max(1, 4 * loss.convention.rows_at_once // count))
             pieces = [
                 forward(self.places, block.inputs, *parameters).reshape(count, -1, *loss.output_shape)

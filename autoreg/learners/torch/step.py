@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from autoreg.data.inputs import Rows
+from autoreg.data.streams import chunks
 from autoreg.learners.protocol import Run
 from autoreg.learners.torch.augment import Augmentation
 from autoreg.learners.torch.engine import Engine
-from autoreg.learners.torch.forward import Batch, Forward, Task, epoch_loss
+from autoreg.learners.torch.forward import Batch, Forward, Task
 from autoreg.learners.torch.noise import Noise
-from autoreg.learners.torch.updates import Update, make_update
+from autoreg.learners.torch.optimization import Optimization
+from autoreg.learners.torch.updates import FusedAdamW, SingleUpdate, StockUpdate, Update
 from autoreg.learners.torch.weights import BEST, CURRENT, MEAN, FlatWeights, StackedWeights, State
 from autoreg.randomness import derive, seed_all
 
@@ -36,16 +38,14 @@ class Recipe:
     batch_size: int
     l1: float = 0.0
     clip_norm: float = 0.0
+    accumulation_steps: int = 1
     label_smoothing: float = 0.0
     dropout: dict[str, float]
     """Only the kinds whose rate differs from the model's own."""
     augmentation: Augmentation = field(default_factory=Augmentation)
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
-
-
-def column(values: list[float], like: Tensor) -> Tensor:
-    """A setting for each run, to multiply their weights by."""
-    return like.new_tensor(values[0]) if len(values) == 1 else like.new_tensor(values)[:, None]
+    scales_loss: bool = False
+    """Whether the precision is float16, in which small gradients would vanish."""
 
 
 class Step(ABC):
@@ -79,67 +79,82 @@ class Step(ABC):
             )
             for recipe in recipes
         ]
-        l1, clip = [recipe.l1 for recipe in recipes], [recipe.clip_norm or math.inf for recipe in recipes]
-        self.l1 = column(l1, weights.values) if any(l1) else None
-        self.clip_norm = column(clip, weights.values) if min(clip) < math.inf else None
-        penalised = slice(engine.weights.n_first or engine.weights.n_decayed)
-        self.penalised = weights.trainable[..., penalised], weights.gradients[..., penalised]
 
     @abstractmethod
     def _next_batches(self, noises: list[Noise]) -> Iterator[Batch]: ...
 
     @abstractmethod
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
-        """Put the loss's gradient in `weights.gradients`. Returns the loss of each run."""
+        """Give the update the gradient of one batch. Returns the loss of each run."""
+
+    def _after_update(self, epoch: int, done: int) -> None:  # noqa: B027
+        """Called when `done` of the epoch's updates have been made."""
 
     def _train_epoch(self, epoch: int, hurry: Callable[[], float]) -> np.ndarray:
         engine, run, state = self.engine, self.run, self._state
         seeds = [derive(self.task.seed, member.repeat, epoch) for member in self.runs]
         seed_all(seeds[0])
         noises = engine.noise.restart(seeds)
-        engine.set_training(True)
-        losses, sizes, seen, used = [], [], 0, 0.0
+        losses: list[Tensor] = []
+        seen, used = 0, 0.0
         # A lesson is paced by the clock. Other runs are planned to end in time, and anneal early only if they will not.
         closing = 1 - run.anneal[0] / run.anneal[1] if run.anneal and run.lesson else 1 / 3
         with engine.plan.applied(engine.model, [recipe.dropout for recipe in self.recipes], engine.noise):
-            for size, *batch in self._next_batches(noises):
+            for done, batches in enumerate(chunks(self._next_batches(noises), self.recipe.accumulation_steps), 1):
                 pace = 1.0 if run.plain else min(1.0, (state.steps + 1) / WARM_UP_STEPS)
                 if run.anneal:
                     left = (run.anneal[1] - epoch - seen / len(run.fold.train)) / (run.anneal[1] - run.anneal[0])
                     pace *= max(0.01, min(1.0, left, (1 - used) / closing))
-                losses.append(self.update.step(partial(self._gradients, *batch), pace))
+                found: list[Tensor] = []
+                self.update.step(partial(self._gradients, batches, found), pace)
+                losses += found[: len(batches)]  # an optimiser such as LBFGS goes over them again
+                self._after_update(epoch, done)
                 state.steps += 1
                 if self.mean is not None:
                     self.mean.lerp_(self.weights.values, (AVERAGE_POWER + 1) / (state.steps + AVERAGE_POWER))
-                sizes.append(size)
-                seen += size
+                seen += sum(batch[0] for batch in batches)
                 if (used := hurry()) >= 1:
                     break
         if not losses:
             return np.full(len(self.runs), math.nan)
-        return epoch_loss(self.task, losses, sizes)
+        return self.forwards[0].epoch_loss(losses)
 
-    def _gradients(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
-        loss, gradients = self._backward(inputs, y, weight), self.weights.gradients
-        if self.l1 is not None:
-            self.penalised[1].addcmul_(self.penalised[0].sign(), self.l1)
-        if self.clip_norm is not None:
-            norm = torch.linalg.vector_norm(gradients, dim=-1, keepdim=True)
-            gradients.mul_((self.clip_norm / norm.add_(1e-6)).clamp_(max=1))
-        return loss.detach()
+    def _gradients(self, batches: list[Batch], losses: list[Tensor]) -> Tensor:
+        """Add each batch's loss to `losses`, and return the loss of this update."""
+        for _, *batch in batches:
+            losses.append(self._backward(*batch).detach())
+        return losses[-1] if len(batches) == 1 else torch.stack(losses[-len(batches) :]).mean(0)
 
 
 class Session(Step):
     """One run, on the engine's own weights."""
 
     weights: FlatWeights
+    update: SingleUpdate
     exhausted = False
 
-    def __init__(self, engine: Engine, task: Task, recipe: Recipe, run: Run, state: State) -> None:
+    def __init__(
+        self, engine: Engine, task: Task, optimization: Optimization, recipe: Recipe, run: Run, state: State
+    ) -> None:
         state.vectors = state.vectors.to(task.feed.device)
         engine.weights.load(state.vectors[CURRENT], state.buffers)
-        update = make_update(task.training, engine.weights, state, recipe.lr, recipe.weight_decay, run.plain)
+        fused = optimization.is_default and not engine.stock and task.feed.device.type in ("cpu", "cuda")
+        update = (
+            FusedAdamW(engine.weights, state, recipe, run.plain)
+            if fused
+            else StockUpdate(optimization, engine, state.optimizer, recipe, run.plain)
+        )
         super().__init__(engine, task, [recipe], [run], state, engine.weights, update)
+        self.schedule, self.score, self._score_now = optimization.schedule, optimization.score, math.nan
+        self.scheduled = update if isinstance(update, StockUpdate) and self.schedule else None
+
+    @cached_property
+    def _updates_in_epoch(self) -> int:
+        return max(1, math.ceil(self.forwards[0].n_batches(self.run.fold.train) / self.recipe.accumulation_steps))
+
+    def _after_update(self, epoch: int, done: int) -> None:
+        if self.scheduled and self.schedule and self.schedule.interval == "step" and done < self._updates_in_epoch:
+            self.scheduled.advance(epoch + done / self._updates_in_epoch)
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> float:
         return self._train_epoch(epoch, hurry).item()
@@ -148,13 +163,18 @@ class Session(Step):
         return self.forwards[0].batches(self.run.fold.train, noises[0])
 
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
-        self.weights.gradients.zero_()
         loss = self.forwards[0].loss(self.engine.model, inputs, y, weight)
-        loss.backward()
-        self.weights.pull()
+        self.update.backward(loss / steps if (steps := self.recipe.accumulation_steps) > 1 else loss)
         return loss
 
     def outputs(self, rows: Rows) -> np.ndarray:
+        outputs = self._returned_outputs(rows)
+        if self.score is not None:
+            weight = None if self.task.weight is None else self.task.weight[rows]
+            self._score_now = self.score.score(self.task.y[rows], outputs, weight)
+        return outputs
+
+    def _returned_outputs(self, rows: Rows) -> np.ndarray:
         if self.mean is None:
             return self.engine.outputs(self.task, rows)
         current = self._state.vectors[CURRENT].copy_(self.weights.values)
@@ -168,8 +188,17 @@ class Session(Step):
         if best:
             self._state.vectors[BEST] = self.returned
             self._state.best_buffers = self.weights.buffers()
-        if self.run.epochs + 1 < self.task.training.max_epochs or self.task.training.scheduler is None:
-            self.update.end_epoch(val_loss)
+        if self.scheduled and self.schedule and (done := self.run.epochs + 1) < self.task.training.max_epochs:
+            self.scheduled.advance(done, *[self._watched(val_loss)] if self.schedule.watches else [])
+
+    def _watched(self, loss: float) -> float:
+        """What the scheduler sees now. Without validation rows, that is what the run that chose these settings saw."""
+        run = self.run
+        if len(run.fold.val):
+            run.watched[run.epochs :] = [loss if self.score is None else self._score_now]
+        if run.watched:
+            return run.watched[: run.epochs + 1][-1]
+        return loss if self.score is None else -loss
 
     def state(self) -> State:
         state = self._state

@@ -1,6 +1,7 @@
 """A model's weights as views of one vector, so that an update, a decay or an average is one operation."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class State:
     best_buffers: list[Tensor]
     steps: int = 0
     optimizer: dict[str, Any] = field(default_factory=dict)
-    """The states of the user's optimiser and scheduler."""
+    """What the update rule keeps beside the vectors, such as the states of the user's optimiser and scheduler."""
 
     def from_best(self) -> "State":
         """A copy that carries on from the best weights."""
@@ -63,30 +64,54 @@ class FlatWeights:
         self.decayed = [p for p in self.parameters if group(p) < 2]
         statistics = [b for m in norms if m.training for b in m.buffers() if b.is_floating_point()]
         self.tensors: list[Tensor] = [*self.parameters, *statistics]
-        self.n_first = sum(p.numel() for p in self.parameters if group(p) == 0)
-        self.n_decayed = sum(p.numel() for p in self.decayed)
-        self.values = self.parameters[0].new_empty(sum(t.numel() for t in self.tensors))
-        self.trainable = self.values[: sum(p.numel() for p in self.parameters)]
-        self.gradients = torch.zeros_like(self.trainable)
-        self.views, self.aliased = _views(self.values, self.tensors), False
+        self.penalised = [p for p in self.parameters if group(p) == 0] or self.decayed
+        """Those that L1 acts on."""
+        self.n_penalised, self.n_decayed = _size(self.penalised), _size(self.decayed)
+        dtype = reduce(torch.promote_types, (_real(p).dtype for p in self.parameters))
+        self.values = self.parameters[0].new_empty(_size(self.tensors), dtype=dtype)
+        self.trainable = self.values[: _size(self.parameters)]
+        self.views, self.aliased = _views(self.values, [_real(tensor) for tensor in self.tensors]), False
         self.pull()
         self.aliased = aliased
         for tensor, view in zip(self.tensors, self.views if aliased else (), strict=False):
             tensor.data = view
-        for parameter, view in zip(self.parameters, _views(self.gradients, self.parameters), strict=True):
-            parameter.grad = view
         held = {id(buffer) for buffer in statistics}
         self._other_buffers = [
             (m, name) for m in model.modules() for name, b in m.named_buffers(recurse=False) if id(b) not in held
         ]
 
+    @cached_property
+    def gradients(self) -> Tensor:
+        return torch.zeros_like(self.trainable)
+
+    @cached_property
+    def _gradient_views(self) -> list[Tensor]:
+        # `data` gives each view a version counter of its own, which shows whether `backward` wrote to it.
+        return [view.data for view in _views(self.gradients, self.parameters)]
+
+    def zero_gradients(self) -> None:
+        self.gradients.zero_()
+        self._versions = [view._version for view in self._gradient_views]
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the loss's gradient to `gradients`."""
+        for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
+            if parameter.grad is not view:  # at first, and after a `zero_grad` in the user's code
+                parameter.grad = view
+        loss.backward()
+        self.pull()
+
+    def reached(self) -> list[bool]:
+        """Which parameters have had a gradient since `zero_gradients`."""
+        return [view._version != old for view, old in zip(self._gradient_views, self._versions, strict=True)]
+
     def push(self) -> None:
         if not self.aliased:
-            torch._foreach_copy_([tensor.data for tensor in self.tensors], self.views)
+            torch._foreach_copy_([_real(tensor) for tensor in self.tensors], self.views)
 
     def pull(self) -> None:
         if not self.aliased:
-            torch._foreach_copy_(self.views, [tensor.data for tensor in self.tensors])
+            torch._foreach_copy_(self.views, [_real(tensor) for tensor in self.tensors])
 
     def load(self, values: Tensor, buffers: list[Tensor] | None = None) -> None:
         self.values.copy_(values)
@@ -111,7 +136,8 @@ class StackedWeights:
         self.names = [names[id(parameter)] for parameter in single.parameters]
         self.shapes = [parameter.shape for parameter in single.parameters]
         self.values = self.trainable = values
-        self.gradients, self.n_decayed = torch.zeros_like(values), single.n_decayed
+        self.gradients = torch.zeros_like(values)
+        self.n_penalised, self.n_decayed = single.n_penalised, single.n_decayed
         self.parameters = [view.detach().requires_grad_() for view in self.views_of(values)]
 
     def push(self) -> None:
@@ -128,6 +154,14 @@ def input_readers(model: nn.Module, survey: Survey) -> list[str]:
     learns = {path: any(p.requires_grad and p.ndim > 1 for p in each.parameters()) for path, each in layers.items()}
     depth = min((origin.depth for path, origin in survey.layers.items() if learns[path]), default=0)
     return [path for path, origin in survey.layers.items() if learns[path] and origin.depth == depth]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
+def _size(tensors: list[Any]) -> int:
+    return sum(_real(tensor).numel() for tensor in tensors)
 
 
 def _views(flat: Tensor, tensors: list[Any]) -> list[Tensor]:
