@@ -4,16 +4,21 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from torch import nn
 
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Params
 from autoreg.learners.torch.capacity import Chain, scaled, size_unit
 from autoreg.learners.torch.origin import clone
+from autoreg.learners.torch.probe import Example
+from autoreg.learners.torch.shape_check import Behaviour, check_layers, check_outputs, differ
 from autoreg.options import OFF
-from autoreg.randomness import seed_all
+from autoreg.randomness import private_randomness, seed_all
 
 SIZES = ("n_features", "n_outputs")
 UNCHANGED = {"width": 1, "depth": 0, "batch_norm": False}
@@ -109,8 +114,11 @@ class Blueprint:
     template: nn.Module
     """The user's model with the weights that trials start from. It is never trained."""
     builder: Builder | None
-    chain_of: Callable[[nn.Module], Chain | None]
+    example: Example
     seed: int
+    readers: tuple[Any, ...] = ()
+    """The user's training functions, which may read the model's attributes."""
+    _checked: set[str] = field(default_factory=set)
 
     def structure(self, params: Params) -> dict[str, Any]:
         """Those of `params` that make a different model. Where it can, the builder sets the width and depth."""
@@ -128,17 +136,81 @@ class Blueprint:
         return changes
 
     def build(self, params: Params) -> nn.Module:
-        changes = self.structure(params)
-        arguments = {
-            name: changes.pop(name) for name in list(changes) if self.builder and name in self.builder.arguments
-        }
+        """Each new shape is checked the first time. One that does not work raises ValueError, with the reason."""
+        arguments, edits = self._arguments_and_edits(params)
         seed_all(self.seed)
         model = self.builder(arguments) if self.builder and arguments else clone(self.template)
-        if changes:
-            if (chain := self.chain_of(model if arguments else self.template)) is None:
+        is_new = (key := repr((arguments, edits))) not in self._checked
+        # The arguments that `space` names are the user's choice, and may change an output, such as a latent code.
+        chosen = {name: value for name, value in arguments.items() if self.builder and name not in self.builder.free}
+        if is_new and chosen != arguments:
+            check_outputs(self._behaviour(chosen), Behaviour.of(model, self.example))
+        if edits:
+            before = Behaviour.of(clone(model), self.example) if arguments else self._own
+            if (chain := Chain.of(model, before.passes[0])) is None:
                 raise ValueError(
                     "the model is not a plain chain of Linear, Conv, recurrent and norm layers; "
                     "a builder with arguments such as hidden and num_layers would allow it"
                 )
-            chain.reshape(model, **changes)
+            chain.reshape(model, **edits)
+            if is_new:
+                check_outputs(before, after := Behaviour.of(model, self.example))
+                check_layers(before, after)
+        self._checked.add(key)
         return model
+
+    def objection_to(self, params: Params) -> str | None:
+        """Why this change of shape does not work, found by making it and running the result."""
+        try:
+            model = self.build(params)
+            # Most changes show in the number of weights, and need no further pass.
+            resized = not self._own.unused and _size(model) != _size(self.template)
+            acts = resized or differ(self._own, Behaviour.of(model, self.example), self.readers)
+        except Exception as error:
+            return str(error)
+        return None if acts else "it would not change this model"
+
+    def ignores(self, name: str, space: Mapping[str, Any]) -> bool:
+        """Whether `space` searches this argument of the builder, though its values all make the same model."""
+        assert self.builder is not None
+        values = {each: _values(space[each]) for each in self.builder.arguments if space.get(each, OFF) is not OFF}
+        if len(values.get(name, ())) < 2:
+            return False
+        # It may act only together with another argument, as a rate does with the switch that turns its layer on.
+        usual = {each: tried[0] for each, tried in values.items()}
+        others = [{each: value} for each in values if each != name for value in values[each][1:]]
+        for context in ({}, *others, {each: tried[-1] for each, tried in values.items()}):
+            made = (self._behaviour(usual | context | {name: value}) for value in values[name])
+            try:
+                if any(differ(*pair, self.readers) for pair in pairwise(made)):
+                    return False
+            except ValueError:  # a value that breaks the model is read by something, and its trial will say how
+                return False
+        return True
+
+    def _arguments_and_edits(self, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The changes that the builder makes, and those that are made to its layers afterwards."""
+        changes, taken = self.structure(params), self.builder.arguments if self.builder else {}
+        return {k: v for k, v in changes.items() if k in taken}, {k: v for k, v in changes.items() if k not in taken}
+
+    @cached_property
+    def _own(self) -> Behaviour:
+        return Behaviour.of(self.template, self.example)
+
+    def _behaviour(self, arguments: Params) -> Behaviour:
+        if not (self.builder and arguments):
+            return self._own
+        with private_randomness(self.seed):
+            return Behaviour.of(self.builder(arguments), self.example)
+
+
+def _size(model: nn.Module) -> int:
+    return sum(weights.numel() for weights in model.parameters())
+
+
+def _values(given: Any) -> list[Any]:
+    """The choices or the ends of a distribution, or else the one value that was given."""
+    if isinstance(given, CategoricalDistribution):
+        return list(given.choices)
+    is_range = isinstance(given, FloatDistribution | IntDistribution)
+    return list(dict.fromkeys([given.low, given.high])) if is_range else [given]

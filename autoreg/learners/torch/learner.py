@@ -101,13 +101,13 @@ class TorchLearner:
         self.optimization = Optimization.of(options, probe.model, given, problem, self.task.feed)
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
-        self.blueprint = Blueprint(probe.model, builder, self._chain_of, options.seed)
+        readers = self.training.step, self.training.optimizer
+        self.blueprint = Blueprint(probe.model, builder, probe.example, options.seed, readers)
         self.plan = DropoutPlan.of(probe.model, probe.survey, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.survey)
         found = catalogue(
-            probe, self.blueprint, self.plan, problem, options, self.optimization,
-            n_stages=len(self.stages), objection_to=self._objection_to,
-        )  # fmt: skip
+            probe, self.blueprint, self.plan, problem, options, self.optimization, n_stages=len(self.stages)
+        )
         self.parameters: Mapping[str, Parameter] = found.parameters
         self.left_out: Mapping[str, str] = found.left_out
         self.notes: Sequence[str] = [
@@ -284,27 +284,6 @@ class TorchLearner:
     def _try_update(self, problem: Problem) -> None:
         engine, baseline = self.engines.new({}), Run(params={}, fold=problem.split.folds[0], plain=True)
         try_update(engine, self.probe.example, self.optimization, self.recipe_of(baseline, engine))
-
-    def _chain_of(self, model: nn.Module) -> Chain | None:
-        return self.chain if model is self.probe.model else Chain.of(model, self.probe.example.survey(model))
-
-    def _objection_to(self, params: Params) -> str | None:
-        """Why this change of structure does not work, found by making it and running the result."""
-        if self.optimization.factory.closed_over:
-            return "your optimiser holds the present layers; a function of the model would allow it"
-        try:
-            model = self.blueprint.build(params).eval()
-        except Exception as error:
-            return str(error)
-        try:
-            with torch.no_grad():
-                shape = self.probe.example.output(model).shape[1:]
-        except Exception as error:
-            return f"the forward pass depends on the present sizes ({type(error).__name__})"
-        self._sizes[repr(self.blueprint.structure(params))] = size = sum(p.numel() for p in model.parameters())
-        if size == self.n_parameters({}):
-            return "it would not change this model"
-        return None if shape == self.probe.example.shape[1:] else "the forward pass depends on the present sizes"
 
     def _time_a_row(self) -> float:
         """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""

@@ -1,11 +1,11 @@
 """The search space of a network: what acts on this model, over what range, and what to try first."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from optuna.distributions import CategoricalDistribution
 from torch import nn
 
 from autoreg.data.problem import Problem
@@ -82,14 +82,24 @@ def catalogue(
     optimization: Optimization,
     *,
     n_stages: int,
-    objection_to: Callable[[Params], str | None],
 ) -> Catalogue:
     found, training, loss = Catalogue(), options.training, probe.loss
+
+    def objection_to(params: Params) -> str | None:
+        if optimization.factory.closed_over:
+            return "your optimiser holds the present layers; a function of the model would allow it"
+        return blueprint.objection_to(params)
+
     arguments = blueprint.builder.arguments if blueprint.builder else {}
     for name, own in arguments.items():
         sized = name in ("width", "depth") and isinstance(own, Real) and not probe.pretrained
         values = _around(name, own) if sized else (own,)
-        found.offer(name, Parameter(own, values, log=sized and name == "width", searched=sized))
+        searched = {name: CategoricalDistribution(values)} if sized else {}
+        found.offer(
+            name,
+            Parameter(own, values, log=sized and name == "width", searched=sized),
+            (blueprint.ignores(name, searched | dict(options.space)), "the builder's model is the same at every value"),
+        )
 
     centre = central_lr(probe, optimization)
     rates = round_values(centre / 20, centre * (5 if is_adam(optimization) else 30))
