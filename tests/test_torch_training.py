@@ -129,7 +129,7 @@ def test_a_step_over_a_dataset_never_takes_a_row_for_a_batch():
         ({"loss": lambda output: output.sum()}, "The loss fails"),
         ({"loss": lambda output, target: (output.argmax(1) != target).float().mean()}, "loss has no gradient"),
         ({"loss": lambda output, target: (-output.abs()).log().mean()}, "The loss is nan"),
-        ({"optimizer": lambda: None}, "They are called as"),
+        ({"optimizer": lambda: None}, "It is called as"),
         ({"scheduler": StepLR}, "scheduler"),
     ],
 )
