@@ -49,9 +49,13 @@ def test_a_resnet_with_one_cycle_sgd():
     sgd = partial(SGD, lr=0.01, momentum=0.9, weight_decay=5e-4, nesterov=True)
     cycle = partial(schedulers.OneCycleLR, max_lr=0.1, epochs=EPOCHS, steps_per_epoch=STEPS)
     bench, _ = assert_baseline_matches(
-        model, tensors(zoo.images), training(sgd, scheduler=cycle), lambda model: sgd(model.parameters()),
-        scheduler=cycle, after_step=True,
-    )  # fmt: skip
+        model,
+        tensors(zoo.images),
+        training(sgd, scheduler=cycle),
+        lambda model: sgd(model.parameters()),
+        scheduler=cycle,
+        after_step=True,
+    )
     assert bench.learner.engines.findings.agrees
 
 
@@ -65,7 +69,9 @@ class GPT(nn.Module):
 
     def forward(self, ids):
         x = self.wte(ids) + 0.1 * self.wpe(torch.arange(ids.shape[1]))
-        return self.lm_head(x + self.proj(F.scaled_dot_product_attention(*self.qkv(self.ln(x)).chunk(3, -1), is_causal=True)))
+        return self.lm_head(
+            x + self.proj(F.scaled_dot_product_attention(*self.qkv(self.ln(x)).chunk(3, -1), is_causal=True))
+        )
 
     def configure_optimizers(self, weight_decay, learning_rate):
         groups = [
@@ -86,26 +92,44 @@ def test_a_small_gpt_with_groups_warm_up_accumulation_and_clipping():
 
     schedule = partial(schedulers.LambdaLR, lr_lambda=factor)
     assert_baseline_matches(
-        GPT(), loaders((ids[:, :-1], ids[:, 1:])), training(make, scheduler=schedule, clip_norm=0.2, accumulation_steps=2),
-        make, loss_of=lambda model, batch: F.cross_entropy(model(batch[0]).mT, batch[1]),
-        scheduler=schedule, after_step=True, clip=0.2, accumulate=2,
-    )  # fmt: skip
+        GPT(),
+        loaders((ids[:, :-1], ids[:, 1:])),
+        training(make, scheduler=schedule, clip_norm=0.2, accumulation_steps=2),
+        make,
+        loss_of=lambda model, batch: F.cross_entropy(model(batch[0]).mT, batch[1]),
+        scheduler=schedule,
+        after_step=True,
+        clip=0.2,
+        accumulate=2,
+    )
 
 
 def test_a_hugging_face_classifier_with_linear_warm_up():
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(
-        vocab_size=32, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, num_labels=3,
-        hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, initializer_range=0.2,
-    )  # fmt: skip
+        vocab_size=32,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        num_labels=3,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        initializer_range=0.2,
+    )
     ids = torch.randint(1, 7, (ROWS, 6))
     items = [{"input_ids": row, "attention_mask": torch.ones_like(row), "labels": row[0] % 3} for row in ids]
     schedule = partial(transformers.get_linear_schedule_with_warmup, num_warmup_steps=3)
     assert_baseline_matches(
-        transformers.BertForSequenceClassification(config), loaders(items), training(lr=0.01, scheduler=schedule, clip_norm=1),
-        adamw(0.01), loss_of=lambda model, batch: model(**batch).loss,
-        scheduler=partial(schedule, num_training_steps=TOTAL), after_step=True, clip=1,
-    )  # fmt: skip
+        transformers.BertForSequenceClassification(config),
+        loaders(items),
+        training(lr=0.01, scheduler=schedule, clip_norm=1),
+        adamw(0.01),
+        loss_of=lambda model, batch: model(**batch).loss,
+        scheduler=partial(schedule, num_training_steps=TOTAL),
+        after_step=True,
+        clip=1,
+    )
 
 
 def test_lora_layers_that_merge_in_eval_mode():
@@ -133,9 +157,15 @@ def test_mixed_precision(dtype):
 
     given = training(SGD, lr=0.5, mixed_precision=dtype, clip_norm=0.5)
     assert_baseline_matches(
-        zoo.mlp(), tensors(zoo.table), given, lambda model: SGD(model.parameters(), 0.5),
-        loss_of=loss_of, autocast=dtype, clip=0.5, rel=2e-6,
-    )  # fmt: skip
+        zoo.mlp(),
+        tensors(zoo.table),
+        given,
+        lambda model: SGD(model.parameters(), 0.5),
+        loss_of=loss_of,
+        autocast=dtype,
+        clip=0.5,
+        rel=2e-6,
+    )
 
 
 def test_a_step_that_zeroes_the_gradients():
@@ -184,9 +214,13 @@ def test_a_rate_that_falls_when_the_validation_score_stalls(mode):
 
     schedule = partial(schedulers.ReduceLROnPlateau, mode=mode, patience=0, factor=0.3)
     assert_baseline_matches(
-        zoo.mlp(), tensors(zoo.table), Training(lr=0.03, max_epochs=8, scheduler=schedule), adamw(0.03),
-        scheduler=schedule, watch=accuracy if mode == "max" else cross_entropy,
-    )  # fmt: skip
+        zoo.mlp(),
+        tensors(zoo.table),
+        Training(lr=0.03, max_epochs=8, scheduler=schedule),
+        adamw(0.03),
+        scheduler=schedule,
+        watch=accuracy if mode == "max" else cross_entropy,
+    )
 
 
 def warm_up_then_cosine(optimizer):

@@ -1,6 +1,7 @@
 """A stack trains each member as it would train alone (promise 8), and gives way where it cannot."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,7 +55,8 @@ def passes(monkeypatch):
 
 
 def train(model, data, settings, *, stacked, device="cpu", stops=(1, 3), **request):
-    bench = set_up(model, data, Options(n_jobs=1, device=device))
+    with mock.patch.object(Watched, "passes", None):  # setting up takes a few steps of its own
+        bench = set_up(model, data, Options(n_jobs=1, device=device))
     runs = [bench.baseline(params=each, repeat=place % 2, **request) for place, each in enumerate(settings)]
     with bench.staffed():
         for stop in stops:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -118,8 +119,9 @@ def _takes_more_groups(factory: OptimizerFactory, schedule: Schedule, model: nn.
         group["weight_decay"] = 1.0
     spare_from_decay(optimizers, [p for p in model.parameters() if p.ndim < 2])
     try:
-        for optimizer in optimizers:
-            schedule(optimizer).step(*[0.0] if schedule.watches else [])
+        with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped
+            for optimizer in optimizers:
+                schedule(optimizer).step(*[0.0] if schedule.watches else [])
     except Exception:
         return False
     return True

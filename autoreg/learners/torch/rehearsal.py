@@ -25,7 +25,6 @@ from autoreg.randomness import seed_all
 _STEPS = 2
 _GAIN = 0.2
 """Each step is sized to cut the loss by about this share: enough to show, and too little to magnify rounding."""
-_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,12 @@ def compare_paths(probe: Probe, plan: DropoutPlan, device: torch.device, make_en
     except Exception:
         return Findings()  # there is nothing to compare with, and the first trial will report its own error
     try:
-        found = _fast_steps(make_engine(), probe.example)
+        found = _fast_steps(make_engine(), probe)
     except torch.OutOfMemoryError:
         return Findings(True, misses, changes)
     except Exception:
         return Findings(False, misses, changes)
-    pairs = zip(found, expected, strict=True)
-    return Findings(not any((a - b).norm() > _TOLERANCE * b.norm() for a, b in pairs), misses, changes)
+    return Findings(all(map(_is_close, found, expected)), misses, changes)
 
 
 def try_update(engine: Engine, example: Example, optimization: Optimization, recipe: Recipe) -> None:
@@ -90,11 +88,12 @@ def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple
             before = _frozen_sizes(model)
             seen.append(probe.example.output(model.eval()).float())
             changes |= before != _frozen_sizes(model)
+    seen.append(_distances(model.train(), probe.model))
     return seen, misses, changes
 
 
-def _fast_steps(engine: Engine, example: Example) -> list[Tensor]:
-    weights, seen = engine.weights, []
+def _fast_steps(engine: Engine, probe: Probe) -> list[Tensor]:
+    weights, example, seen = engine.weights, probe.example, []
     engine.plan.set_rates(engine.model, dict.fromkeys(KINDS, 0.0))
     for step in range(_STEPS):
         seed_all(step)
@@ -106,7 +105,7 @@ def _fast_steps(engine: Engine, example: Example) -> list[Tensor]:
             weights.push()
             with engine.evaluating():
                 seen.append(example.output(engine.model).float())
-    return seen
+    return [*seen, _distances(engine.model, probe.model)]
 
 
 def _loss(output: Tensor) -> Tensor:
@@ -117,6 +116,18 @@ def _loss(output: Tensor) -> Tensor:
 def _gradient_norms(model: nn.Module) -> Tensor:
     norms = [0.0 if p.grad is None else float(p.grad.to_dense().norm()) for p in model.parameters()]
     return torch.tensor(norms, dtype=torch.float64)
+
+
+@torch.no_grad()
+def _distances(model: nn.Module, start: nn.Module) -> Tensor:
+    """How far each trainable parameter has moved."""
+    pairs = zip(model.parameters(), start.parameters(), strict=True)
+    return torch.tensor([float((p - first.to(p.device)).norm()) for p, first in pairs if first.requires_grad])
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    """Another order of operations rounds differently, most of all in TensorFloat-32."""
+    return torch.allclose(found, expected, rtol=0.05, atol=0.005 * float(expected.abs().max()), equal_nan=True)
 
 
 def _rate(loss: Tensor, norms: Tensor) -> float:
