@@ -30,7 +30,8 @@ class Predictor:
     @classmethod
     def of(cls, problem: Problem, fitted: Fitted, threshold: float | None, *, refitted: bool) -> "Predictor":
         """`refitted` says whether the model has learned from the held-out rows too."""
-        return cls(fitted, problem.target, problem.preprocessor, problem.columns, threshold)
+        preprocessor = problem.refit_preprocessor if refitted else problem.preprocessor
+        return cls(fitted, problem.target, preprocessor, problem.columns, threshold, problem.ranges)
 
     def outputs(self, x: Any) -> np.ndarray:
         if self.columns is None:
@@ -52,11 +53,16 @@ class Predictor:
             raise InputError(f"There are no class probabilities, since the task is {self.target}. Use predict.")
         return self.outputs(x)
 
+    @property
+    def encodes(self) -> bool:
+        """Whether the preprocessor turns a table into numbers. If not, the model takes the table itself."""
+        return hasattr(self.preprocessor, "table_columns_")
+
     def text_columns(self) -> list[str]:
         """The columns of a file that must stay as written, to mean what they meant in training."""
         from autoreg.data import encoding
 
-        if encoding.column_kinds(self.preprocessor) is not None:
+        if self.encodes:
             return encoding.text_columns(self.preprocessor)
         return [
             str(name)
@@ -68,8 +74,7 @@ class Predictor:
         """The model's inputs, and the ways in which the table is unlike the training rows."""
         from autoreg.data import encoding, money
 
-        is_encoded = encoding.column_kinds(self.preprocessor) is not None
-        if is_encoded:
+        if self.encodes:
             inputs = encoding.encode(self.preprocessor, frame)
         else:  # Any preprocessor only sets the ids to zero, which this does too.
             inputs = encoding.as_stored(frame, columns, getattr(self.preprocessor, "table_ids_", ()))
@@ -78,7 +83,7 @@ class Predictor:
         numbers = self.ranges["names"] or []
         table = encoding.match_columns(frame, [*numbers, *self.ranges["levels"]])
         money.require_same_currencies(self.ranges["currencies"], money.currencies(table, self.ranges["currencies"]))
-        return inputs, unfamiliar(self.ranges, table, any_spelling=is_encoded)
+        return inputs, unfamiliar(self.ranges, table, any_spelling=self.encodes)
 
     def _as_table(self, x: Any, columns: dict[Any, Storage]) -> Any:
         import pandas as pd

@@ -25,11 +25,11 @@ class EncodedTable:
 
 
 def encode_table(
-    frame: pd.DataFrame, fit_preprocessor: Callable[[Any, Rows], Any], supervision: Supervision
+    frame: pd.DataFrame, fit_preprocessor: Callable[[Any, Rows, Supervision], Any], supervision: Supervision
 ) -> EncodedTable:
     """`fit_preprocessor` is the model's. It returns None if the model takes the table itself."""
     split = supervision.split
-    if (encoder := fit_preprocessor(frame, split.train)) is not None:
+    if (encoder := fit_preprocessor(frame, split.train, supervision)) is not None:
         inputs, refitted = encoding.encode_for_training(encoder, frame, supervision)
         return EncodedTable(inputs, encoder, refitted, tuple(encoder.table_ids_), tuple(encoding.column_notes(encoder)))
     ids = find_ids(frame, split.refit, in_order=split.in_order)

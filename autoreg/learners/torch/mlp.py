@@ -21,8 +21,9 @@ _MOST_BINS, _BINS_IN_ALL, _ROWS_PER_BIN = 32, 640, 40
 _MOST_COLUMNS = 512
 """The encoding is a dense layer, whose cost grows with the square of the columns. Wider tables go without."""
 _BIN_HEIGHT = 0.5
-_LINEAR_REACH = 6
-"""In standard deviations from the median."""
+_LINEAR_REACH, _GROWING_REACH = 6, 10_000
+"""In standard deviations from the median. Further out, a value is taken for an outlier and counts no more."""
+_GROWING_SHARE = 0.02
 
 
 class Ramp(NamedTuple):
@@ -41,13 +42,16 @@ class Mlp:
     ramps: tuple[Ramp, ...] = ()
 
     def fitted(self, sample: np.ndarray) -> "Mlp":
-        """A builder whose encoding suits these training rows, of shape (rows, columns)."""
+        """A builder whose encoding suits these training rows, of shape (rows, columns) and oldest first."""
         if sample.shape[1] > _MOST_COLUMNS:
             return self
         columns = np.sort(sample.T).astype(np.float64)
         n_numeric = int((np.count_nonzero(np.diff(columns), axis=1) > 1).sum())
         bins = min(_MOST_BINS, _BINS_IN_ALL // max(1, n_numeric), len(sample) // _ROWS_PER_BIN)
-        return Mlp(tuple(Ramp(i, *ramp) for i, values in enumerate(columns) for ramp in _ramps(values, bins)))
+        reaches = np.where(_grows(sample), _GROWING_REACH, _LINEAR_REACH)
+        return Mlp(
+            tuple(Ramp(i, *ramp) for i, values in enumerate(columns) for ramp in _ramps(values, bins, reaches[i]))
+        )
 
     def __call__(
         self, n_features: int, n_outputs: int, width: float = 1.0, depth: int = 0, batch_norm: bool = False
@@ -71,7 +75,17 @@ class Mlp:
         return nn.Sequential(place, nn.Hardtanh(-1.0, 0.0, inplace=True), scale)
 
 
-def _ramps(values: np.ndarray, bins: int) -> Iterator[tuple[float, float, float]]:
+def _grows(sample: np.ndarray) -> np.ndarray:
+    """Whether each column leaves in one half of the rows the range that it has in the other, as later rows will."""
+    first, second = sample[: (len(sample) + 1) // 2], sample[len(sample) // 2 :]
+    n_outside = [
+        np.count_nonzero((some < others.min(axis=0)) | (some > others.max(axis=0)), axis=0)
+        for some, others in ((first, second), (second, first))
+    ]
+    return np.maximum(*n_outside) > max(10, _GROWING_SHARE * len(first))
+
+
+def _ramps(values: np.ndarray, bins: int, least_reach: float) -> Iterator[tuple[float, float, float]]:
     """(start, stop, height) for one sorted column. All lead away from the median, so a usual row is near zero."""
     low, median, high = values[[0, len(values) // 2, -1]]
     if low == high:  # rows outside the sample may differ
@@ -82,7 +96,7 @@ def _ramps(values: np.ndarray, bins: int) -> Iterator[tuple[float, float, float]
         # The bins lose straight-line relations between columns, so each side also has one long ramp.
         spread = values.std()
         for end in sorted({low, high} - {median}):
-            reach = max(_LINEAR_REACH, abs(end - median) / spread)
+            reach = max(least_reach, abs(end - median) / spread)
             yield median, median + np.sign(end - median) * reach * spread, reach
         places = np.linspace(0.002, 0.998, bins // 2 * 2 + 1) if bins > 1 else np.zeros(0)
         edges = np.unique(np.r_[median, values[(places * len(values)).astype(int)]])
