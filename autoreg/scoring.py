@@ -8,9 +8,11 @@ import numpy as np
 
 from autoreg.data.inputs import Rows
 from autoreg.estimate import UNKNOWN, Estimate
+from autoreg.intervals import Scored
 from autoreg.learners.protocol import Run
 from autoreg.metrics import companion_metric
 from autoreg.search.candidate import Candidate
+from autoreg.tails import POWERS, Errors, allowing_for_tails
 from autoreg.workbench import Workbench
 
 _THRESHOLD_ROWS = 5000
@@ -61,44 +63,72 @@ def try_on_test_rows(bench: Workbench, members: Sequence[Candidate]) -> Tested:
     )
 
 
-def _threshold(bench: Workbench, members: Sequence[Candidate]) -> float | None:
-    """Tuned on the validation rows of every fold that all members have."""
-    if not bench.metric.has_threshold:
-        return None
+def _validated(members: Sequence[Candidate]) -> tuple[Rows, np.ndarray] | None:
+    """The validation rows of every fold that all members have, and the members' mean outputs on them."""
     folds: list[tuple[Run, ...]] = [
-        runs for runs in zip(*(each.runs for each in members), strict=False) if all(r.best_epoch for r in runs)
+        runs
+        for runs in zip(*(each.runs for each in members), strict=False)
+        if all(run.best_epoch and run.outputs is not None for run in runs)
     ]
-    rows = np.concatenate([runs[0].fold.val for runs in folds])
-    outputs = np.concatenate([np.mean([run.outputs for run in runs], axis=0) for runs in folds])  # type: ignore[arg-type]
+    if not folds:
+        return None
+    outputs = [np.mean([run.outputs for run in runs], axis=0) for runs in folds]  # type: ignore[arg-type]
+    return np.concatenate([runs[0].fold.val for runs in folds]), np.concatenate(outputs)
+
+
+def _threshold(bench: Workbench, members: Sequence[Candidate]) -> float | None:
+    if not bench.metric.has_threshold or (validated := _validated(members)) is None:
+        return None
+    rows, outputs = validated
     every = slice(None, None, 1 + len(rows) // _THRESHOLD_ROWS)
     return bench.metric.best_threshold(bench.problem.y[rows[every]], outputs[every], bench.problem.weights(rows[every]))
 
 
+def _estimate(bench: Workbench, scored: Scored, tested: Tested, members: Sequence[Candidate]) -> Estimate:
+    """A score on the test rows. The `members`' validation rows only help to tell how heavy the errors' tail is."""
+    problem, metric = bench.problem, scored.metric
+    if problem.target.kind != "regression" or metric.name not in POWERS:
+        return scored.estimate()
+    y, outputs = tested.y, tested.outputs
+    if validated := _validated(members):
+        y, outputs = np.concatenate([y, problem.y[validated[0]]]), np.concatenate([outputs, validated[1]])
+    return allowing_for_tails(scored.estimate(), metric.name, Errors(y, outputs, len(tested.y)), problem.y)
+
+
 def score(
-    bench: Workbench, tested: Tested, baseline: Candidate, *, finished: bool, interrupted: bool = False
+    bench: Workbench,
+    tested: Tested,
+    baseline: Candidate,
+    *,
+    finished: bool,
+    interrupted: bool = False,
+    members: Sequence[Candidate] = (),
 ) -> Scores:
-    """`finished` is whether the baseline trained to its end, and `interrupted` whether the user stopped the call."""
+    """`members` made the `tested` outputs. `finished` is whether the baseline trained to its end."""
     rows, metric = bench.problem.split.test, bench.metric
     other = companion_metric(metric)
 
-    def beside(each: Tested) -> Estimate | None:
-        return bench.scored(rows, each.outputs, other, each.threshold).estimate() if other else None
+    def beside(each: Tested, made_by: Sequence[Candidate]) -> Estimate | None:
+        return other and _estimate(bench, bench.scored(rows, each.outputs, other, each.threshold), each, made_by)
 
     ours = bench.scored(rows, tested.outputs, threshold=tested.threshold)
-    guess = None if metric.target.kind == "custom" else bench.scored(rows, bench.guess(rows))
-    over_guess = ours.gain_over(guess) if guess else None
+    guess = over_guess = None
+    if metric.target.kind != "custom":
+        guessed = Tested(tested.y, bench.guess(rows), None)
+        scored = bench.scored(rows, guessed.outputs)
+        guess, over_guess = _estimate(bench, scored, guessed, ()), ours.gain_over(scored)
     scores = Scores(
         metric=metric.label,
         greater_is_better=metric.greater_is_better,
-        score=ours.estimate(),
+        score=_estimate(bench, ours, tested, members),
         baseline=UNKNOWN,
         gain=UNKNOWN,
         doubt=_why_unfinished(baseline, finished=finished, interrupted=interrupted),
-        guess=guess.estimate() if guess else None,
+        guess=guess,
         gain_over_guess=over_guess,
         naive=_naive(bench, rows),
         companion=other.label if other else None,
-        companion_score=beside(tested),
+        companion_score=beside(tested, members),
         companion_baseline=None,
         rows=len(rows),
     )
@@ -106,7 +136,9 @@ def score(
         return scores
     untuned = try_on_test_rows(bench, [baseline])
     theirs = bench.scored(rows, untuned.outputs, threshold=untuned.threshold)
-    scores = replace(scores, baseline=theirs.estimate(), companion_baseline=beside(untuned))
+    scores = replace(
+        scores, baseline=_estimate(bench, theirs, untuned, [baseline]), companion_baseline=beside(untuned, [baseline])
+    )
     if scores.doubt:  # a lead over half a training says nothing about the user's settings
         return scores
     gain = ours.gain_over(theirs)
@@ -142,4 +174,4 @@ def _naive(bench: Workbench, rows: Rows) -> Estimate | None:
     outputs[known] = (
         problem.y[before[known]] if target.kind == "regression" else np.eye(target.n_outputs)[problem.y[before[known]]]
     )
-    return bench.scored(rows, outputs).estimate()
+    return _estimate(bench, bench.scored(rows, outputs), Tested(problem.y[rows], outputs, None), ())

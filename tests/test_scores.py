@@ -4,13 +4,17 @@ import math
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import autoreg
 from autoreg import Data, Training
+from autoreg.data.targets import Target
+from autoreg.intervals import Scored
 from autoreg.jobs.outcome import facts_of, gates_of_result, plain
+from autoreg.metrics import resolve_metric
 from autoreg.report.markdown import to_markdown
 from autoreg.report.summary import summarize
+from autoreg.tails import Errors, allowing_for_tails
 
 QUICK = {"n_jobs": 1, "progress": False}
 
@@ -52,3 +56,40 @@ def test_a_gain_is_the_difference_of_the_scores_even_where_none_is_claimed():
     assert result.gain.low > 0 and "no better than a guess" in result.scores.doubt
     assert not result.scores.gain_is_real
     assert not any("gain is real" in page for page in pages(result))
+
+
+NOISE = {
+    "normal": lambda rng, n: rng.normal(size=n),
+    "log-normal": lambda rng, n: rng.lognormal(0, 1.5, n) - np.exp(1.125),
+    "Pareto": lambda rng, n: rng.pareto(2.5, n) - 1 / 1.5,
+}
+
+
+@pytest.mark.parametrize("name", ["rmse", "mae", "r2"])
+@pytest.mark.parametrize("noise", NOISE)
+def test_intervals_hold_the_truth_with_heavy_tails_and_stay_narrow_with_light_ones(noise, name):
+    metric, rng = resolve_metric(name, Target("regression")), np.random.default_rng(0)
+
+    def draw(n):
+        said = rng.normal(0, 3, n)
+        return said + NOISE[noise](rng, n), said
+
+    truth, holds, widths = metric.score(*draw(10**6)), [], []
+    for y, said in (draw(1500) for _ in range(100)):
+        plain = Scored.of(metric, y[:225], said[:225], np.arange(225) % 30).estimate()
+        wide = allowing_for_tails(plain, metric.name, Errors(y[:480], said[:480], 225), y)
+        assert wide.value == plain.value
+        holds.append(wide.low <= truth <= wide.high)
+        widths.append((wide.high - wide.low) / (plain.high - plain.low))
+    assert np.mean(holds) >= 0.9
+    assert np.median(widths) < (1.05 if noise == "normal" else 4)
+
+
+def test_huge_targets_among_the_training_rows_widen_the_printed_interval():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(21_500, 3))
+    y = 3 * x[:, 0] + rng.lognormal(0, 1.5, len(x))
+    mild = np.flatnonzero(y[1200:1500] < 25) + 1200
+    result = autoreg.tune(Ridge(), Data((x[:1200], y[:1200]), test=(x[mild], y[mild])), n_trials=1, **QUICK)
+    on_new_rows = np.sqrt(np.mean((result.predict(x[1500:]) - y[1500:]) ** 2))
+    assert 2 * result.score.value < on_new_rows < result.score.high
