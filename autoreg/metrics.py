@@ -5,13 +5,13 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from autoreg.data.targets import Target
+from autoreg.data.targets import LOSS, SHARE, Target
 from autoreg.errors import InputError, did_you_mean
 
 _TINY = 1e-12
@@ -21,6 +21,7 @@ _LABELS = {"root_mean_squared_error": "RMSE", "mean_squared_error": "MSE", "mean
 _LABELS |= {"roc_auc": "ROC AUC", "f1": "F1"}
 _SHARES = ("accuracy", "precision", "recall", "f1", "fbeta", "jaccard", "auc")
 _AT_MOST_ONE = ("r2", "d2_", "explained_variance", "matthews", "kappa")
+_PIXEL = Target("classes", np.arange(2), positive=1)
 _FOR_REGRESSION = ("error", "r2", "deviance", "explained_variance", "pinball", "tweedie")
 
 
@@ -62,6 +63,8 @@ class Metric:
     """The user's own loss of (y, outputs, weight), where that is the metric."""
     on_labels: bool = False
     """Whether it judges predicted labels, and not probabilities or values."""
+    nested: bool = False
+    """Whether `target` is the inner task of one that is scored by its loss, whose outputs hold more."""
 
     @property
     def label(self) -> str:
@@ -104,6 +107,10 @@ class Metric:
         """The score of `outputs` (see `Target`) against encoded targets; NaN where it is undefined."""
         if self.loss:
             return self.loss(y, outputs, weight)
+        if self.nested:
+            return replace(self, nested=False).score(y, self.target.predictions_in(outputs), weight, threshold)
+        if self.target.is_mask:
+            return replace(self, target=_PIXEL).score(*self._pixels(y, outputs, weight, threshold))
         if self.target.kind == "tokens":
             counted = y != self.target.ignore_index
             weight = None if weight is None else weight[counted.nonzero()[0]]
@@ -125,6 +132,10 @@ class Metric:
         """The probability from which to predict the positive class, or None if the likeliest class does as well."""
         if not self.has_threshold:
             return None
+        if self.nested:
+            return replace(self, nested=False).best_threshold(
+                y, self.target.predictions_in(outputs), weight, tries=tries
+            )
         chances, truth = (outputs, y) if y.ndim > 1 else (outputs[:, self.target.positive], y == self.target.positive)
         # Candidates predict the positive class more and less often than it occurs, evenly in log odds. They reach
         # further towards even odds, where a metric that weighs the classes alike is best.
@@ -145,6 +156,19 @@ class Metric:
                 f"goal={goal} is outside the range of {self.label}, {low:g} to {high:g}. "
                 "Give it in the metric's own units, such as 0.95 for 95%."
             )
+
+    def _pixels(
+        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None, threshold: float | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, float | None]:
+        """Masks as rows of two classes."""
+        weight = None if weight is None else np.repeat(weight, self.target.n_outputs)
+        truth, chances = y.ravel().astype(np.int64), outputs.ravel()
+        is_stock = getattr(getattr(self.scorer, "_score_func", None), "__module__", "").startswith("sklearn.")
+        if self.on_labels and is_stock and np.isfinite(chances).all():
+            # Four weighted rows, one for each cell of the confusion matrix, stand for millions of pixels.
+            cells = np.bincount(2 * truth + self.target.decide(chances, threshold), weight, 4)
+            return np.array([0, 0, 1, 1]), np.eye(2)[[0, 1, 0, 1]], cells, None
+        return truth, np.column_stack([1 - chances, chances]), weight, threshold
 
     def _call_scorer(self, y: np.ndarray, outputs: np.ndarray, weight: Any, threshold: float | None) -> float:
         target, said = self.target, self.target.decide(outputs, threshold)
@@ -204,20 +228,37 @@ def _replay_class() -> type:
     return Replay
 
 
+def loss_metric(target: Target, own_loss: Callable[..., float] | None) -> Metric:
+    """What training minimises."""
+    if not (target.by_loss or own_loss):
+        return resolve_metric("log_loss" if target.is_classification else "mse", target)
+    name = "loss_per_row" if target.summed else "loss"
+    return Metric(name, False, target, loss=_mean_loss if target.by_loss else own_loss)
+
+
+def _mean_loss(_: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
+    shares = outputs[:, SHARE] * (1.0 if weight is None else weight)
+    return float(_mean(outputs[:, LOSS].astype(np.float64), shares)) if shares.any() else math.nan
+
+
 def default_metric(target: Target) -> Metric:
     return resolve_metric("log_loss" if target.is_classification else "rmse", target)
 
 
 def companion_metric(metric: Metric) -> Metric | None:
     """The more familiar metric shown beside the chosen one."""
-    if metric.target.kind == "custom":
+    if metric.target.kind == "custom" and not metric.target.measurable:
         return None
-    other = resolve_metric("accuracy" if metric.target.is_classification else "r2", metric.target)
-    return default_metric(metric.target) if other.name == metric.name else other
+    target = metric.target.predicted
+    other = resolve_metric("accuracy" if target.is_classification else "r2", target)
+    other = default_metric(target) if other.name == metric.name else other
+    return replace(other, nested=metric.nested or metric.target.by_loss)
 
 
 def resolve_metric(metric: Any, target: Target) -> Metric:
     """A `Metric` from a scikit-learn scorer or its name."""
+    if target.measurable:
+        return replace(resolve_metric(metric, target.predicted), nested=True)
     if target.kind == "custom":
         raise InputError("The model's outputs do not match the target, so only your loss can score them. Drop metric=.")
     if isinstance(metric, str):
@@ -245,8 +286,12 @@ def check_metric(metric: Metric, y: np.ndarray, weight: np.ndarray | None) -> No
     if metric.scorer is None or metric.target.kind == "tokens":
         return
     guess = metric.target.guess(y)
+    outputs = np.broadcast_to(guess, (len(y), *guess.shape)).copy()
     try:
-        metric._call_scorer(y, np.broadcast_to(guess, (len(y), *guess.shape)).copy(), weight, None)
+        if metric.target.is_mask:
+            replace(metric, target=_PIXEL)._call_scorer(*metric._pixels(y[:8], outputs[:8], None, None))
+        else:
+            metric._call_scorer(y, outputs, weight, None)
     except Exception as error:
         remedy = "Use an average such as f1_macro." if metric.target.kind == "multilabel" else "Choose another."
         if metric.target.kind == "classes" and metric.target.n_outputs > 2:

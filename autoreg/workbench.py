@@ -16,10 +16,11 @@ from autoreg.crew.local import LocalCrew
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem, prepare
 from autoreg.data.splits import Fold
+from autoreg.data.targets import BLOCK
 from autoreg.intervals import Scored, blocks_of
 from autoreg.learners import open_subject
 from autoreg.learners.protocol import Learner, Run
-from autoreg.metrics import Metric, check_metric, default_metric, resolve_metric
+from autoreg.metrics import Metric, check_metric, default_metric, loss_metric, resolve_metric
 from autoreg.options import Options
 from autoreg.randomness import private_randomness
 from autoreg.trainer import Trainer
@@ -114,6 +115,8 @@ class Workbench:
         """A score that gives intervals, and paired gains over another on the same rows."""
         metric, split = metric or self.metric, self.problem.split
         blocks = blocks_of(split.units[rows], in_order=split.in_order, most=30 if metric.scorer is None else 12)
+        if metric.target.by_loss:  # the rows of a batch share one loss, so they must be left out together
+            blocks = np.unique(outputs[:, BLOCK], return_inverse=True)[1]
         return Scored.of(metric, self.problem.y[rows], outputs, blocks, self.problem.weights(rows), threshold)
 
     def guess(self, rows: Rows) -> np.ndarray:
@@ -133,10 +136,7 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
         problem = prepare(data, subject, deadline=started + _READING_SHARE * (options.timeout or math.inf))
         learner = subject.learner(problem)
     problem, target = _affordable(problem, learner, options), problem.target
-    if learner.own_loss:
-        loss = Metric("loss", False, target, loss=learner.own_loss)
-    else:
-        loss = resolve_metric("log_loss" if target.is_classification else "mse", target)
+    loss = loss_metric(target, learner.own_loss)
     if options.metric is not None:
         objective = metric = resolve_metric(options.metric, target)
         check_metric(metric, problem.y[problem.split.train[:500]], problem.weights(problem.split.train[:500]))
@@ -153,7 +153,7 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
 def _affordable(problem: Problem, learner: Learner, options: Options) -> Problem:
     """Score fewer rows where a slow model would spend its time, or huge outputs the memory, on scoring."""
     split, target = problem.split, problem.target
-    values = target.n_outputs * (math.prod(target.shape) if target.kind == "tokens" else 1)
+    values = target.n_values
     seconds = max(0.05, _SCORING_SHARE * (options.timeout or math.inf))
     most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.seconds_per_row(), 1e-12))))
     # A stored study's scores must mean the same in every call, so the clock has no say in its validation rows.

@@ -1,6 +1,8 @@
 """Infer the task, and translate between the user's labels and what a model learns."""
 
-from dataclasses import dataclass
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +12,9 @@ from autoreg.errors import InputError, did_you_mean
 Kind = Literal["classes", "multilabel", "tokens", "regression", "custom"]
 _SURELY_CLASSES, _SURELY_QUANTITY = 10, 100
 """Whole numbers with up to this many, or over this many, distinct values need no `task`."""
+LOSS, SHARE, BLOCK, PREDICTIONS = range(4)
+"""The columns of the outputs under `Target.by_loss`. A row has its batch's loss, and a share in the mean of those.
+Rows of different blocks never meet in a batch. The flattened predictions follow, if metrics can use them."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,14 @@ class Hint:
     """Of the model's output for one row."""
     custom_loss: bool = False
     ignore_index: int = -100
+    shift: int = 0
+    summed: bool = False
+    by_loss: bool = False
+    """These three are as in `Target`."""
+    aligned: bool = True
+    """Whether the model's predictions answer to the labels, position by position."""
+    measurable: bool = True
+    """Whether, under `by_loss`, metrics can be computed from the predictions too."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Target:
 
     - classes: probabilities, (rows, classes); tokens: the same for each position, (rows, ..., classes);
     - multilabel: probabilities, (rows, labels); regression: values in the target's units and shape;
-    - custom: as the model gives them, for a loss that only the user understands.
+    - custom: as the model gives them, for a loss that only the user understands. But see `by_loss`.
     """
 
     kind: Kind
@@ -39,6 +52,35 @@ class Target:
     positive: int | None = None
     """The index of the class of interest."""
     ignore_index: int = -100
+    shift: int = 0
+    """1 where each position predicts the label of the next, as in a causal language model."""
+    is_mask: bool = False
+    """Whether the labels of a multilabel target are the pixels of one mask, to be scored as so many rows."""
+    summed: bool = False
+    """Whether the loss adds up its rows. It is then reported for one row."""
+    by_loss: bool = False
+    """Whether the loss needs more than the predictions, so that it is computed as the model runs (see `LOSS`)."""
+    inner: "Target | None" = None
+    """Under `by_loss`, the task of the predictions, if they answer to the labels."""
+    measurable: bool = False
+    """Whether the outputs then hold the predictions too."""
+
+    @property
+    def predicted(self) -> "Target":
+        """What a trained model's predictions mean."""
+        return self.inner or self
+
+    def predictions_in(self, outputs: np.ndarray) -> np.ndarray:
+        """The outputs of this task, from those of the `by_loss` task round it."""
+        per_class = (self.n_outputs,) if self.kind in ("classes", "tokens") else ()
+        return outputs[:, PREDICTIONS:].reshape(len(outputs), *self.shape, *per_class)
+
+    @property
+    def n_values(self) -> int:
+        """The size of one row's outputs."""
+        if self.by_loss:
+            return PREDICTIONS + (self.predicted.n_values if self.measurable else 0)
+        return self.n_outputs * (math.prod(self.shape) if self.kind == "tokens" else 1)
 
     @property
     def n_outputs(self) -> int:
@@ -49,6 +91,10 @@ class Target:
         return self.classes is not None
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
+        if self.inner:
+            return self.inner.encode(labels)
+        if self.shift:
+            labels = np.pad(labels[:, 1:].astype(np.int64), [(0, 0), (0, 1)], constant_values=self.ignore_index)
         if self.kind == "classes":
             assert self.classes is not None
             if labels.dtype == object:  # a search that compares Python strings is ten times slower
@@ -74,11 +120,15 @@ class Target:
 
     def decode(self, outputs: np.ndarray, threshold: float | None = None) -> np.ndarray:
         """Predictions as the user's labels, or in the user's units."""
+        if self.inner:
+            return self.inner.decode(outputs, threshold)
         decided = self.decide(outputs, threshold)
         return self.classes[decided] if self.kind == "classes" and self.classes is not None else decided
 
     def guess(self, y: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
         """The best output for one row without looking at it: the class shares, or the mean."""
+        if self.inner:
+            return np.r_[np.nan, 1, 0, self.inner.guess(y, weight).ravel()]
         if self.kind in ("classes", "tokens"):
             seen = y[y != self.ignore_index]
             counts = np.bincount(seen, weight if self.kind == "classes" else None, self.n_outputs) + 0.5
@@ -86,6 +136,12 @@ class Target:
         return np.average(y, axis=0, weights=weight)
 
     def __str__(self) -> str:
+        if self.inner:
+            return f"{self.inner}, by your own loss"
+        if self.is_mask:
+            return "binary classification of each pixel"
+        if self.kind == "tokens" and not self.shape:
+            return f"classification, {self.n_outputs} classes"
         return {
             "classes": "binary classification" if self.n_outputs == 2 else f"classification, {self.n_outputs} classes",
             "multilabel": f"multi-label classification, {self.n_outputs} labels",
@@ -96,6 +152,19 @@ class Target:
 
 
 def infer_target(labels: np.ndarray, task: str | None, positive: Any, hint: Hint) -> Target:
+    if not hint.by_loss:
+        return replace(_infer(labels, task, positive, hint), summed=hint.summed)
+    inner = None
+    if hint.aligned:
+        with suppress(_Mismatch):
+            inner = _infer(labels, task, positive, replace(hint, custom_loss=False))
+    measurable = inner is not None and hint.measurable
+    return Target(
+        "custom", shape=labels.shape[1:], summed=hint.summed, by_loss=True, inner=inner, measurable=measurable
+    )
+
+
+def _infer(labels: np.ndarray, task: str | None, positive: Any, hint: Hint) -> Target:
     if task and hint.task and task != hint.task and hint.shape is None:
         raise InputError(f"task is {task!r}, but the model is made for {hint.task}. Change one of them.")
     task = task or hint.task
@@ -134,6 +203,11 @@ def _one_column(labels: np.ndarray, task: str | None, hint: Hint) -> Target:
             f"The model gives outputs of shape {hint.shape} for each row, but the target has one value for each row. "
             "Pool or flatten them before the last layer."
         )
+    n_classes = width or (int(distinct[-1]) + 1 if hint.custom_loss and task == "classification" and numeric else 0)
+    if numeric and whole and task != "regression" and n_classes > 1 and hint.ignore_index in distinct:
+        seen = distinct[distinct != hint.ignore_index]
+        if len(seen) and seen[0] >= 0 and seen[-1] < n_classes:  # each row is a sequence of one token
+            return Target("tokens", np.arange(n_classes), ignore_index=hint.ignore_index)
     if task is None:
         fits = len(distinct) in (2, width) and len(distinct) > 1
         task = "classification" if not numeric or fits else _numeric_task(distinct, labels, whole, width)
@@ -201,12 +275,18 @@ def _several_columns(labels: np.ndarray, task: str | None, hint: Hint) -> Target
                 f"to be ignored, but they run from {labels.min()} to {labels.max()}. For another padding value, pass "
                 "Training(loss=nn.CrossEntropyLoss(ignore_index=...))."
             )
-        return Target("tokens", np.arange(n_classes), shape, ignore_index=hint.ignore_index)
+        return Target("tokens", np.arange(n_classes), shape, ignore_index=hint.ignore_index, shift=hint.shift)
     binary = bool(((labels == 0) | (labels == 1)).all())
+    if not binary and task != "regression" and np.isin(labels, (0, 1, hint.ignore_index)).all():
+        raise _Mismatch(
+            f"The target is 0, 1 or {hint.ignore_index}, but nothing can be ignored with one output for each position. "
+            "Give the model two outputs for each, or pass a Training(loss=...) that masks those positions."
+        )
     if task == "classification" and not binary:
         raise InputError("Multi-label targets must be 0 or 1 in every column. For classes, pass one column of labels.")
     if binary and task != "regression":
-        return Target("multilabel", np.arange(int(np.prod(shape))), shape)
+        is_mask = max(len(shape), len(hint.shape or ())) > 1
+        return Target("multilabel", np.arange(int(np.prod(shape))), shape, is_mask=is_mask)
     return Target("regression", shape=shape)
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,43 +11,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from autoreg.data.inputs import each
+from autoreg.data.streams import split_batch
 from autoreg.data.targets import Target
-from autoreg.errors import InputError
+from autoreg.learners.torch.returned import find_output, first_output, step_result, total_of
 
 Link = Literal["none", "softmax", "sigmoid"]
-_OUTPUT_KEYS = ("logits", "output", "out", "prediction", "predictions", "pred", "y_hat")
 
 
-def output_key(returned: Any) -> str | int:
-    """Where the predictions stand in a forward pass's result: a key, an attribute's name or an index."""
-    if isinstance(getattr(returned, "logits", None), Tensor):
-        return "logits"
-    if isinstance(returned, Mapping):
-        keys: list[Any] = [*(key for key in _OUTPUT_KEYS if key in returned), *returned]
-    else:
-        keys = list(range(len(returned))) if isinstance(returned, tuple | list) else []
-    for key in keys:
-        if isinstance(returned[key], Tensor) and returned[key].ndim > 0:
-            return key
-    raise InputError(
-        f"The model returned {type(returned).__name__}, with no tensor of predictions in it. "
-        "Pass Training(step=...), a function of (model, batch) that returns (output, target)."
-    )
+class Labelled(NamedTuple):
+    """The inputs of a model that takes the target too."""
 
-
-def first_output(returned: Any) -> Tensor:
-    if isinstance(returned, Tensor):
-        return returned
-    key = output_key(returned)
-    return returned[key] if isinstance(returned, Mapping) or isinstance(key, int) else getattr(returned, key)
-
-
-def step_result(returned: Any) -> tuple[Tensor, Any]:
-    if not isinstance(returned, tuple | list) or len(returned) != 2 or getattr(returned[0], "ndim", None) == 0:
-        raise InputError(
-            "Training(step=...) must return (output, target), not a loss. Pass that as Training(loss=...)."
-        )
-    return first_output(returned[0]), returned[1]
+    inputs: Any
+    target: Any
 
 
 @dataclass(frozen=True)
@@ -76,6 +51,16 @@ class Convention:
     """While training, the model learns (target - shift) / scale. Export folds both into its last layer."""
     draws: bool = False
     """Whether the model draws random numbers in eval mode too."""
+    n_inputs: int = 0
+    """How many of a batch's parts the model takes, if the rest are targets."""
+    target_name: str = ""
+    """The argument, or the entry of a whole batch, in which the model takes the target for its own loss."""
+    needs_target: Literal["no", "shape", "values"] = "no"
+    """What it needs of the target in order to predict."""
+    column: bool = False
+    """Whether a target of shape (N,) must be given as (N, 1)."""
+    predicts: bool = True
+    """False for a model that returns nothing with a row for each input, such as only its loss."""
 
     @property
     def float_type(self) -> torch.dtype:
@@ -86,10 +71,13 @@ class Convention:
         arguments = inspect.signature(model.forward).parameters
         takes_any = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in arguments.values())
         apart, whole = replace(self, apart=True), replace(self, apart=False)
-        if not isinstance(inputs, Mapping):
-            return [apart, whole] if type(inputs) is tuple and (takes_any or len(arguments) > 1) else [whole]
-        named = [key for key in inputs if key in arguments]
         required = [name for name, each in arguments.items() if each.default is each.empty]
+        if type(inputs) is tuple:
+            ways = [apart, whole] if takes_any or len(arguments) > 1 else [whole]
+            return ways + [replace(apart, n_inputs=len(required))] * (0 < len(required) < len(inputs))
+        if not isinstance(inputs, Mapping):
+            return [whole]
+        named = [key for key in inputs if key in arguments]
         tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
         ways = [apart] if takes_any or len(named) == len(inputs) else []
         ways += [replace(apart, keys=named)] if 0 < len(named) < len(inputs) else []
@@ -100,7 +88,7 @@ class Convention:
         if not self.apart or not (isinstance(inputs, Mapping) or type(inputs) is tuple):
             return (inputs,), {}
         if not isinstance(inputs, Mapping):
-            return inputs, {}
+            return inputs[: self.n_inputs or None], {}
         taken = {key: inputs[key] for key in self.keys or inputs}
         return (tuple(taken.values()), {}) if self.by_place else ((), taken)
 
@@ -120,17 +108,56 @@ class Convention:
 
         if isinstance(inputs, nn.utils.rnn.PackedSequence):  # its batch sizes must stay on the CPU
             return inputs._replace(data=convert(inputs.data)).to(device)  # type: ignore[arg-type]
+        if isinstance(inputs, Labelled):
+            return Labelled(self.tensors(inputs.inputs, device), self.target_tensors(inputs.target, device))
         return each(convert, inputs)
+
+    def target_tensors(self, target: Any, device: torch.device) -> Any:
+        """A batch's target on the device, in the form that the user gave it."""
+        target = replace(self, integers="long").tensors(target, device)
+        return target[:, None] if self.column and isinstance(target, Tensor) and target.ndim == 1 else target
+
+    def split(self, batch: Any, device: torch.device, *, own_step: bool) -> tuple[Any, Any]:
+        """What to call the model, or the user's step, on; and the target."""
+        if own_step:
+            converted = self.tensors(batch, device)
+            # The step may rely on the user's own kind of mapping, such as one with attributes.
+            is_special = isinstance(batch, Mapping) and type(batch) is not dict
+            return type(batch)(converted) if is_special else converted, None
+        inputs, target = split_batch(batch)
+        if self.n_inputs and type(inputs) is tuple:
+            inputs, target = inputs[: self.n_inputs], (*inputs[self.n_inputs :], target)
+        inputs, target = self.tensors(inputs, device), self.target_tensors(target, device)
+        return Labelled(inputs, target) if self.target_name else inputs, target
 
     def forward(self, model: Callable[..., Any], inputs: Any) -> Any:
         if isinstance(inputs, Tensor):
             return model(inputs)
+        inputs, extra = (inputs.inputs, {self.target_name: inputs.target}) if type(inputs) is Labelled else (inputs, {})
+        if isinstance(inputs, Mapping) and not self.apart:
+            return model({**inputs, **extra} if extra else inputs)
         args, kwargs = self.arguments(inputs)
-        return model(*args, **kwargs)
+        return model(*args, **kwargs, **extra)
+
+    def run(self, model: nn.Module, inputs: Any, step: Callable[..., Any] | None) -> tuple[Any, Any]:
+        """All that the model returns, and the target if the user's `step` makes one. Then `inputs` is a whole batch."""
+        return step_result(step(model, inputs)) if step else (self.forward(model, inputs), None)
+
+    def predictions(self, model: nn.Module, inputs: Any, returned: Any) -> Tensor:
+        """Those in what the model returned for `inputs`."""
+        if not self.predicts:
+            return total_of(returned)
+        if type(inputs) is not Labelled:
+            return first_output(returned)
+        if (output := find_output(returned)) is None:  # given the target, it returns only its loss
+            return first_output(self.forward(model, inputs.inputs))
+        shape = getattr(inputs.target, "shape", ())
+        is_flattened = len(shape) > 1 and output.ndim == 2 and len(output) == inputs.target.numel() != shape[0]
+        return output.reshape(*shape, -1) if is_flattened else output
 
     def call(self, model: nn.Module, inputs: Any, step: Callable[..., Any] | None = None) -> Tensor:
         """The model's predictions. With the user's `step`, `inputs` is a whole batch."""
-        return step_result(step(model, inputs))[0] if step else first_output(self.forward(model, inputs))
+        return self.predictions(model, inputs, self.run(model, inputs, step)[0])
 
     def logits(self, output: Tensor, target: Target) -> Tensor:
         """A classifier's output as logits, with the classes last."""
@@ -152,6 +179,7 @@ class Convention:
         )
 
     def outputs(self, output: Tensor, target: Target) -> np.ndarray:
+        target = target.predicted
         # Double precision keeps small probabilities and large targets; per-token outputs are too big for it.
         output = output.detach().to("cpu", torch.float32 if target.kind in ("tokens", "custom") else torch.float64)
         if target.kind == "custom":

@@ -1,6 +1,6 @@
 """Rows as tensors on the device: from arrays that stay resident there, or from a stream."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ class Block(NamedTuple):
     labels: np.ndarray | None
     """From a stream, whose transforms may change them."""
     sizes: list[int]
+    target: Any = None
+    """From a stream: as the batch has it, on the device."""
 
 
 class Feed:
@@ -49,13 +51,17 @@ class Feed:
         """For training with `rng` (see `Epoch`). A last batch of under `least` rows joins the one before."""
         if self.streams:
             for batch, found in self.inputs.read(rows, size, rng and Epoch(rng, shuffle, true_rows)):
-                inputs, target = (batch, None) if self.own_step else split_batch(batch)
-                yield Block(self._tensors(inputs), found, labels_of(target, len(found)), [len(found)])
+                inputs, target = self.convention.split(batch, self.device, own_step=self.own_step)
+                labels = (
+                    None if self.own_step or self.convention.n_inputs else labels_of(split_batch(batch)[1], len(found))
+                )
+                yield Block(inputs, found, labels, [len(found)], target)
             return
         rows = rng.permutation(rows) if rng and shuffle else rows
         per_block = size * (1 if rng is None else max(1, _BLOCK_BYTES // (size * self.row_bytes)))
         for block in np.split(rows, np.cumsum(batch_sizes(len(rows), per_block, least))[:-1]):
-            yield Block(self._tensors(take(self.inputs, block)), block, None, batch_sizes(len(block), size, least))
+            inputs = self.convention.tensors(take(self.inputs, block), self.device)
+            yield Block(inputs, block, None, batch_sizes(len(block), size, least))
 
     def batch_sizes(self, rows: Rows, size: int, *, least: int = 1) -> list[int]:
         """Of an epoch of training, found without reading any row."""
@@ -67,12 +73,6 @@ class Feed:
     def sample(self, rows: Rows) -> Block:
         """One batch. Its rows may come in another order."""
         return next(self.blocks(rows, len(rows)))
-
-    def _tensors(self, inputs: Any) -> Any:
-        converted = self.convention.tensors(inputs, self.device)
-        # The user's step may rely on their own kind of mapping, such as one with attributes.
-        is_special = self.own_step and isinstance(inputs, Mapping) and type(inputs) is not dict
-        return type(inputs)(converted) if is_special else converted
 
 
 def batch_sizes(rows: int, size: int, least: int) -> list[int]:

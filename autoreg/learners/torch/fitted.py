@@ -28,7 +28,7 @@ from autoreg.data.inputs import (
 from autoreg.data.streams import split_batch
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
-from autoreg.learners.torch.calling import Convention, copied, join_outputs
+from autoreg.learners.torch.calling import Convention, Labelled, copied, join_outputs
 from autoreg.learners.torch.feed import Feed, in_order
 from autoreg.learners.torch.origin import in_mode
 from autoreg.randomness import private_randomness
@@ -46,7 +46,7 @@ class Form:
     """Whether `key` names an attribute."""
     label_type: str
     label_shape: list[int]
-    """Of the targets that the user's `step` is given."""
+    """Of the targets that the user's `step`, or a model with its own loss, is given. -1 is as long as the inputs."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ class FittedNetwork:
         return (nn.ModuleList(self.members) if self.step else self._blend()).eval()
 
     def outputs(self, inputs: Any) -> np.ndarray:
+        if not self.convention.predicts:
+            raise InputError("This model returns no predictions with a row for each input. Call result.model yourself.")
         device = next(self.members[0].parameters()).device
         try:
             with ExitStack() as modes, torch.no_grad():
@@ -107,18 +109,36 @@ class FittedNetwork:
         if self.step:
             return batch
         if isinstance(batch, list) and len(batch) == len(self.form.arguments) and not self.form.keywords:
-            return batch[0] if len(batch) == 1 else tuple(batch)  # there is no target
-        return split_batch(batch)[0]
+            return self._with_target(batch[0] if len(batch) == 1 else tuple(batch), None)  # there is no target
+        return self._with_target(*split_batch(batch))
+
+    def _with_target(self, inputs: Any, target: Any) -> Any:
+        """Some models that compute their own loss must be given a target even to predict."""
+        if self.convention.needs_target == "no":
+            return inputs
+        if target is None and self.convention.needs_target == "values":
+            raise InputError(
+                "This model's outputs depend on the targets, as a decoder's do. Pass rows that have them, or call "
+                "result.model yourself, for example its generate method."
+            )
+        if target is None:
+            like = leaves(inputs)[0].shape
+            shape = [like[axis] if size < 0 else size for axis, size in enumerate(self.form.label_shape, 1)]
+            target = np.zeros((like[0], *shape), self.form.label_type)
+        return Labelled(inputs, target)
 
     def _batches(self, inputs: Any) -> Iterator[Any]:
         inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
-        inputs = split_batch(inputs)[0] if isinstance(inputs, Mapping) and not self.step else inputs
+        inputs, target = split_batch(inputs) if isinstance(inputs, Mapping) and not self.step else (inputs, None)
         check_finite(inputs)
         for start in range(0, max(1, count(inputs)), self.convention.rows_at_once):
-            batch = each(densify, take(inputs, slice(start, start + self.convention.rows_at_once)))
-            if self.form.label_type and len(leaves(batch)) == len(self.form.arguments):
+            rows = slice(start, start + self.convention.rows_at_once)
+            batch = each(densify, take(inputs, rows))
+            if not self.step:
+                batch = self._with_target(batch, None if target is None else take(target, rows))
+            elif self.form.label_type and len(leaves(batch)) == len(self.form.arguments):
                 batch = batch, np.zeros((count(batch), *self.form.label_shape), self.form.label_type)
-            elif self.step and self.form.arguments and isinstance(batch, np.ndarray):
+            elif self.form.arguments and isinstance(batch, np.ndarray):
                 # The step would take its first row for the first part of a batch.
                 raise InputError(
                     "Your step takes batches of several parts. Pass a Dataset like the one it learned from."

@@ -22,6 +22,7 @@ _USUAL = {
     (nn.BCELoss, F.binary_cross_entropy): "sigmoid",
     (nn.MSELoss, F.mse_loss): "any",
 }
+_NEEDS_ROWS = "With weight=, your loss must return a value for each row, not their mean."
 _OF_QUANTITIES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
 
 
@@ -49,6 +50,35 @@ def is_usual(loss: Any, last_op: str, target: Target) -> bool:
 
 
 @dataclass(frozen=True)
+class WholeLoss:
+    """A loss of all that the model returns: the model's own, or the user's."""
+
+    function: Callable[[Any, Any], Tensor]
+    summed: bool
+    couples_rows: bool
+    """Whether a row's loss depends on the others in its batch."""
+    batch_size: int
+    """The user's, in which held-out rows are scored."""
+    units: np.ndarray
+    in_order: bool
+    """As in `Split`: which rows belong together."""
+
+    def values(self, returned: Any, target: Any, device: torch.device) -> Tensor:
+        """One number for the batch, or some for each row."""
+        if isinstance(self.function, nn.Module):
+            self.function.to(device)
+        return self.function(returned, target).float()
+
+    def __call__(self, returned: Any, target: Any, weight: Tensor | None, device: torch.device) -> Tensor:
+        losses = self.values(returned, target, device)
+        if weight is None:
+            return losses.mean()
+        if losses.shape[:1] != weight.shape:
+            raise InputError(_NEEDS_ROWS)
+        return _weighted(losses, weight)
+
+
+@dataclass(frozen=True)
 class Loss:
     target: Target
     convention: Convention
@@ -59,6 +89,10 @@ class Loss:
     """The inferred loss times this is in the target's units."""
     device: torch.device | None = None
     """Where the user's own loss is called. It may hold tensors of its own there."""
+    whole: WholeLoss | None = None
+    """Used in place of the rest. Unless `target.by_loss`, it equals the inferred loss, which regularisers then use."""
+    flat_target: bool = False
+    """Whether the user's loss needs a target of shape (N,) beside an output of shape (N, 1)."""
 
     @property
     def n_logits(self) -> int:
@@ -124,21 +158,22 @@ class Loss:
         """The user's own loss for outputs that were already computed."""
         output = self.convention.raw(outputs, self.target).to(self.device)
         output = output if self.target.kind in ("tokens", "custom") else output.reshape(-1, *self.output_shape)
+        weights = None if weight is None else torch.as_tensor(weight).to(output)
         with torch.no_grad():
-            return float(
-                self._own(
-                    output,
-                    self.targets(y, output.device),
-                    None if weight is None else torch.as_tensor(weight).to(output),
-                )
-            )
+            value = float(self._own(output, self.targets(y, output.device), weights))
+        return value / len(y) if self.target.summed else value
+
+    def share_of(self, y: np.ndarray) -> int:
+        """How many rows or tokens the loss of a batch with these encoded targets is the mean of."""
+        target = self.target.predicted
+        return int((y != target.ignore_index).sum()) if target.kind == "tokens" and not self.target.summed else len(y)
 
     def _own(self, output: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         loss: Any = self.own
         if isinstance(loss, nn.Module):
             loss.to(output.device)
         if y.numel() == output.numel() and y.is_floating_point():
-            y = y.reshape(output.shape)  # (N,) against (N, 1) would broadcast to (N, N)
+            y = y if self.flat_target else y.reshape(output.shape)  # (N,) against (N, 1) would broadcast to (N, N)
         elif self.target.kind == "tokens" and takes_one_class(loss):
             output = output if self.convention.classes_first else output.movedim(-1, 1)
         if weight is not None and hasattr(loss, "reduction"):
@@ -148,8 +183,8 @@ class Loss:
         if weight is None:
             return losses.mean() if losses.ndim else losses
         if losses.ndim == 0:
-            raise InputError("With weight=, your loss must return a value for each row, not their mean.")
-        return _weighted(losses, weight)
+            raise InputError(_NEEDS_ROWS)
+        return _weighted(losses, weight) * (losses.numel() if self.target.summed else 1)
 
 
 def _weighted(losses: Tensor, weight: Tensor) -> Tensor:

@@ -14,14 +14,16 @@ from autoreg.data.inputs import Rows, as_array, leaves, thinned
 from autoreg.data.problem import Problem
 from autoreg.errors import InputError
 from autoreg.learners.torch.augment import is_float, spread_of
-from autoreg.learners.torch.calling import Convention, copied, output_key
-from autoreg.learners.torch.feed import Feed
+from autoreg.learners.torch.calling import Convention, Labelled, copied
+from autoreg.learners.torch.criterion import Criterion
+from autoreg.learners.torch.feed import Block, Feed
 from autoreg.learners.torch.fitted import Form
-from autoreg.learners.torch.losses import Loss, is_usual
+from autoreg.learners.torch.losses import Loss, WholeLoss, is_usual
 from autoreg.learners.torch.origin import in_mode, looks_pretrained, reset
+from autoreg.learners.torch.returned import output_key
 from autoreg.learners.torch.survey import Survey, survey
 from autoreg.metrics import default_metric
-from autoreg.options import Options
+from autoreg.options import Options, Training
 from autoreg.randomness import random_state
 
 PROBE_ROWS = 7
@@ -67,14 +69,15 @@ class Probe:
 
 def make_probe(
     model: nn.Module,
-    convention: Convention,
+    criterion: Criterion,
     problem: Problem,
     options: Options,
     device: torch.device,
     *,
     own_weights: bool,
 ) -> Probe:
-    training, target, train = options.training, problem.target, problem.split.train
+    training, target, train = options.training, problem.target.predicted, problem.split.train
+    convention = criterion.convention
     feed = Feed(problem.inputs, convention, torch.device("cpu"), own_step=training.step is not None)
     block = feed.sample(train[:PROBE_ROWS])
     example = Example(block.inputs, convention, training.step)
@@ -96,10 +99,10 @@ def make_probe(
     with in_mode(model, training=False), torch.no_grad():
         rows = thinned(train, min(rows_at_once, 256))
         sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
-        spread = spread_of(sample.inputs, per_column=not pads)
-        well_scaled = all(map(_well_scaled, leaves(sample.inputs)))
+        spread = spread_of(_bare(sample.inputs), per_column=not pads)
+        well_scaled = all(map(_well_scaled, leaves(_bare(sample.inputs))))
         before = random_state()
-        output = convention.call(model, sample.inputs, training.step)
+        output = convention.call(model, copied(sample.inputs), training.step)
         draws = random_state() != before
         form = _form(model, example)
     if not output.isfinite().all():
@@ -117,7 +120,7 @@ def make_probe(
         draws=draws,
     )
     suggests = own_weights and options.weights != "reset" and looks_pretrained(model)
-    if options.weights == "auto" and own_weights:
+    if options.weights == "auto" and own_weights and (problem.target.measurable or not problem.target.by_loss):
         outputs, is_linear = convention.outputs(output, target), found.output.depth < 2
         if evidence := _knows_the_rows(problem, sample.rows, outputs, suggests=suggests, is_linear=is_linear):
             if "val" not in problem.sizes:
@@ -129,19 +132,39 @@ def make_probe(
             suggests = True
     pretrained = suggests or options.weights == "keep"
     own = None if is_usual(training.loss, last_op, target) and target.kind != "custom" else copy.deepcopy(training.loss)
-    loss = Loss(target, convention, tuple(output.shape[1:]), own, device=device)
-    if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss):  # whose outputs are logarithms
+    whole = _whole_loss(criterion, problem, training)
+    own = whole.function if whole and problem.target.by_loss else own
+    shape = tuple(output.shape[1:])
+    loss = Loss(problem.target, convention, shape, own, device=device, whole=whole, flat_target=criterion.flat_target)
+    # A Poisson loss takes logarithms, and a whole loss has the target's units built in.
+    if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss) and whole is None:
         loss = _with_target_scale(loss, problem.y[train], model, found, output, fresh=not pretrained)
-    _try_loss(loss, problem, sample.rows, sample.labels, output.to(device))
-    floats = [is_float(part) for part in leaves(block.inputs)] if training.step is None else [False]
-    mixes = all(floats) and all(len(part) == len(block.rows) for part in leaves(block.inputs))
+    if whole and problem.target.by_loss:
+        _try_whole_loss(whole, model, example, block, problem.weight)
+    else:
+        _try_loss(loss, problem, sample.rows, sample.labels, output.to(device))
+    parts = leaves(_bare(block.inputs))
+    floats = [is_float(part) for part in parts] if training.step is None else [False]
+    mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and convention.needs_target != "values"
     example = replace(example, convention=loss.convention, shape=tuple(first.shape))
     return Probe(model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled)
 
 
+def _bare(inputs: Any) -> Any:
+    return inputs.inputs if isinstance(inputs, Labelled) else inputs
+
+
+def _whole_loss(criterion: Criterion, problem: Problem, training: Training) -> WholeLoss | None:
+    if criterion.whole is None:
+        return None
+    size, split = training.batch_size or problem.batch_size or 64, problem.split
+    function = copy.deepcopy(criterion.whole)
+    return WholeLoss(function, criterion.summed, criterion.couples_rows, size, split.units, split.in_order)
+
+
 def _classes_first(output: Tensor, n_classes: int, found: Survey) -> bool:
     """Where both axes have that length: a convolution puts the classes first, unless they were moved since."""
-    if output.shape[1] == output.shape[-1]:
+    if output.ndim > 2 and output.shape[1] == output.shape[-1]:
         return (found.output.kind == "conv") == output.is_contiguous()
     return output.shape[-1] != n_classes
 
@@ -169,21 +192,25 @@ def _form(model: nn.Module, example: Example) -> Form:
         names = [f"x{i}" for i in range(len(leaves(parts[0] if is_pair else parts)))]
         labels = (str(as_array(parts[1]).dtype), list(parts[1].shape[1:])) if is_pair else ("", [])
         return Form(names, False, None, False, *labels)
-    returned = convention.forward(model, copied(inputs))
-    key = None if isinstance(returned, Tensor) else output_key(returned)
-    args, kwargs = convention.arguments(inputs)
+    returned = convention.forward(model, copied(_bare(inputs) if convention.needs_target == "no" else inputs))
+    key, labels = output_key(returned), ("", [])
+    if convention.needs_target == "shape":
+        target, like = inputs.target, getattr(leaves(inputs.inputs)[0], "shape", ())
+        per_position = target.shape == like[: target.ndim]
+        labels = str(as_array(target).dtype), [-1 if per_position else size for size in target.shape[1:]]
+    args, kwargs = convention.arguments(_bare(inputs))
     arguments = list(kwargs) or [f"x{i}" for i in range(len(args))]
-    return Form(arguments, bool(kwargs), key, isinstance(key, str) and not isinstance(returned, Mapping), "", [])
+    return Form(arguments, bool(kwargs), key, isinstance(key, str) and not isinstance(returned, Mapping), *labels)
 
 
 def _knows_the_rows(
     problem: Problem, rows: Rows, outputs: np.ndarray, *, suggests: bool, is_linear: bool
 ) -> str | None:
     """The evidence that the weights already predict these rows, if they do."""
-    target, y = problem.target, problem.y[rows]
+    target, y = problem.target.predicted, problem.y[rows]
     if target.kind == "custom" or (is_linear and not suggests and not target.is_classification):
         return None  # a random line can fit a small regression by luck
-    y = y[:, : outputs.shape[1]] if target.kind == "tokens" else y
+    y = y[:, : outputs.shape[1]] if target.kind == "tokens" and target.shape else y
     guess = target.guess(y if target.kind == "tokens" else problem.y[problem.split.train])
     metric = default_metric(target)
     own, blind = metric.score(y, outputs), metric.score(y, np.broadcast_to(guess, outputs.shape))
@@ -232,12 +259,12 @@ def _with_target_scale(
 
 def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | None, output: Tensor) -> None:
     y = problem.y[rows]
-    if loss.target.kind == "tokens":
+    if loss.target.kind == "tokens" and loss.target.shape:
         y = y[:, : output.shape[2 if loss.convention.classes_first else 1]]
     if labels is not None and not np.array_equal(loss.target.encode(labels).ravel(), y.ravel()):
         raise InputError(
             "The same rows get other targets each time they are read, so no score would repeat. Make the targets in "
-            "the Dataset, not at random in the collate_fn. autoreg can search mixup for you."
+            "the Dataset, not at random in the collate_fn, and pad them on the right. autoreg can search mixup for you."
         )
     weight = None if problem.weight is None else torch.as_tensor(problem.weight[rows]).to(output)
     try:
@@ -249,6 +276,17 @@ def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | Non
             f"The loss fails on outputs of shape {list(output.shape)} and targets of shape {list(y.shape)}: "
             f"{type(error).__name__}: {error}. It must be a callable(output, target) that returns a tensor."
         ) from error
+    _check_value(value)
+
+
+def _try_whole_loss(loss: WholeLoss, model: nn.Module, example: Example, block: Block, weight: Any) -> None:
+    with in_mode(model, training=False):
+        returned, made = example.convention.run(model, copied(block.inputs), example.step)
+    weight = None if weight is None else torch.as_tensor(weight[block.rows])
+    _check_value(loss(returned, block.target if made is None else made, weight, torch.device("cpu")))
+
+
+def _check_value(value: Tensor) -> None:
     if not value.isfinite():
         raise InputError(f"The loss is {value.item()} before any training. Check that it suits the model's outputs.")
     if not value.requires_grad:

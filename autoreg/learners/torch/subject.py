@@ -1,5 +1,6 @@
 """Meet the user's network: copy it, find out how to call it, and check that it fits the data."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoreg.data.datasets import join_labels
-from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves
+from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves, take
 from autoreg.data.level_means import Supervision
 from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream, split_batch
@@ -19,17 +20,21 @@ from autoreg.data.targets import Hint
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Learner
 from autoreg.learners.torch.blueprint import Builder
-from autoreg.learners.torch.calling import Convention, copied, first_output, step_result
+from autoreg.learners.torch.calling import Convention, copied
+from autoreg.learners.torch.criterion import Trial, find_criterion
 from autoreg.learners.torch.feed import Feed, in_order
+from autoreg.learners.torch.first_call import CallFailed, find_convention
 from autoreg.learners.torch.learner import TorchLearner, torch_scope
 from autoreg.learners.torch.losses import takes_one_class, task_of
 from autoreg.learners.torch.mlp import SAMPLE_ROWS, mlp
 from autoreg.learners.torch.origin import clone, in_mode, reset, unwrapped
 from autoreg.learners.torch.probe import PROBE_ROWS, Example, make_probe, sums_to_one
+from autoreg.learners.torch.returned import first_output, step_result
 from autoreg.options import Options
 from autoreg.randomness import seed_all
 
 CPU = torch.device("cpu")
+_MOST_OUTPUTS_IN_A_ROW = 250_000
 _TOKENISED = '(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"), labels)'
 _STEP = "Training(step=...), a function of (model, batch) that returns (output, target)"
 _BUILDER_EXAMPLE = """
@@ -70,45 +75,91 @@ class TorchSubject:
             inputs = (
                 Stream.of_arrays(inputs, _numeric(labels, "With Training(step=...), y")) if self.own_step else inputs
             )
-        elif not self.own_step and Feed(inputs, Convention(), CPU, own_step=False).sample(rows[:2]).labels is None:
-            raise InputError("The batches have no target. Make each item (x, y), or pass Training(step=...).")
         hint = Hint(task_of(self.training.loss), None, self.training.loss is not None, self.ignore_index)
         if self.builder and self.builder.needs("n_outputs"):
             return inputs, labels, hint
-        output = self._meet(inputs, rows, None)
+        output = self._meet(inputs, labels, rows, None)
+        criterion, usual = self.criterion, self.criterion.usual
+        if not isinstance(inputs, Stream) and (criterion.whole or self.convention.target_name):
+            inputs = Stream.of_arrays(inputs, _as_numbers(labels))
+        hint = replace(hint, summed=criterion.summed)
+        if criterion.opaque and usual is None:
+            return inputs, labels, self._by_loss(replace(hint, aligned=False))
+
         if self.own_step:
             labels = self._step_targets(inputs, labels, rows)
         elif not isinstance(inputs, Stream) and _is_one_hot(labels, output):
             labels = labels.argmax(1) if takes_one_class(self.training.loss) or sums_to_one(output) else labels
-        # Sequences in a stream are padded batch by batch, and the labels to the longest of all.
-        per_token = isinstance(inputs, Stream) and output.ndim == 3 and labels.ndim == 2
-        last = per_token and output.shape[1] == self._labels(inputs, rows[:PROBE_ROWS]).shape[1]
-        shape = (
-            (labels.shape[1], output.shape[2])
-            if last
-            else (output.shape[1], labels.shape[1])
-            if per_token
-            else output.shape[1:]
-        )
-        return inputs, labels, replace(hint, shape=tuple(shape))
+        hint = replace(hint, shape=self._output_shape(inputs, labels, rows, output))
+        if usual is None:
+            return inputs, labels, hint
+        if usual.class_axis and usual.ignore_index != self.ignore_index:  # batches were joined with the latter
+            labels = np.where(labels == self.ignore_index, usual.ignore_index, labels)
+        hint = replace(hint, task=usual.task, ignore_index=usual.ignore_index, shift=usual.shift)
+        if criterion.whole is None:
+            return inputs, labels, hint
+        # A masked language model's labels are drawn anew for each batch, and a large vocabulary would fill the memory.
+        needs_outputs = self.options.metric is not None or self.options.ensemble > 1 or self.options.incumbent
+        is_small = needs_outputs or math.prod(hint.shape or ()) <= _MOST_OUTPUTS_IN_A_ROW
+        measurable = bool(is_small) and (self.own_step or self._labels_repeat(inputs, labels, rows))
+        if criterion.opaque or not measurable:
+            hint = self._by_loss(replace(hint, measurable=measurable))
+        return inputs, labels, hint
 
     def learner(self, problem: Problem) -> Learner:
         if self.builder and self.builder.needs("n_outputs"):
-            self._meet(problem.inputs, problem.split.train, problem.target.n_outputs)
+            self._meet(problem.inputs, problem.y, problem.split.train, problem.target.n_outputs)
+            if self.criterion.whole or self.convention.target_name or self.criterion.summed != problem.target.summed:
+                raise InputError(
+                    "This model's loss decides what its outputs mean, so n_outputs cannot be inferred from the target. "
+                    "Remove that argument from the builder."
+                )
+        if self.options.ensemble > 1 and self.convention.needs_target != "no":
+            raise InputError("A model that needs the target in order to predict cannot be blended. Drop ensemble=.")
         probe = make_probe(
-            self.model, self.convention, problem, self.options, self.device, own_weights=not self.is_builtin
+            self.model, self.criterion, problem, self.options, self.device, own_weights=not self.is_builtin
         )
         if self.builder:
             prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
             self.builder = replace(self.builder, prepare=prepare)
-        return TorchLearner(probe, self.builder, problem, self.options, self.device, self.home)
+        learner = TorchLearner(probe, self.builder, problem, self.options, self.device, self.home)
+        learner.notes = [*learner.notes, *self.criterion.notes]
+        return learner
 
-    def _meet(self, inputs: Any, rows: Rows, n_outputs: int | None) -> Tensor:
-        """Make the working copy, and find a way to call it. Returns its output for a few rows."""
+    @property
+    def convention(self) -> Convention:
+        return self.criterion.convention
+
+    def _by_loss(self, hint: Hint) -> Hint:
+        for name, is_given in {"ensemble": self.options.ensemble > 1, "incumbent": self.options.incumbent}.items():
+            if is_given:
+                raise InputError(
+                    f"{name}= works on predictions, but this model's loss needs more than its predictions. "
+                    f"Leave out {name}=."
+                )
+        return replace(hint, by_loss=True)
+
+    def _output_shape(self, inputs: Any, labels: np.ndarray, rows: Rows, output: Tensor) -> tuple[int, ...]:
+        """For one row. Sequences in a stream are padded batch by batch, and the labels to the longest of all."""
+        if not (isinstance(inputs, Stream) and output.ndim == 3 and labels.ndim == 2):
+            return tuple(output.shape[1:])
+        classes_last = output.shape[1] == self._labels(inputs, _probe_rows(inputs, labels, rows)).shape[1]
+        return (labels.shape[1], output.shape[2]) if classes_last else (output.shape[1], labels.shape[1])
+
+    def _labels_repeat(self, stream: Stream, labels: np.ndarray, rows: Rows) -> bool:
+        """Whether small batches have the labels that the first reading found."""
+        blocks = Feed(stream, self.convention, CPU, own_step=False).blocks(rows[:32], 4)
+        return labels.ndim == 1 or all(
+            np.array_equal(block.labels, labels[block.rows, : block.target.shape[1]])
+            for block in blocks  # type: ignore[arg-type]
+        )
+
+    def _meet(self, inputs: Any, labels: np.ndarray, rows: Rows, n_outputs: int | None) -> Tensor:
+        """Make the working copy, and find how to call it and its loss. Returns its output for a few rows."""
         seed_all(self.options.seed)
         if self.builder:
             self.builder = self._sized(self.builder, inputs, rows, n_outputs)
-        rows = _probe_rows(inputs, rows)
+        rows = _probe_rows(inputs, labels, rows)
         self.model = unwrapped(self.builder({})) if self.builder else clone(unwrapped(self.given))  # type: ignore[arg-type]
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if not trainable:
@@ -120,14 +171,26 @@ class TorchSubject:
             raise InputError(f"{type(self.model).__name__} takes tokens, not a table. Pass {_TOKENISED}.")
         self.home = trainable[0].device, trainable[0].dtype
         _to_working_type(self.model)
-        with in_mode(self.model, training=False), torch.no_grad():
-            output = self._first_call(inputs, rows)
-        if output.ndim == 0 or len(output) != len(rows):
+
+        trial = Trial(self.model, self.training.step, partial(_batch, inputs, labels), rows, self.ignore_index)
+        try:
+            convention, notes = find_convention(trial, "float64" if self.home[1] == torch.float64 else "float32")
+        except CallFailed as failure:
+            raise self._failed(failure.__cause__, failure.inputs) from failure.__cause__
+        criterion = find_criterion(trial, convention, self.training.loss)
+        self.criterion = replace(criterion, notes=(*criterion.notes, *([] if self.training.loss else notes)))
+        done = trial.run(self.convention)
+        if done.target is None and not criterion.whole:
             raise InputError(
-                f"For {len(rows)} rows the model gave an output of shape {tuple(output.shape)}. Its first "
-                "dimension must be the rows: check batch_first, and any view or reshape."
+                "The batches have no target. Make each item (x, y) or a mapping with a 'labels' key, let the model "
+                f"return its loss, or pass {_STEP}."
             )
-        return output
+        if done.output is None and not criterion.whole:
+            raise InputError(
+                f"For {len(rows)} rows the model gave an output of shape {tuple(first_output(done.returned).shape)}. "
+                "Its first dimension must be the rows: check batch_first, and any view or reshape."
+            )
+        return torch.empty(0) if done.output is None else done.output.detach()
 
     def _sized(self, builder: Builder, inputs: Any, rows: Rows, n_outputs: int | None) -> Builder:
         feed = Feed(inputs, Convention(integers="float"), CPU, own_step=self.own_step)
@@ -141,27 +204,7 @@ class TorchSubject:
         sizes = {"n_features": first.shape[-1] if torch.is_tensor(first) else None, "n_outputs": n_outputs}
         return replace(builder, sizes={name: size for name, size in sizes.items() if builder.needs(name)})
 
-    def _first_call(self, inputs: Any, rows: Rows) -> Tensor:
-        """Try each type for integer inputs, and each way to pass several, until one works."""
-        dtype = "float64" if self.home[1] == torch.float64 else "float32"
-        errors, embeds = [], any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.model.modules())
-        for integers in ("long", "kept", "float") if embeds or self.own_step else ("kept", "float", "long"):
-            convention = Convention(dtype, integers)
-            batch = Feed(inputs, convention, CPU, own_step=self.own_step).sample(rows).inputs
-            for way in [convention] if self.own_step else convention.ways_to_call(self.model, batch):
-                try:
-                    output = way.call(self.model, copied(batch), self.training.step)
-                except InputError:
-                    raise
-                except Exception as error:
-                    if integers == ("long" if embeds or self.own_step else "float"):
-                        errors.append((error, batch))
-                else:
-                    self.convention = way
-                    return output
-        raise self._failed(*errors[0]) from errors[0][0]
-
-    def _failed(self, error: Exception, inputs: Any) -> InputError:
+    def _failed(self, error: BaseException | None, inputs: Any) -> InputError:
         shapes = each(
             lambda part: f"{part.dtype} {list(part.shape)}" if torch.is_tensor(part) else type(part).__name__, inputs
         )
@@ -215,13 +258,28 @@ class TorchSubject:
         return made[:, 0] if made.shape[1:] == (1,) else made
 
 
-def _probe_rows(inputs: Any, rows: Rows) -> Rows:
-    """A few rows, with those that hold the extreme ids: an embedding that is too small should fail now."""
-    rows = rows[:PROBE_ROWS].copy()
-    ids = [] if isinstance(inputs, Stream) else [array for array in leaves(inputs) if array.dtype.kind in "iu"]
-    extremes = [place // array[0].size for array in ids for place in (array.argmax(), array.argmin())][: len(rows)]
-    rows[: len(extremes)] = extremes
-    return rows
+def _probe_rows(inputs: Any, labels: np.ndarray, rows: Rows) -> Rows:
+    """A few rows, with those that hold the extreme ids and labels.
+
+    An embedding that is too small should fail now, and a label that the loss ignores should be met.
+    """
+    # The rows of a stream's batch come from one source.
+    arrays = [labels[: inputs.sizes[0]]] if isinstance(inputs, Stream) else [*leaves(inputs), labels]
+    ids = [array for array in arrays if array.dtype.kind in "iu"]
+    extremes = [place // array[0].size for array in ids for place in (array.argmax(), array.argmin())]
+    return np.array(list(dict.fromkeys([*extremes, *rows[:PROBE_ROWS]]))[:PROBE_ROWS])
+
+
+def _batch(inputs: Any, labels: np.ndarray, rows: Rows) -> Any:
+    """These rows as the user's loader would give them."""
+    if not isinstance(inputs, Stream):
+        return take(inputs, rows), torch.as_tensor(_as_numbers(labels[rows]))
+    return next(inputs.read(rows, len(rows)))[0]
+
+
+def _as_numbers(labels: np.ndarray) -> np.ndarray:
+    """Text labels as the numbers of their classes."""
+    return labels if labels.dtype.kind in "biuf" else np.unique(labels, return_inverse=True)[1]
 
 
 def _is_one_hot(labels: np.ndarray, output: Tensor) -> bool:
