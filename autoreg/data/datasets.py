@@ -13,6 +13,7 @@ from torch.utils import data as loading
 from autoreg.data.collating import RowFinder
 from autoreg.data.hashing import mix
 from autoreg.data.inputs import LoaderSettings, as_array, count, each, has_several_targets, leaves, take
+from autoreg.data.near_copies import excerpt
 from autoreg.data.streams import (
     Indexed,
     Iterated,
@@ -30,7 +31,7 @@ from autoreg.randomness import seed_all
 
 MAX_CACHED_BYTES = 256 << 20
 MAX_STREAMED_ROWS = 20_000_000
-_BATCH, _MIN_ROWS = 64, 256
+_BATCH, _MIN_ROWS, _EXCERPT_ROWS = 64, 256, 20_000
 _READ_ONCE = "The IterableDataset can be read only once. Make its __iter__ start afresh each time."
 
 
@@ -43,6 +44,8 @@ class Scan:
     arrays: Any
     """The inputs, if keeping them in memory changes nothing."""
     note: str | None = None
+    excerpt: np.ndarray | None = None
+    """Some values of the first rows, if there are no `arrays`."""
 
 
 @dataclass
@@ -109,13 +112,15 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
     cached: list[Any] | None = [] if plain and source.collate is loading.default_collate else None
     keys: list[int] = []
     labels, size, note = [], 0.0, None
-    for items in chunks(_items(source), _BATCH):
+    excerpts: list[np.ndarray | None] = []
+    one_draw = isinstance(source, Indexed) and source.random and _labels_are_fixed(source)
+    for items in chunks(_items(source, one_draw=one_draw), _BATCH):
         rows = range(len(keys), len(keys) + len(items))
         places = getattr(source, "index", range(rows.stop))[rows.start : rows.stop]
         batch = source.collated(items, places)
         (inputs, target), order = split_batch(batch), source.finder.order(items, batch)
         _check_no_nan(name, (inputs, target), np.asarray(places)[order])
-        keys += [0] * len(items) if source.random else map(item_key, items)
+        keys += [0] * len(items) if source.random and not one_draw else map(item_key, items)
         found = None if own_step and not torch.is_tensor(target) else labels_of(target, len(items))
         if found is None:
             cached = None
@@ -135,6 +140,8 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
             cached = cached if fits and (not cached or _shapes(cached[0]) == _shapes(inputs)) else None
         if cached is not None:
             cached.append(inputs)
+        elif rows.start == _BATCH * len(excerpts) < _EXCERPT_ROWS:
+            excerpts.append(_excerpt_of(inputs, order))
         if len(keys) >= _MIN_ROWS and time.monotonic() > deadline and len(keys) != len(getattr(source, "index", ())):
             note = f"Only {len(keys):,} rows of the {name} dataset could be read in time. Raise timeout to use more."
             break
@@ -146,12 +153,45 @@ def scan(name: str, part: Any, *, deadline: float, own_step: bool) -> Scan:
     if isinstance(source, Indexed):
         source.index = source.index[: len(keys)]
     if source.random:
-        hashes = mix(getattr(source, "index", np.arange(len(keys))) + (len(name) << 48))
+        index = getattr(source, "index", np.arange(len(keys)))
+        hashes = mix((_first_copies(index, hashes, np.concatenate(labels)) if one_draw else index) + (len(name) << 48))
     if isinstance(source, Iterated):
         source.keys, source.whole = hashes, note is None
         _check_rows_can_be_found(source, labels[0])
     arrays = each(lambda *parts: as_array(torch.cat(parts)), *cached) if cached else None
-    return Scan(source, hashes, labels, arrays, note)
+    return Scan(source, hashes, labels, arrays, note, _joined(excerpts))
+
+
+def _labels_are_fixed(source: Indexed) -> bool:
+    """Whether each item has one label, which its random transform leaves alone."""
+    first, second = ([split_batch(fetch(source.dataset, int(i)))[1] for i in source.index[:16]] for _ in range(2))
+    plain = all(isinstance(each, int | float | str) or getattr(each, "shape", None) in ((), (1,)) for each in first)
+    return plain and first == second
+
+
+def _first_copies(index: np.ndarray, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each item, the lowest index of one with the same key, so that copies added later follow their original."""
+    distinct, copies = np.unique(keys, return_inverse=True)
+    if labels.dtype.kind != "f" and len(distinct) < 4 * len(np.unique(labels)):
+        return index  # a generator of fresh rows for each class
+    first = np.full(len(distinct), index.max())
+    np.minimum.at(first, copies, index)
+    return first[copies]
+
+
+def _excerpt_of(inputs: Any, order: np.ndarray) -> np.ndarray | None:
+    tensors = [leaf for leaf in leaves(inputs) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
+    values = excerpt(tuple(as_array(leaf) for leaf in tensors if leaf.shape[:1] == order.shape))
+    return None if values is None else values[np.argsort(order)].astype(np.float32)
+
+
+def _joined(excerpts: list[np.ndarray | None]) -> np.ndarray | None:
+    """Cut to the narrowest, since batches may be padded to different lengths."""
+    found = [each for each in excerpts if each is not None]
+    if not found or len(found) < len(excerpts):
+        return None
+    width = min(each.shape[1] for each in found)
+    return np.concatenate([each[:, :width] for each in found])
 
 
 def _stand_in_labels(items: list[Any]) -> np.ndarray:
@@ -232,9 +272,16 @@ def _iterated(loader: loading.DataLoader[Any]) -> Iterated:
     return Iterated(loader.dataset, loader.collate_fn, random, keys=np.zeros(0), whole=True)
 
 
-def _items(source: Source) -> Iterator[Any]:
+def _items(source: Source, *, one_draw: bool) -> Iterator[Any]:
+    """With `one_draw`, every item gets the same random numbers, so copies of one row come out equal."""
+
+    def item(source: Indexed, row: int) -> Any:
+        if one_draw:
+            seed_all(0)
+        return source.item(row, repeatable=not one_draw)
+
     if isinstance(source, Indexed):
-        return (source.item(row, repeatable=True) for row in range(len(source.index)))
+        return (item(source, row) for row in range(len(source.index)))
     seed_all(0)
     return iter(source.dataset)
 

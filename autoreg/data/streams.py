@@ -6,7 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -237,6 +237,18 @@ class Iterated(Source):
                 return
 
 
+@dataclass(kw_only=True)
+class _Some(Source):
+    """Some rows of another source, numbered anew."""
+
+    whole: Source
+    rows: Rows
+
+    def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
+        for batch, found in self.whole.read(self.rows[rows], size, epoch):
+            yield batch, np.searchsorted(self.rows, found)
+
+
 @dataclass
 class _Arrays:
     x: Any
@@ -262,6 +274,16 @@ class Stream:
         source = Indexed(range(len(y)), _Arrays(x, y), index=np.arange(len(y)))
         source.finder = RowFinder(default_collate)  # the rows keep their order
         return cls((source,), (len(y),))
+
+    def only(self, kept: list[Rows]) -> "Stream":
+        """With only these rows of each source, in rising order."""
+        sources = (
+            replace(source, index=source.index[rows])
+            if isinstance(source, Indexed)
+            else _Some(source.dataset, source.collate, source.random, whole=source, rows=rows)
+            for source, rows in zip(self.sources, kept, strict=True)
+        )
+        return replace(self, sources=tuple(sources), sizes=tuple(map(len, kept)))
 
     @property
     def may_pad(self) -> bool:
