@@ -176,12 +176,6 @@ class Forward:
         return self.task.loss.targets(y, self.task.feed.device, smoothing=self.label_smoothing, soft=self.soft_targets)
 
 
-def epoch_loss(task: Task, losses: list[Tensor], sizes: list[int]) -> np.ndarray:
-    """An epoch's training loss for each run, from the loss and the number of rows of each batch."""
-    by_step = torch.stack(losses).float().cpu().numpy().reshape(len(sizes), -1)
-    return np.average(by_step, axis=0, weights=sizes) * task.loss.unit
-
-
 @torch.no_grad()
 def evaluate(model: nn.Module, task: Task, rows: Rows) -> np.ndarray:
     """The outputs (see `Target`) for `rows`, of a model that is in the mode wanted."""

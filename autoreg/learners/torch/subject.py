@@ -122,7 +122,8 @@ class TorchSubject:
         if self.builder:
             prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
             self.builder = replace(self.builder, prepare=prepare)
-        learner = TorchLearner(probe, self.builder, problem, self.options, self.device, self.home)
+        given = None if self.given is None else unwrapped(self.given)
+        learner = TorchLearner(probe, self.builder, problem, self.options, self.device, self.home, given)
         learner.notes = [*learner.notes, *self.criterion.notes]
         return learner
 
