@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from autoreg.learners.torch.origin import BatchNorm
 from autoreg.learners.torch.probe import Example
 from autoreg.learners.torch.survey import Survey
 from autoreg.learners.torch.weights import FlatWeights
+
+if TYPE_CHECKING:
+    from autoreg.learners.torch.rehearsal import Findings
 
 
 class Engine:
@@ -32,23 +35,23 @@ class Engine:
         frozen_norms: list[nn.Module],
         *,
         aliased: bool,
-        stock: bool,
-        guard_frozen: bool,
+        findings: "Findings",
     ) -> None:
-        """With `stock`, the model runs as it would in any loop. `guard_frozen` is for one whose `eval` merges the
-        trained weights into frozen ones: `train` cannot take them out again once a run has made them NaN."""
-        self.stock = stock
+        self.stock = not findings.agrees
+        """With `stock`, the model runs as it would in any loop."""
         self.model, self.survey, self.plan, self.frozen_norms = model, survey, plan, frozen_norms
         self.noise = Noise()
         self._takes_mixed: bool | None = None
         self.modules = list(model.modules())
-        self.own_modes = stock or any(type(module).train is not nn.Module.train for module in self.modules)
+        self.own_modes = self.stock or any(type(module).train is not nn.Module.train for module in self.modules)
         self._set_training(True)
         self.has_batch_norm = any(isinstance(module, BatchNorm) and module.training for module in self.modules)
-        self.weights = FlatWeights(model, survey, aliased=aliased)
+        self.weights = FlatWeights(model, survey, aliased=aliased, counters=findings.counters)
         self.first = self.weights.values.clone(), self.weights.buffers()
-        self._frozen = [(p, p.to("cpu", copy=True)) for p in model.parameters() if guard_frozen and not p.requires_grad]
-        if not stock:
+        # `train` cannot take merged weights out again once a run has made them NaN, and all runs share the frozen ones.
+        frozen = [p for p in model.parameters() if findings.eval_changes_frozen and not p.requires_grad]
+        self._frozen = [(p, p.to("cpu", copy=True)) for p in frozen]
+        if not self.stock:
             use_cheap_masks(model, self.noise)
 
     @contextmanager

@@ -92,8 +92,7 @@ class Engines:
         plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
         # cuDNN keeps a recurrent layer's weights in a buffer of its own.
         aliased = not (stock or survey.moves_weights) and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
-        guard = self.findings.eval_changes_frozen
-        return Engine(model, survey, plan, frozen, aliased=aliased, stock=stock, guard_frozen=guard)
+        return Engine(model, survey, plan, frozen, aliased=aliased, findings=self.findings)
 
 
 def _takes_channels_last(probe: Probe) -> bool:

@@ -17,6 +17,9 @@ def write_into(
     """Give a new model of the same structure the engine's weights, the tuned rates, and the target's units."""
     model.train()  # as the engine is: a layer may hold other weights in each mode
     model.load_state_dict(engine.model.state_dict())
+    for copy, trained in zip(model.modules(), engine.modules, strict=True):
+        for name in (name for module, name in engine.weights.counters if module is trained):
+            setattr(copy, name, getattr(trained, name))
     engine.plan.set_rates(model, dropout)
     engine.plan.write_config(model, dropout)
     rescale(model, engine.survey, convention.shift or [0.0], convention.scale or [sharpness])

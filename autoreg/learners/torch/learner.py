@@ -35,6 +35,7 @@ from autoreg.learners.torch.forward import Task
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.mlp import Mlp
 from autoreg.learners.torch.optimization import Optimization
+from autoreg.learners.torch.origin import gradient_hooks
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam
 from autoreg.learners.torch.precision import choose_precision
 from autoreg.learners.torch.probe import Probe, head_of
@@ -118,7 +119,8 @@ class TorchLearner:
         self.max_epochs = self.training.max_epochs
         self.may_train_on = self.training.scheduler is None
         size = sum(p.numel() for p in probe.model.parameters())
-        self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO
+        has_hooks = any(map(gradient_hooks, probe.model.parameters()))
+        self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO and not has_hooks
         self.state_bytes = 20 * sum(p.numel() for p in probe.model.parameters() if p.requires_grad)
         self.own_loss: OwnLoss | None = probe.loss.of_outputs if probe.loss.own is not None else None
         straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,12 +38,31 @@ def clone(model: nn.Module) -> nn.Module:
         if (trainer := vars(module).get("_trainer")) is not None:  # a LightningModule after fitting
             memo[id(trainer)] = None
     try:
-        return copy.deepcopy(model, memo)
+        _keep_shared_storage(model, memo)
+        copied = copy.deepcopy(model, memo)
     except Exception as error:
         raise InputError(
             f"The model cannot be copied ({type(error).__name__}: {error}), and autoreg trains only copies. "
             "Remove that attribute, or pass a function that builds the model."
         ) from error
+    for old, new in zip(model.parameters(), copied.parameters(), strict=True):
+        for hook in gradient_hooks(old):
+            new.register_hook(hook)
+    return copied
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    """Those from `register_hook`, such as a mask for pruning. Neither deepcopy nor pickle keeps them."""
+    return [] if nn.parameter.is_lazy(parameter) else list((parameter._backward_hooks or {}).values())
+
+
+def _keep_shared_storage(model: nn.Module, memo: dict[int, Any]) -> None:
+    """Deepcopy would untie `nn.Parameter(encoder.weight.t())`, though it keeps plain tensors tied."""
+    parameters = [p for p in model.parameters() if type(p) is nn.Parameter and not p.is_sparse and p.numel()]
+    counts = Counter(p.data_ptr() for p in parameters)
+    for parameter in parameters:
+        if counts[parameter.data_ptr()] > 1:
+            memo[id(parameter)] = nn.Parameter(copy.deepcopy(parameter.data, memo), parameter.requires_grad)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ rows, one after the other and with no optimiser's state, so this needs less memo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -34,20 +34,22 @@ class Findings:
     """Whether a step left some parameter without a gradient."""
     eval_changes_frozen: bool = False
     """Whether `eval` changes frozen weights, as a LoRA layer's does to merge its update."""
+    counters: frozenset[tuple[str, str]] = frozenset()
+    """Plain numbers that change at every step, such as the weight of an annealed term, by class and attribute."""
 
 
 def compare_paths(probe: Probe, plan: DropoutPlan, device: torch.device, make_engine: Callable[[], Engine]) -> Findings:
     try:
-        expected, misses, changes = _stock_steps(probe, plan, device)
+        expected, findings = _stock_steps(probe, plan, device)
     except Exception:
         return Findings()  # there is nothing to compare with, and the first trial will report its own error
     try:
         found = _fast_steps(make_engine(), probe)
     except torch.OutOfMemoryError:
-        return Findings(True, misses, changes)
+        return findings
     except Exception:
-        return Findings(False, misses, changes)
-    return Findings(all(map(_is_close, found, expected)), misses, changes)
+        return replace(findings, agrees=False)
+    return replace(findings, agrees=all(map(_is_close, found, expected)))
 
 
 def try_update(engine: Engine, example: Example, optimization: Optimization, recipe: Recipe) -> None:
@@ -67,16 +69,19 @@ def try_update(engine: Engine, example: Example, optimization: Optimization, rec
         raise InputError(f"A step of your training fails: {type(error).__name__}: {error}\n{remedy}") from error
 
 
-def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple[list[Tensor], bool, bool]:
+def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple[list[Tensor], Findings]:
     model = clone(probe.model).to(device)
     norms, seen, misses, changes = frozen_norms(model), [], False, False
     plan.set_rates(model, dict.fromkeys(KINDS, 0.0))  # the fast path draws its masks in another way
+    counters = set(_numbers(model))
     for step in range(_STEPS):
         seed_all(step)
         model.train().zero_grad()
         for norm in norms:
             norm.eval()
+        numbers = _numbers(model)
         loss = _loss(probe.example.output(model))
+        counters &= {key for key, value in _numbers(model).items() if value != numbers.get(key)}
         loss.backward()
         seen.append(sizes := _gradient_norms(model))
         misses |= any(p.requires_grad and p.grad is None for p in model.parameters())
@@ -89,7 +94,8 @@ def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple
             seen.append(probe.example.output(model.eval()).float())
             changes |= before != _frozen_sizes(model)
     seen.append(_distances(model.train(), probe.model))
-    return seen, misses, changes
+    named = frozenset((type(module).__name__, name) for module, name in counters)
+    return seen, Findings(True, misses, changes, named)
 
 
 def _fast_steps(engine: Engine, probe: Probe) -> list[Tensor]:
@@ -128,6 +134,10 @@ def _distances(model: nn.Module, start: nn.Module) -> Tensor:
 def _is_close(found: Tensor, expected: Tensor) -> bool:
     """Another order of operations rounds differently, most of all in TensorFloat-32."""
     return torch.allclose(found, expected, rtol=0.05, atol=0.005 * float(expected.abs().max()), equal_nan=True)
+
+
+def _numbers(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    return {(m, name): value for m in model.modules() for name, value in vars(m).items() if type(value) in (int, float)}
 
 
 def _rate(loss: Tensor, norms: Tensor) -> float:

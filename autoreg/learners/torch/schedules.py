@@ -73,7 +73,7 @@ class Schedule:
 
     def calls_by(self, epochs: float) -> int:
         """How often it has been stepped after so many epochs, which need not be whole."""
-        return round(epochs * self.calls_per_epoch) if self.interval == "step" else int(epochs)
+        return int(epochs * self.calls_per_epoch + 1e-6)
 
 
 def _takes_a_score(scheduler: Any) -> bool:

@@ -19,6 +19,7 @@ from autoreg.learners.torch.calling import first_output
 from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.forward import Batch, Task
 from autoreg.learners.torch.noise import Noise
+from autoreg.learners.torch.origin import gradient_hooks
 from autoreg.learners.torch.step import Recipe, Step
 from autoreg.learners.torch.updates import StackedAdamW
 from autoreg.learners.torch.weights import BEST, CURRENT, StackedWeights, State
@@ -54,11 +55,12 @@ class TorchStacker:
         stock_dropout = all(type(model.get_submodule(site.path or "")) is nn.Dropout for site in survey.sites)
         untied = len(list(model.parameters())) == len(list(model.named_parameters(remove_duplicate=False)))
         findings = learner.engines.findings
-        dense &= findings.agrees and not findings.misses_parameters and not learner.engines.of({}).own_modes
+        ordinary = findings.agrees and not (findings.misses_parameters or findings.counters)
+        ordinary &= not (learner.engines.of({}).own_modes or any(map(gradient_hooks, model.parameters())))
         usual = learner.optimization.is_default and training.accumulation_steps == 1 and not training.step
         usual &= learner.probe.loss.takes_soft_targets
         plain_rows = isinstance(problem.inputs, np.ndarray) and learner.device.type in _COSTS
-        return cls(learner) if dense and stock_dropout and untied and usual and plain_rows else None
+        return cls(learner) if dense and ordinary and stock_dropout and untied and usual and plain_rows else None
 
     def key(self, run: Run) -> Hashable | None:
         if run.params.get("batch_norm"):

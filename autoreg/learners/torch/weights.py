@@ -1,9 +1,11 @@
 """A model's weights as views of one vector, so that an update, a decay or an average is one operation."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -51,8 +53,13 @@ def _state(arrays: list[Any], steps: int, optimizer: dict[str, Any]) -> State:
 class FlatWeights:
     """`values` holds the weights that read the inputs, the other weights, biases and norms, then running statistics."""
 
-    def __init__(self, model: nn.Module, survey: Survey, *, aliased: bool) -> None:
-        """Without `aliased` the model keeps its own storage, which `push` and `pull` copy to and from `values`."""
+    def __init__(
+        self, model: nn.Module, survey: Survey, *, aliased: bool, counters: Collection[tuple[str, str]]
+    ) -> None:
+        """Without `aliased` the model keeps its own storage, which `push` and `pull` copy to and from `values`.
+
+        `counters` names plain numbers, by class and attribute, that each run keeps with its buffers.
+        """
         norms = [m for m in model.modules() if isinstance(m, BatchNorm | nn.LayerNorm | nn.GroupNorm)]
         exempt = {id(p) for norm in norms for p in norm.parameters()}
         first = {id(p) for path in input_readers(model, survey) for p in model.get_submodule(path).parameters(False)}
@@ -78,6 +85,12 @@ class FlatWeights:
         held = {id(buffer) for buffer in statistics}
         self._other_buffers = [
             (m, name) for m in model.modules() for name, b in m.named_buffers(recurse=False) if id(b) not in held
+        ]
+        self.counters = [
+            (m, name)
+            for m in model.modules()
+            for kind, name in sorted(counters)
+            if kind == type(m).__name__ and hasattr(m, name)
         ]
 
     @cached_property
@@ -118,9 +131,12 @@ class FlatWeights:
         self.push()
         for (module, name), buffer in zip(self._other_buffers, buffers or (), strict=False):
             module._buffers[name] = buffer.to(self.values.device, copy=True)
+        for (module, name), number in zip(self.counters, (buffers or [])[len(self._other_buffers) :], strict=False):
+            setattr(module, name, number.item())
 
     def buffers(self) -> list[Tensor]:
-        return [getattr(module, name).detach().clone() for module, name in self._other_buffers]
+        numbers = [torch.from_numpy(np.array(getattr(module, name))) for module, name in self.counters]
+        return [getattr(module, name).detach().clone() for module, name in self._other_buffers] + numbers
 
     def new_state(self) -> State:
         vectors = self.values.new_zeros(5, len(self.values))
