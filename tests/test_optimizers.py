@@ -21,9 +21,9 @@ from tests.unusual_layers import Experts, LoraLinear
 def groups_in(bench, **request):
     """The rate and decay of each group at a run's last update."""
     seen = []
-    with register_optimizer_step_pre_hook(lambda each, *_: seen.append([dict(g) for g in each.param_groups])):
-        with bench.staffed():
-            bench.train([Order(run := bench.baseline(**request), 2)])
+    watching = register_optimizer_step_pre_hook(lambda each, *_: seen.append([dict(g) for g in each.param_groups]))
+    with watching, bench.staffed():
+        bench.train([Order(run := bench.baseline(**request), 2)])
     assert run.error is None, run.traceback
     return [value for group in seen[-1] for value in (group["lr"], group["weight_decay"])]
 
@@ -171,7 +171,7 @@ def test_runs_that_take_turns_each_keep_the_numbers_that_the_model_changes():
             bench.train([Order(run, stop) for run in runs])
         model = bench.learner.export(runs[:1]).model
     assert runs[0].train_loss == runs[1].train_loss
-    assert model.temperature == pytest.approx(2 * 0.9 ** runs[0].best_epoch)
+    assert model.temperature == pytest.approx(bench.learner.probe.model.temperature * 0.9 ** runs[0].best_epoch)
 
 
 def test_a_failed_run_keeps_the_users_traceback():
