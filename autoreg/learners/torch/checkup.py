@@ -16,9 +16,9 @@ from autoreg.data.problem import Problem
 from autoreg.learners.examiner import Anatomy, Repair, Variant
 from autoreg.learners.protocol import Run
 from autoreg.learners.torch import repairs
-from autoreg.learners.torch.calling import join_outputs
 from autoreg.learners.torch.capacity import size_out
 from autoreg.learners.torch.feed import Feed, in_order
+from autoreg.learners.torch.forward import Task, evaluate
 from autoreg.learners.torch.origin import DENSE, BatchNorm, clone, in_mode
 from autoreg.learners.torch.parameters import central_lr, is_adam
 from autoreg.learners.torch.probe import Example
@@ -44,6 +44,7 @@ class TorchExaminer:
         self.feed = Feed(
             problem.inputs, self.probe.loss.convention, torch.device("cpu"), own_step=options.training.step is not None
         )
+        self.y = problem.y
         self.sample = problem.split.train[:: 1 + len(problem.split.train) // _SAMPLE_ROWS]
 
     @property
@@ -107,10 +108,8 @@ class TorchExaminer:
         if mode == "renewed" and not self._renew_statistics(model):
             return None
         # Neither the user's weights nor exported ones give a standardised target.
-        convention = replace(loss.convention, shift=[], scale=[])
-        pieces = [(found, convention.outputs(output, loss.target)) for found, output in self._passes(model, rows)]
-        length = loss.target.shape[0] if loss.target.kind == "tokens" else None
-        return in_order(pieces, rows, partial(join_outputs, length=length))
+        loss = replace(loss, convention=replace(loss.convention, shift=[], scale=[]))
+        return evaluate(model, Task(self.feed, self.y, None, loss, self.options.training, self.options.seed), rows)
 
     def dead_units(self, run: Run | None) -> dict[str, float]:
         model, watcher = self._model(run).eval(), _Activity()

@@ -98,6 +98,7 @@ class TorchLearner:
             problem.split.train,
             options.seed,
         )
+        self._loading = problem.loader, problem.places
         unused_code = _check_lightning(probe.model, self.training)
         self.optimization = Optimization.of(options, probe.model, given, problem, self.task.feed)
         self._sizes: dict[str, int] = {}
@@ -142,7 +143,7 @@ class TorchLearner:
     def task(self) -> Task:
         inputs, y, weight = self._data
         feed = Feed(inputs, self.probe.loss.convention, self.device, own_step=self.training.step is not None)
-        return Task(feed, y, weight, self.probe.loss, self.training, self.seed)
+        return Task(feed, y, weight, self.probe.loss, self.training, self.seed, *self._loading)
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
         probe, own = self.probe, {name: each.own for name, each in self.parameters.items()}

@@ -45,6 +45,7 @@ def clone(model: nn.Module) -> nn.Module:
             f"The model cannot be copied ({type(error).__name__}: {error}), and autoreg trains only copies. "
             "Remove that attribute, or pass a function that builds the model."
         ) from error
+    memo.clear()  # `detach` refers to itself, so this would keep the copy alive until a garbage collection
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):
         for hook in gradient_hooks(old):
             new.register_hook(hook)

@@ -15,11 +15,11 @@ from torch.func import functional_call, vmap
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.learners.protocol import Run
-from autoreg.learners.torch.calling import first_output
 from autoreg.learners.torch.engine import Engine
 from autoreg.learners.torch.forward import Batch, Task
 from autoreg.learners.torch.noise import Noise
 from autoreg.learners.torch.origin import gradient_hooks
+from autoreg.learners.torch.returned import first_output
 from autoreg.learners.torch.step import Recipe, Step
 from autoreg.learners.torch.updates import StackedAdamW
 from autoreg.learners.torch.weights import BEST, CURRENT, StackedWeights, State
