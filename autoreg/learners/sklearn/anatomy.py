@@ -19,6 +19,8 @@ _WRAPPED = {
     "TransformedTargetRegressor": "regressor",
 }
 """Wrappers that leave the learning to one estimator, and the parameter that holds it."""
+THREADS = ("n_jobs", "num_threads", "nthread")
+"""The names under which estimators take a number of threads."""
 
 
 def kind_of(estimator: Any, names: Collection[str]) -> str | None:
@@ -53,9 +55,9 @@ def put_together(estimator: Any, head: Pipeline | None, last: Any) -> Any:
     return Pipeline(**estimator.get_params(deep=False) | {"steps": steps})
 
 
-def named(estimator: Any, name: str) -> dict[str, Any]:
-    """Every parameter of this name, however deeply it is nested."""
-    return {key: value for key, value in estimator.get_params().items() if key.rpartition("__")[2] == name}
+def named(estimator: Any, *names: str) -> dict[str, Any]:
+    """Every parameter with one of these names, however deeply it is nested."""
+    return {key: value for key, value in estimator.get_params().items() if key.rpartition("__")[2] in names}
 
 
 def weight_argument(estimator: Any, weight: Any) -> dict[str, Any]:

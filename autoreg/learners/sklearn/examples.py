@@ -60,6 +60,12 @@ class Examples:
             return y.astype(int) if target.kind == "multilabel" else y
         return np.unique(y, return_inverse=True)[1] if self.as_codes else target.classes[y]
 
+    def validation(self, data: Prepared, rows: Rows) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """The validation `rows` as `fit` takes them. It would refuse a class that it has not seen."""
+        known = np.flatnonzero(np.isin(self.y[rows], data.seen)) if data.seen else np.arange(len(rows))
+        y = np.searchsorted(data.seen, self.y[rows[known]]) if data.seen and self.as_codes else self.labels(rows[known])
+        return take(data.scored_x, known), y, self.weights(rows[known])
+
     def weights(self, rows: Rows) -> np.ndarray | None:
         return None if self.weight is None else self.weight[rows]
 

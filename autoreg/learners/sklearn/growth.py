@@ -3,10 +3,11 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autoreg.learners.sklearn.anatomy import kind_of
+from autoreg.learners.sklearn.boosters import aliases_of, patience_of, rounds_kept
 
 OPEN_RUNGS = 7
 _RATIO = 1.6
@@ -35,6 +36,11 @@ class Growth:
     def own_count(self, estimator: Any) -> int:
         return getattr(estimator, self.count) or 100  # XGBoost writes its default as None
 
+    def likely_count(self, estimator: Any) -> int:
+        """Under early stopping, the count is only a limit, and is often set far too high."""
+        own, patience = self.own_count(estimator), patience_of(estimator)
+        return min(own, self.count_at(estimator, 2) + patience) if patience else own
+
     def count_at(self, estimator: Any, rung: int) -> int:
         """Where the count is left open."""
         first = _FIRST_DISTANCE / (estimator.learning_rate or 0.3)
@@ -44,10 +50,10 @@ class Growth:
         """A copy that can grow while the original stays as it is."""
         return copy.deepcopy(estimator)
 
-    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, weights: dict[str, Any]) -> bool:
+    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, arguments: dict[str, Any]) -> bool:
         """Train from `have` iterations to `total`. Returns whether the estimator stopped before that by itself."""
         own = estimator.warm_start
-        estimator.set_params(warm_start=True, **{self.count: total}).fit(x, y, **weights).set_params(warm_start=own)
+        estimator.set_params(warm_start=True, **{self.count: total}).fit(x, y, **arguments).set_params(warm_start=own)
         return getattr(estimator, "n_iter_", getattr(estimator, "n_estimators_", total)) < total
 
 
@@ -58,8 +64,8 @@ class _Passes(Growth):
     def count_at(self, estimator: Any, rung: int) -> int:
         return math.ceil(_FIRST_PASSES * _RATIO**rung)
 
-    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, weights: dict[str, Any]) -> bool:
-        stopped = super().grow(estimator, 0, total - have, x, y, weights)
+    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, arguments: dict[str, Any]) -> bool:
+        stopped = super().grow(estimator, 0, total - have, x, y, arguments)
         estimator.set_params(max_iter=total)
         return stopped
 
@@ -70,10 +76,11 @@ class _Booster(Growth):
 
     keyword: str = ""
 
-    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, weights: dict[str, Any]) -> bool:
+    def grow(self, estimator: Any, have: int, total: int, x: Any, y: Any, arguments: dict[str, Any]) -> bool:
         so_far = {self.keyword: estimator} if have else {}
-        estimator.set_params(n_estimators=total - have).fit(x, y, **weights, **so_far).set_params(n_estimators=total)
-        return False
+        estimator.set_params(**{self.count: total - have}).fit(x, y, **arguments, **so_far)
+        patience = patience_of(estimator.set_params(**{self.count: total}))
+        return patience > 0 and rounds_kept(estimator) + patience <= total
 
 
 _GROWTHS = {
@@ -86,7 +93,8 @@ _GROWTHS = {
     "XGBModel": _Booster("n_estimators", keyword="xgb_model"),
     "LGBMModel": _Booster("n_estimators", keyword="init_model"),
 }
-STEPWISE = {"solver": ("adam", "sgd"), "booster": (None, "gbtree"), "boosting_type": ("gbdt",)}
+STEPWISE = {"solver": ("adam", "sgd"), "booster": (None, "gbtree")}
+STEPWISE |= dict.fromkeys(("boosting_type", "boosting", "boost"), ("gbdt",))
 """Under other values of these parameters, an estimator cannot carry on where it stopped."""
 
 
@@ -94,4 +102,5 @@ def growth_of(estimator: Any) -> Growth | None:
     stepwise = all(getattr(estimator, name, values[0]) in values for name, values in STEPWISE.items())
     if not stepwise or kind_of(estimator, ("XGBRFClassifier", "XGBRFRegressor")):
         return None
-    return _GROWTHS.get(kind_of(estimator, _GROWTHS) or "")
+    growth = _GROWTHS.get(kind_of(estimator, _GROWTHS) or "")
+    return growth and replace(growth, count=aliases_of(estimator).get(growth.count, growth.count))

@@ -19,7 +19,8 @@ from autoreg.data.problem import Problem
 from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker, mean_curve
-from autoreg.learners.sklearn.anatomy import innermost, named, put_together, take_apart
+from autoreg.learners.sklearn.anatomy import THREADS, innermost, named, put_together, take_apart
+from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_stopping
 from autoreg.learners.sklearn.checkup import SklearnExaminer
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, vote
@@ -60,7 +61,7 @@ class SklearnLearner:
         self.growth = growth = growth_of(core) if steady and core is take_apart(estimator)[1] else None
         if growth:
             core.set_params(**{growth.count: growth.own_count(core)})
-        self.own = estimator.get_params()
+        self.own, self.stopping_off = estimator.get_params(), without_stopping(core)
 
         is_transformed = "regressor" in self.prefix.split("__")  # the estimator then sees a target of about unit size
         spread = 1.0 if is_transformed else float(np.std(examples.y[train], axis=0).mean()) or 1.0
@@ -125,6 +126,7 @@ class SklearnLearner:
         if self.growth and best.iterations:
             count, last = self.prefix + self.growth.count, take_apart(self.configure(run))[1]
             wanted, affordable = self.growth.own_count(last), state.pace.amount_in(seconds / more - state.head_seconds)
+            wanted = params[count] if patience_of(best.last) else wanted
             least = wanted if run.plain or count in self.given else math.ceil(0.7 * best.iterations)
             if self.count_is_open(run):
                 rung = int(np.nanargmin(mean_curve(runs)))
@@ -150,9 +152,10 @@ class SklearnLearner:
         names = ["hidden_layer_sizes"] if "hidden_layer_sizes" in self.built_in.parameters else []
         core = innermost(run.state.best.last)[1]
         if self.growth:
-            stopping = self.growth.own_stopping
+            stopping = [*self.growth.own_stopping, *self.stopping_off]
             names += [self.growth.count, *(n for n in stopping if getattr(core, n) != self.own[self.prefix + n])]
-        return {self.prefix + name: getattr(core, name) for name in names}
+        settings = {name: getattr(core, name) for name in names} | as_stopped(core)
+        return {self.prefix + name: value for name, value in settings.items()}
 
     def describe(self, params: Params) -> dict[str, str]:
         changed = {
@@ -187,9 +190,10 @@ class SklearnLearner:
     def configure(self, run: Run) -> Any:
         """An unfitted estimator for the run, on as many threads as this process may use."""
         estimator = clone(self.estimator).set_params(**clone(self._settings(run), safe=False))
-        changes = dict.fromkeys(threaded := named(estimator, "n_jobs"), 1)
+        changes = dict.fromkeys(threaded := named(estimator, *THREADS), 1)
         if threaded:  # nested ones would multiply
-            changes[max(threaded, key=lambda name: name.startswith(self.prefix))] = self.threads
+            owner = max(threaded, key=lambda name: name.startswith(self.prefix)).rpartition("__")[0]
+            changes |= {name: self.threads for name in threaded if name.rpartition("__")[0] == owner}
         if run.repeat:
             seeds = named(estimator, "random_state").keys() - run.params.keys()
             changes |= dict.fromkeys(seeds, derive(self.seed, run.repeat) % 2**31)
@@ -224,10 +228,15 @@ class SklearnLearner:
                 stops = len(self.examples.y) > _AUTO_STOPPING_ROWS if own == "auto" else own != off
                 if stops and self.prefix + name not in self.given:
                     settings[self.prefix + name] = off
+        for name, off in self.stopping_off.items():
+            if not len(run.fold.val) or (self.count_is_open(run) and self.prefix + name not in self.given):
+                settings[self.prefix + name] = off
         return settings
 
     def _as_users(self, run: Run) -> Any:
         best = run.state.best
         model = copy.deepcopy(put_together(self.estimator, best.head, best.last))
         own = {**self.own, **run.params}
-        return model.set_params(**{name: own[name] for name in named(model, "n_jobs") if name in own})
+        core = innermost(model)[1]
+        core.set_params(**as_stopped(core))
+        return model.set_params(**{name: own[name] for name in named(model, *THREADS) if name in own})

@@ -11,7 +11,8 @@ import pandas as pd
 from sklearn.base import clone
 
 from autoreg.data.inputs import Rows, is_frame, is_sparse, take, thinned
-from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, take_apart, weight_argument
+from autoreg.learners.sklearn.anatomy import THREADS, innermost, kind_of, named, take_apart, weight_argument
+from autoreg.learners.sklearn.boosters import count_name, patience_of, without_stopping
 from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.spaces import is_known
 from autoreg.learners.sklearn.timing import Pace
@@ -96,10 +97,12 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
 
     With `timed`, further fits tell the cost of an iteration from that of a call, and of a first call above all.
     """
-    estimator = clone(estimator).set_params(**dict.fromkeys(named(estimator, "n_jobs"), 1))
+    estimator = clone(estimator).set_params(**dict.fromkeys(named(estimator, *THREADS), 1))
     (head, last), core = take_apart(estimator), innermost(estimator)[1]
     growth = growth_of(core)
-    own = growth.own_count(core) if growth else 1
+    own = growth.likely_count(core) if growth else 1
+    if patience := patience_of(last):  # there are no rows to stop by, and its count may be far too high
+        last.set_params(**without_stopping(last), **{count_name(last): patience})
 
     def fit(iterations: int) -> float:
         core.set_params(**({growth.count: iterations} if growth else {}))

@@ -16,6 +16,7 @@ from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
 from autoreg.learners.protocol import Run
 from autoreg.learners.sklearn.anatomy import take_apart, weight_argument
+from autoreg.learners.sklearn.boosters import patience_of, rounds_kept, validation_arguments
 from autoreg.learners.sklearn.examples import Prepared
 from autoreg.learners.sklearn.fitted import as_outputs, fit_margin_sharpness, gives_margins, respond
 from autoreg.learners.sklearn.growth import Growth
@@ -114,7 +115,8 @@ class Session:
             in_time = pace.seconds_for(total - have) <= seconds
             reach = total if in_time else min(total, have + max(1, int(pace.amount_in(0.7 * seconds))))
             start = time.monotonic()
-            stopped = growth.grow(last, have, reach, data.x, data.y, weight_argument(last, data.weight))
+            stopped = growth.grow(last, have, reach, data.x, data.y, self._fit_arguments(data))
+            reach = max(have + 1, rounds_kept(last)) if stopped and patience_of(last) else reach
             if progress.pace is None or reach - have >= progress.pace.amount:  # fixed costs distort a small piece
                 progress.pace = Pace(reach - have, time.monotonic() - start)
             have = reach
@@ -139,12 +141,18 @@ class Session:
                     break
             data, start = self._prepare(self.examples.share_of(rows, size)), time.monotonic()
             with warnings.catch_warnings(record=True, action="always") as caught:
-                last = clone(self.last).fit(data.x, data.y, **weight_argument(self.last, data.weight))
+                last = clone(self.last).fit(data.x, data.y, **self._fit_arguments(data))
             progress.pace, have = pace.then(size, data.seconds + time.monotonic() - start), size
             converged = not any(each.category is ConvergenceWarning for each in caught)
             trained = Member(data.head, last, data.seen, size, converged=converged), data
         self.exhausted |= have == len(rows)
         return trained
+
+    def _fit_arguments(self, data: Prepared) -> dict[str, Any]:
+        arguments = weight_argument(self.last, data.weight)
+        if patience_of(self.last):
+            arguments |= validation_arguments(self.last, *self.examples.validation(data, self.run.fold.val))
+        return arguments
 
     def _prepare(self, rows: Rows) -> Prepared:
         run, last_step = self.run, self.learner.prefix.partition("__")[0] + "__"

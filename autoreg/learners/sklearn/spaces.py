@@ -10,18 +10,12 @@ import numpy as np
 
 from autoreg.learners.protocol import Parameter
 from autoreg.learners.sklearn.anatomy import kind_of
+from autoreg.learners.sklearn.boosters import aliases_of
 
 Ladders = dict[str, tuple[Any, ...]]
 _TREES = ("BaseDecisionTree", "BaseEnsemble", "BaseHistGradientBoosting", "XGBModel", "LGBMModel")
 _COUNT_OR_SHARE = ("max_features", "min_samples_leaf")
 _SPREAD_GUESSES = 12
-_LGBM_ALIASES = {
-    "min_child_samples": "min_data_in_leaf",
-    "reg_lambda": "lambda_l2",
-    "colsample_bytree": "feature_fraction",
-    "subsample": "bagging_fraction",
-}
-"""Where the user has set LightGBM's other name for a parameter, that one prevails."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,8 @@ def built_in_space(estimator: Any, facts: Facts, fixed: Mapping[str, Any]) -> Bu
     """Empty for an estimator that is not known. Values that `space` has `fixed` decide which others can act."""
     kind, own = kind_of(estimator, _FAMILIES), estimator.get_params(deep=False)
     family = _FAMILIES[kind](own | fixed, facts) if kind else Family()
-    parameters, left_out = {}, dict(family.left_out)
+    aliases = {name: alias for name, alias in aliases_of(estimator).items() if name in family.ladders}
+    parameters, left_out = {}, {name: f"your {alias} overrides it" for name, alias in aliases.items()} | family.left_out
     for name, ladder in family.ladders.items():
         if name not in own or name in left_out:
             continue
@@ -302,9 +297,8 @@ def _lightgbm(own: dict[str, Any], facts: Facts) -> Family:
         "subsample": _ROW_SHARES,
         "learning_rate": _RATES,
     }
-    left_out = {name: f"your {alias} overrides it" for name, alias in _LGBM_ALIASES.items() if alias in own}
-    if not own["subsample_freq"]:
-        left_out["subsample"] = "LightGBM ignores it while subsample_freq is 0"
+    bags = own.get("bagging_freq", own["subsample_freq"])
+    left_out = {} if bags else {"subsample": "LightGBM ignores it while subsample_freq is 0"}
     # Its share of the features is drawn for a whole tree and not for each split, so it must be larger.
     firsts = [(leaves, rows, l2, share**0.5, 0.85, 0.1) for leaves, rows, l2, share in _boosted(facts)]
     return Family(ladders, firsts, left_out)

@@ -19,6 +19,7 @@ from autoreg.data.targets import Hint
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Learner
 from autoreg.learners.sklearn.anatomy import innermost, kind_of, named, reads_text, take_apart
+from autoreg.learners.sklearn.boosters import aliases_of, patience_of
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import gives_margins
 from autoreg.learners.sklearn.learner import SklearnLearner
@@ -127,6 +128,8 @@ class SklearnSubject:
             check_finite(inputs, allow_nan="NaN" not in cause)
         if examples.weight is not None and "sample_weight" in cause:
             remedy = "Leave weight out, or choose an estimator whose fit takes sample_weight."
+        elif any(map(patience_of, self.estimator.get_params().values())) and "early stopping" in cause:
+            remedy = "A wrapper cannot give a booster rows to stop by. Set its number of trees, without early stopping."
         elif target.shape:
             remedy = "If it takes one output only, wrap it in MultiOutputRegressor or MultiOutputClassifier."
         else:
@@ -154,6 +157,8 @@ def _check_space(estimator: Any, options: Options) -> None:
             continue
         path, _, parameter = name.rpartition("__")
         owner = own[path] if path else estimator
+        if alias := aliases_of(owner).get(parameter):
+            raise InputError(f"space names {name!r}, but your model's {alias} overrides it. Name {alias} instead.")
         checks_itself = hasattr(owner, "_parameter_constraints") and not kind_of(owner, ("XGBModel", "LGBMModel"))
         takes_number = isinstance(own[name], Real) or (own[name] is None and not checks_itself)
         remedy = " To search several values, pass an Optuna distribution, such as CategoricalDistribution([...])."
