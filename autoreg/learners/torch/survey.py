@@ -119,6 +119,8 @@ def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
     tracer = _Tracer(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     storage = [(parameter, parameter.data) for parameter in model.parameters()]
+    # The rates that are marked below, and any counter that the pass advances.
+    numbers = [(m, name, n) for m in model.modules() for name, n in vars(m).items() if type(n) in (int, float)]
     hooks = []
     try:
         for path, module in model.named_modules():
@@ -130,8 +132,8 @@ def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
     finally:
         for hook in hooks:
             hook.remove()
-        for site in tracer.marks.values():
-            setattr(model.get_submodule(str(site.path)), str(site.attribute), site.rate)
+        for module, name, number in numbers:
+            setattr(module, name, number)
         for buffer, values in buffers:
             buffer.copy_(values)
     found = tracer.found
