@@ -13,6 +13,7 @@ from autoreg.data.splits import Fold
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Params, Run
 from autoreg.options import Options
+from autoreg.search.preparation import parameters_of
 from autoreg.search.space import build_space
 from autoreg.workbench import Workbench
 
@@ -30,7 +31,7 @@ def options_without_search(given: Mapping[str, Any], call: str) -> Options:
 def fixed_settings(bench: Workbench, space: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The values that `space` (by default the call's own) fixes, checked as `tune` checks them."""
     options = bench.options if space is None else replace(bench.options, space=space)
-    checked = build_space(bench.learner, options, only_given=True)
+    checked = build_space(parameters_of(bench), bench.learner.left_out, options.space, only_given=True)
     if checked.axes:
         raise InputError(
             f"{next(iter(checked.axes))} is given a distribution, but only tune searches. Give it one value."

@@ -10,8 +10,8 @@ from autoreg.errors import InputError
 from autoreg.exclusive import exclusive
 from autoreg.options import Options
 from autoreg.record import describe_split
-from autoreg.search.budget import WAVE, usual_epochs
-from autoreg.search.ledger import plan_search, search_folds
+from autoreg.search.constants import BRACKET
+from autoreg.search.preparation import budget_of, plan_search
 from autoreg.workbench import set_up
 
 _TIMING_SECONDS = 2.0
@@ -43,24 +43,24 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
     """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
     bench = set_up(model, data, Options.of(options))
     space, _ = plan_search(bench)
-    learner, folds, run = bench.learner, search_folds(bench), bench.baseline()
+    learner, budget, run = bench.learner, budget_of(bench), bench.baseline()
     with bench.staffed(alone=True):
         bench.train([Order(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
     if run.error:
-        raise InputError(f"The model fails in training: {run.error}")
+        error = InputError(f"The model fails in training: {run.error}")
+        error.add_note(run.traceback or "")
+        raise error
     epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.seconds_per_epoch())
-    trials = bench.options.n_trials or (math.inf if bench.options.timeout else 3 * WAVE)
+    trials = bench.options.n_trials or (math.inf if bench.options.timeout else 3 * BRACKET)
     # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
-    epoch /= 1 if learner.has_epochs else usual_epochs(bench)  # that was the whole fit
-    seconds = epoch * usual_epochs(bench) * (len(folds) * (1 + trials / 3) / bench.cores + 1)
-    searched = space.describe() | (
-        {"patience": "3 to 50, replayed on the winner's curve"} if learner.has_epochs else {}
-    )
+    training = epoch * budget.usual_epochs if budget.has_epochs else epoch
+    seconds = training * (budget.folds * (1 + trials / 3) / bench.cores + 1)
+    replayed = {"patience": "3 to 50, replayed on the winner's curve"} if budget.has_epochs else {}
     found = Plan(
         str(bench.problem.target),
         bench.metric.label,
-        describe_split(bench, len(folds)),
-        searched | space.describe(),
+        describe_split(bench, budget.folds),
+        space.describe() | replayed | space.describe(),
         space.left_out,
         (*bench.problem.notes, *learner.notes),
         min(seconds, bench.options.timeout or math.inf),

@@ -78,9 +78,9 @@ def make_record(bench: Workbench, search: Search, members: list[Candidate], fina
     winner, space, learner, options = members[0], search.ledger.space, bench.learner, bench.options
     settled = learner.settled(final[0] if final else winner.run)
     best, own = winner.params | settled, space.own_params | {name: space.own[name] for name in settled}
-    curve = winner.on_folds(len(search.ledger.folds)).curve.tolist()
+    curve = winner.on_folds(len(search.folds)).curve.tolist()
     stopping, advice = [], learner.describe({**winner.run.params, **settled})
-    if learner.has_epochs:
+    if has_epochs := search.budget.has_epochs:
         for patience in PATIENCES:
             epoch, cost = replay_patience(curve, patience, options.training.min_delta)
             reached = (
@@ -95,10 +95,10 @@ def make_record(bench: Workbench, search: Search, members: list[Candidate], fina
             advice["patience"] = f"stop after {best['patience']} epochs without gain, and restore the best weights"
     return Record(
         task=str(bench.problem.target),
-        split=describe_split(bench, len(search.ledger.folds)),
+        split=describe_split(bench, len(search.folds)),
         objective=bench.judge.objective.label,
         loss=bench.judge.loss.label,
-        has_epochs=learner.has_epochs,
+        has_epochs=has_epochs,
         best_params=best,
         own_params=own,
         changes=advice,
@@ -140,7 +140,7 @@ def _recipe(bench: Workbench, members: list[Candidate], final: list[Run] | None)
 
 
 def _notes(bench: Workbench, search: Search, final: list[Run] | None) -> list[str]:
-    notes, ledger, target = [], search.ledger, bench.problem.target
+    notes, ledger, target = list(search.notes), search.ledger, bench.problem.target
     if search.interrupted:
         notes.append("Interrupted: this is the best model found so far.")
     elif bench.options.refit and final is None:

@@ -20,10 +20,10 @@ from autoreg.record import make_record
 from autoreg.report.progress import Progress, open_progress
 from autoreg.result import Result
 from autoreg.scoring import score, try_on_test_rows
-from autoreg.search.budget import WAVE
 from autoreg.search.candidate import Candidate
+from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.halving import Search
-from autoreg.search.ledger import open_ledger, plan_search
+from autoreg.search.preparation import ledger_of
 from autoreg.workbench import Workbench, set_up
 
 _FINDINGS_SHARE = 0.03
@@ -97,12 +97,12 @@ def tune(
 
 
 def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
-    space, sampler = plan_search(bench)
     with (
-        open_ledger(bench, space, sampler) as ledger,
+        ledger_of(bench) as ledger,
         bench.staffed(),
         open_progress("tune", shown=bench.options.progress) as bar,
     ):
+        bench.started += ledger.waited  # or a job that waited would have no time left to train
         provenance = Provenance.of(bench.problem)
         ledger.inherited = [incumbent.params, *ledger.inherited] if incumbent else ledger.inherited
         search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
@@ -119,7 +119,7 @@ def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
             from autoreg.report.dashboard import publish
 
             with suppress(KeyboardInterrupt):
-                publish(result, deadline=bench.deadline)
+                publish(result, ledger.opened.storage, deadline=bench.deadline)
     result.seconds = time.monotonic() - bench.started
     return result
 
@@ -175,7 +175,9 @@ def _show(bar: Progress, search: Search) -> None:
         options, objective, count = search.options, search.bench.judge.objective, search.ledger.count
         by_time = (time.monotonic() - search.bench.started) / (options.timeout or math.inf)
         by_trials = (
-            (search.ledger.told + count) / 2 / (options.n_trials or (math.inf if options.timeout else count + 2 * WAVE))
+            (search.ledger.told + count)
+            / 2
+            / (options.n_trials or (math.inf if options.timeout else count + MOST_ONE_BY_ONE))
         )
         best = f", best {objective.label} {objective.sign * search.leading_cost:.4g}" * math.isfinite(
             search.leading_cost

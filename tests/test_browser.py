@@ -93,7 +93,7 @@ def test_the_report_draws_offline_on_a_phone_and_on_paper_and_text_stays_text(re
 
 def test_the_dashboard_shows_the_note_as_text_beside_our_figures(result, browser):
     dashboard = pytest.importorskip("optuna_dashboard")
-    publish(result, deadline=math.inf)
+    publish(result, result.study._storage, deadline=math.inf)
     with make_server("127.0.0.1", 0, dashboard.wsgi(result.study._storage)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         home = f"http://127.0.0.1:{server.server_port}/"

@@ -46,11 +46,11 @@ def test_tune_leaves_a_note_and_figures_that_the_dashboard_reads(result):
 
 def test_a_new_summary_replaces_a_longer_one_and_spares_what_people_wrote(result):
     long = Finding("leakage", "error", "lengthy " * 3000, (Action("Drop it.", Estimate(0.2, 0.1, 0.3)),))
-    publish(replace(result, findings=[long]), deadline=math.inf)
+    publish(replace(result, findings=[long]), result.study._storage, deadline=math.inf)
     note = dashboard.get_note(result.study)
     assert note.count("lengthy") == 3000 and "Drop it. Measured gain: 0.2 (0.1 to 0.3)" in note.replace("\\", "")
     dashboard.save_note(result.study, f"Above.\n\n{note}\n\nBelow.")
-    publish(result, deadline=math.inf)
+    publish(result, result.study._storage, deadline=math.inf)
     note = dashboard.get_note(result.study)
     assert note.startswith("Above.") and note.endswith("Below.")
     assert "lengthy" not in note and note.count("#### Scores") == 1
@@ -67,7 +67,7 @@ def test_repeating_a_finished_call_writes_nothing_more_for_the_dashboard(network
 
 def test_past_the_deadline_only_the_note_is_written(network, rings):
     result = replace(autoreg.tune(network, rings, **QUICK), study=optuna.create_study())
-    publish(result, deadline=-math.inf)
+    publish(result, result.study._storage, deadline=-math.inf)
     assert "#### Scores" in dashboard.get_note(result.study) and figures(result.study) == {}
 
 

@@ -101,7 +101,7 @@ def test_a_model_too_simple_to_follow_the_trees_is_not_harmed_by_them(cut_offs, 
     torch.manual_seed(0)
     line = nn.Linear(6, 2)
     taught = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
-    monkeypatch.setattr("autoreg.search.budget.TEACHERS", 1)
+    monkeypatch.setattr("autoreg.search.constants.TEACHERS", 1)
     plain = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
     assert "distilled" not in str(plain.record.recipe)
     assert log_loss(taught.predict_proba(x[1000:]), y[1000:]) < 1.02 * log_loss(plain.predict_proba(x[1000:]), y[1000:])
@@ -114,3 +114,22 @@ def test_new_rows_come_only_from_the_rows_allowed(dtype, for_trees, whole):
     assert near.max() <= 499 and np.array_equal(np.bincount(origins), [8] * 500)
     assert (near == near.round()).mean() == pytest.approx(whole, abs=0.01)
     assert 0 < np.abs(near - inputs[origins]).mean() < 0.2 * 500 / 3
+
+
+@pytest.mark.parametrize(
+    ("broken", "named"),
+    [
+        ("autoreg.finishing.teaching.rows_nearby", "Distillation"),
+        ("autoreg.learners.torch.learner.lesson_recipe", "Distillation"),
+        ("autoreg.finishing.trees.grow", "Fitting trees"),
+    ],
+)
+def test_a_failure_in_distillation_is_named_and_the_tuned_model_is_kept(broken, named, rings, network, monkeypatch):
+    def fail(*_, **__):
+        raise KeyError("lost")
+
+    monkeypatch.setattr(broken, fail)
+    result = autoreg.tune(network, rings, **THOROUGH | {"n_trials": 9, "training": autoreg.Training(max_epochs=4)})
+    (note,) = [note for note in result.record.notes if "KeyError: 'lost'" in note]
+    assert note.startswith(named) and result.record.refitted
+    assert (result.predict(rings[0]) == rings[1]).mean() > 0.8

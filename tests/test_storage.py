@@ -21,14 +21,14 @@ from optuna.trial import TrialState
 
 from autoreg import InputError
 from autoreg.search.storage import StorageError, dashboard_target, open_storage, redact
-from autoreg.search.studies import RECORD, add_curve, batched, open_study
+from autoreg.search.studies import RECORD, open_study
 
 SPACE = {"x": FloatDistribution(0, 10)}
 
 # Runs until it is killed, and prints each trial once it is told. Its forked child outlives it until stdin closes.
 SEARCH = """
 import os, sys, optuna
-from autoreg.search.studies import add_curve, batched, open_study
+from autoreg.search.studies import open_study
 space = {name: optuna.distributions.FloatDistribution(0, 10) for name in "xy"}
 with open_study(os.environ["STORAGE"], None, identity=lambda: {"data": "a"}, direction="minimize",
                 sampler=optuna.samplers.RandomSampler(0), pruner=None) as opened:
@@ -40,12 +40,10 @@ with open_study(os.environ["STORAGE"], None, identity=lambda: {"data": "a"}, dir
     for orphan in opened.orphans:
         study.enqueue_trial(orphan.params, user_attrs={"retry_of": orphan.number})
     while True:
-        wave = [study.ask(space) for _ in range(3)]
-        with batched(study):
-            for trial in wave:
-                add_curve(trial, {epoch: trial.params["x"] for epoch in range(50)})
-                study.tell(trial, trial.params["x"])
-                os.write(1, b"%d\\n" % trial.number)
+        for trial in [study.ask(space) for _ in range(3)]:
+            opened.add_curve(trial.number, {epoch: trial.params["x"] for epoch in range(50)})
+            study.tell(trial, trial.params["x"])
+            os.write(1, b"%d\\n" % trial.number)
 """
 
 
@@ -193,25 +191,20 @@ def test_jobs_that_start_together_create_one_schema(storage):
     assert values(optuna.load_study(study_name="autoreg", storage=open_storage(storage))) == [0, 1, 2]
 
 
-def check_curve(study):
-    trial = study.ask(SPACE)
-    trial.report(9, 0)
-    before = study.get_trials(deepcopy=False)[0]
-    add_curve(trial, {0: 1.0, 1: math.inf, 2: math.nan, 3: 0.5})
-    add_curve(trial, {})
-    assert before.intermediate_values.keys() == {0} or before is trial._cached_frozen_trial
-    study.pruner = optuna.pruners.ThresholdPruner(upper=1)
-    assert not trial.should_prune()
-    told = study.tell(trial, state=TrialState.PRUNED)
+def check_curve(opened):
+    trial = opened.study.ask(SPACE)
+    before = opened.study.get_trials(deepcopy=False)[0]
+    opened.add_curve(trial.number, {0: -math.inf, 1: math.inf})
+    opened.add_curve(trial.number, {2: math.nan, 3: 0.5})
+    assert before.intermediate_values == {}
+    told = opened.study.tell(trial, state=TrialState.PRUNED)
     assert told.value == 0.5
-    assert told.intermediate_values == pytest.approx({0: 9, 1: math.inf, 2: math.nan, 3: 0.5}, nan_ok=True)
-    with pytest.raises(optuna.exceptions.UpdateFinishedTrialError):
-        add_curve(trial, {4: 1.0})
+    assert told.intermediate_values == pytest.approx({0: -math.inf, 1: math.inf, 2: math.nan, 3: 0.5}, nan_ok=True)
 
 
 def test_curves_are_stored_and_the_dashboard_reads_them(storage):
     with opening(storage) as opened:
-        check_curve(opened.study)
+        check_curve(opened)
     loader = pytest.importorskip("optuna_dashboard._storage_url")
     shown = optuna.load_study(study_name="autoreg", storage=loader.get_storage(dashboard_target(storage)))
     assert shown.trials[0].intermediate_values[3] == 0.5
@@ -222,7 +215,7 @@ def test_in_memory_needs_no_identity_and_leaves_logging_alone():
     level = logger.level
     with open_study(None, None, identity=pytest.fail, direction="minimize", sampler=None, pruner=None) as opened:
         assert not logger.isEnabledFor(logging.INFO)
-        check_curve(opened.study)
+        check_curve(opened)
     assert logger.level == level
 
 
@@ -230,7 +223,7 @@ def test_a_users_own_storage_works(tmp_path):
     journal = JournalStorage(JournalFileBackend(str(tmp_path / "own.log")))
     for own in (journal, optuna.storages.RDBStorage(f"sqlite:///{tmp_path}/own.db"), optuna.storages.InMemoryStorage()):
         with opening(own) as opened:
-            check_curve(opened.study)
+            check_curve(opened)
         with opening(own) as opened:
             assert values(opened.study) == [0.5]
 
@@ -243,7 +236,7 @@ def test_foreign_and_newer_studies_are_refused_but_a_blank_one_is_adopted(tmp_pa
         pass
     with opening(tmp_path, "blank") as opened:
         assert opened.study.study_name == "blank"
-    backend.set_study_system_attr(opened.study._study_id, RECORD, {"format": 99})
+    backend.set_study_system_attr(opened.study_id, RECORD, {"format": 99})
     with pytest.raises(InputError, match="Upgrade autoreg"), opening(tmp_path, "blank"):
         pass
 
@@ -278,18 +271,15 @@ def test_notes_from_the_dashboard_arrive_during_a_search(tmp_path):
         assert opened.study.user_attrs == {"note": "hi"} and values(opened.study) == [1, 2]
 
 
-def test_only_finished_trials_are_synced_and_a_batch_syncs_once(tmp_path, monkeypatch):
+def test_only_finished_trials_are_synced(tmp_path, monkeypatch):
     with opening(tmp_path) as opened:
         syncs = []
         monkeypatch.setattr(os, "fsync", syncs.append)
         trial = opened.study.ask(SPACE)
-        add_curve(trial, {0: 1})
+        opened.add_curve(trial.number, {0: 1})
         assert len(syncs) == 0
         opened.study.tell(trial, 1)
         assert len(syncs) == 1
-        with batched(opened.study):
-            finish(opened.study, 1, 2, 3)
-        assert len(syncs) == 2
 
 
 @pytest.mark.parametrize("kind", ["folder", "sqlite"])
@@ -304,7 +294,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, kind):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
             with pytest.raises(StorageError, match="finished so far are kept"):
-                add_curve(trial, dict.fromkeys(range(2000), 0.5))
+                opened.add_curve(trial.number, dict.fromkeys(range(2000), 0.5))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     if kind == "folder":
@@ -313,48 +303,38 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, kind):
         assert values(opened.study) == [1, 2, None] and len(opened.orphans) == 1
 
 
-def test_a_lost_connection_is_made_again_with_its_lock(database, admin):
+@pytest.mark.parametrize("write", ["ask", "curve", "tell"])
+def test_a_lost_connection_is_a_clear_error_and_the_study_resumes(database, admin, write):
     with opening(database) as opened:
-        disconnect(admin, database)
+        finish(opened.study, 1)
         trial = opened.study.ask(SPACE)
+        writes = {
+            "ask": lambda: opened.study.ask(SPACE),
+            "curve": lambda: opened.add_curve(trial.number, {0: 1}),
+            "tell": lambda: opened.study.tell(trial, 2),
+        }
         disconnect(admin, database)
-        add_curve(trial, {0: 1})
-        disconnect(admin, database)
-        opened.study.tell(trial, 1)
-        query = "SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory'"
-        assert admin.execute(f"{query} AND datname = %s", [database.rpartition("/")[2]]).fetchone() == (1,)
-        disconnect(admin, database)
-    assert values(opened.study) == [1]
+        with pytest.raises(StorageError, match="finished so far are kept"):
+            writes[write]()
+    with opening(database) as again:
+        assert values(again.study) == [1, None] and [each.params for each in again.orphans] == [trial.params]
+        assert again.study.trials[1].intermediate_values == {}
+    assert values(opened.study) == [1, None]
 
 
-def test_a_commit_whose_answer_is_lost_is_not_repeated(database, admin):
-    with opening(database) as opened:
-        study = opened.study
-        dialect = study._storage._backend._rdb.engine.dialect
-
-        def commit_then_drop(connection):
-            wrote = connection.execute("SELECT pg_current_xact_id_if_assigned()").fetchone()[0]
-            connection.commit()
-            if wrote:
-                disconnect(admin, database)
-                connection.execute("SELECT 1")
-
-        dialect.do_commit = commit_then_drop
-        study.enqueue_trial({"x": 2})
-        trial = study.ask(SPACE)
-        add_curve(trial, {0: 1})
-        study.tell(trial, 2)
-    assert [(t.params, t.value, t.intermediate_values) for t in study.trials] == [({"x": 2}, 2, {0: 1})]
-
-
-def test_a_job_that_lost_its_lock_to_another_writes_nothing(database, admin, monkeypatch):
-    monkeypatch.setattr("autoreg.search.servers.RECONNECT_SECONDS", 0.1)
+def test_a_job_that_lost_its_lock_to_another_writes_nothing(database, admin):
     with opening(database) as first:
         disconnect(admin, database)
         with opening(database) as second:
-            with pytest.raises(StorageError, match="taken over"):
+            with pytest.raises(StorageError):
                 first.study.ask(SPACE)
             assert second.study.trials == []
+
+
+def test_a_pickled_study_opens_its_database_when_it_is_read(tmp_path):
+    with opening(f"sqlite:///{tmp_path}/s.db") as opened:
+        finish(opened.study, 1)
+    assert values(pickle.loads(pickle.dumps(opened.study))) == [1]
 
 
 def test_a_password_reaches_no_log_pickle_or_error(database, caplog):
@@ -362,7 +342,7 @@ def test_a_password_reaches_no_log_pickle_or_error(database, caplog):
     caplog.set_level(logging.DEBUG)
     with opening(database) as opened:
         finish(opened.study, 1)
-    assert password not in caplog.text + redact(opened.study._storage) + repr(pickle.dumps(opened.study))
+    assert password not in caplog.text + redact(opened.storage) + repr(pickle.dumps(opened.study))
     with pytest.raises(InputError, match="authentication failed") as error:
         open_storage(database.replace(password, password[::-1]))
     assert password[::-1] not in "".join(traceback.format_exception(error.value))

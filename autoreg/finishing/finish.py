@@ -5,11 +5,11 @@ from functools import cache
 
 from autoreg.finishing import trees
 from autoreg.finishing.members import choose_members
-from autoreg.finishing.refit import refit
+from autoreg.finishing.refit import note_failures, refit
 from autoreg.finishing.teaching import teach
 from autoreg.learners.protocol import Run
-from autoreg.search.budget import HURRIED, refit_seconds
 from autoreg.search.candidate import Candidate
+from autoreg.search.constants import HURRIED
 from autoreg.search.halving import Search
 
 _UNHURRIED = 0.9
@@ -41,8 +41,8 @@ def _teachers(search: Search) -> list[Candidate]:
         return []
     teachers = choose_members(bench, search.finalists, budget.teachers)
     while len(teachers) >= search.options.ensemble and teachers:
-        each = [refit_seconds(bench, teacher) for teacher in teachers]
-        needed = max(sum(each) / bench.crew.hands, *each) + budget.lesson_seconds(each[0])
+        each = [search.refit_seconds(teacher) for teacher in teachers]
+        needed = budget.side_by_side(each) + budget.distilling_seconds(each[0])
         share = _UNHURRIED if len(teachers) > max(2, search.options.ensemble) else HURRIED
         if share * needed < search.deadline - time.monotonic():
             return teachers
@@ -52,14 +52,15 @@ def _teachers(search: Search) -> list[Candidate]:
 
 def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Run] | None:
     bench, seconds = search.bench, search.deadline - time.monotonic()
-    lesson = min(search.budget.lesson_seconds(refit_seconds(bench, teachers[0])), _MOST_FOR_LESSON * seconds)
+    lesson = min(search.budget.distilling_seconds(search.refit_seconds(teachers[0])), _MOST_FOR_LESSON * seconds)
     size, deadline = trees.size_for(bench, _MOST_FOR_TREES * seconds), search.deadline - lesson
 
     @cache
     def grown() -> trees.Trees | None:
         try:
             return size and trees.grow(bench, teachers, size, deadline + _TREES_OVERRUN * lesson)
-        except ValueError:  # scikit-learn refuses a fold, such as one whose rows all weigh nothing
+        except Exception as error:  # scikit-learn may refuse a fold, such as one whose rows all weigh nothing
+            note_failures(search, "Fitting trees to distil from", [error])
             return None
 
     runs = refit(search, teachers, deadline, meanwhile=grown, taking=trees.likely_seconds(bench, size) if size else 0)

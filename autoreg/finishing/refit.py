@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 from autoreg.cohort import Order
 from autoreg.learners.protocol import Run
-from autoreg.search.budget import refit_seconds
 from autoreg.search.candidate import Candidate
 from autoreg.search.halving import Search
 
@@ -27,7 +26,7 @@ def refit(
     # Time left over goes to the baseline, if that can still finish. If not, a lone refit takes its core.
     spare = search.last_baseline_orders() if deadline == search.deadline else []
     threads = hands if not spare and len(members) == 1 and deadline < math.inf and bench.gains_from_threads else 1
-    costs = [refit_seconds(bench, member) for member in members]
+    costs = [search.refit_seconds(member) for member in members]
     orders = []
     for number, (member, cost) in enumerate(zip(members, costs, strict=True)):
         share = seconds * min(threads**0.7, hands * cost / sum(costs) if len(members) > hands else math.inf)
@@ -38,7 +37,14 @@ def refit(
     queue = sorted(zip(ranks, orders, strict=True), key=lambda pair: -pair[0])
     with bench.learner.scope(threads) if threads > 1 else nullcontext():
         bench.train([*(order for _, order in queue if order), *spare], meanwhile)
+    note_failures(search, "A refit", [order.run.error for order in orders if order])
     return [order.run if order and is_sound(order) else None for order in orders]
+
+
+def note_failures(search: Search, what: str, errors: Iterable[str | Exception | None]) -> None:
+    """Have the result say what failed. The tuned model is returned all the same."""
+    causes = (each if isinstance(each, str) else f"{type(each).__name__}: {each}" for each in errors if each)
+    search.notes += [f"{what} failed, so the model was made without it: {cause}" for cause in dict.fromkeys(causes)]
 
 
 def is_sound(order: Order) -> bool:

@@ -14,7 +14,7 @@ from autoreg.cohort import Order
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.splits import Fold
 from autoreg.data.targets import Target
-from autoreg.finishing.refit import is_sound
+from autoreg.finishing.refit import is_sound, note_failures
 from autoreg.finishing.trees import Trees
 from autoreg.learners.protocol import Distiller, Lesson, Run
 from autoreg.search.halving import Search
@@ -46,7 +46,8 @@ def teach(search: Search, teachers: list[Run], count: int, trees: Trees | None) 
         return students
     try:
         return _taught(search, Blend(distiller, teachers, trees), students)
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # no memory, or the model takes only real rows
+    except Exception as error:  # such as a lack of memory, or a model that takes only real rows
+        note_failures(search, "Distillation", [error])
         return students
 
 
@@ -87,6 +88,7 @@ def _take(search: Search, distiller: Distiller, students: list[Run], lesson: Les
         runs = [distiller.student(run, lesson, Fold(sound, sound[:0]), passes) for run in turns.pop(0)]
         orders += (new := [Order(run, passes, deadline=deadline) for run in runs])
         bench.train([*new, *([] if turns else search.last_baseline_orders())])
+    note_failures(search, "Distillation", [order.run.error for order in orders])
     for order in orders:  # the result tells of the lesson, but need not hold its rows
         order.run.lesson = replace(lesson, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
     return [order.run if is_sound(order) else None for order in orders]

@@ -33,6 +33,10 @@ def describe_code(value: Any) -> str:
     return _in_first_format(value) if _first_format.get() else _Describer()(value)
 
 
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(describe_code(value).encode()).hexdigest()
+
+
 @contextmanager
 def first_format() -> Iterator[None]:
     """Describe values as studies of format 1 did, so that those can be recognised."""

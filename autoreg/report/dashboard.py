@@ -9,6 +9,8 @@ import re
 import time
 from typing import TYPE_CHECKING, Any
 
+from optuna.storages import BaseStorage
+
 from autoreg.report.figures import PLOTS
 from autoreg.report.markdown import to_markdown
 from autoreg.report.summary import summarize
@@ -27,9 +29,9 @@ _OPENS, _CLOSES = "[//]: # (autoreg rewrites from here)", "[//]: # (to here)"
 _OURS = re.compile(f"{re.escape(_OPENS)}.*{re.escape(_CLOSES)}", re.DOTALL)
 
 
-def publish(result: "Result", *, deadline: float) -> None:
+def publish(result: "Result", storage: BaseStorage, *, deadline: float) -> None:
     """The note is always written, and figures while there is time. `deadline` is on `time.monotonic`."""
-    storage, study_id = result.study._storage, result.study._study_id
+    study_id = storage.get_study_id_from_name(result.study.study_name)
     stored = dict(storage.get_study_system_attrs(study_id))
 
     def write(prefix: str, text: str) -> bool:

@@ -1,122 +1,95 @@
-"""How one call's time is shared between the search, the baseline and the finish, and how many trials fit."""
+"""What a search may spend, and how that is shared with the refit. Plain numbers in and out: nothing reads a clock."""
 
 import math
-import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from autoreg.learners.protocol import Run
-from autoreg.search.candidate import Candidate
-from autoreg.search.ledger import Ledger
-from autoreg.workbench import Workbench
-
-WAVE = 18
-TEACHERS = 8
-_LESSON_REFITS = 1.5
-_LESSON_SHARE, _TREES_SHARE = 0.22, 0.08
-"""Of the whole time, on a table."""
-HURRIED = 0.3
-"""The least share of its time that a refit or a lesson is worth starting with."""
-_REFIT_SHARE, _DISTILLED_SHARE = 0.4, 0.55
-_TRIAL_LENGTH = 0.7
-"""The time to allow for each trial of a wave, in usual lengths."""
-_STATE_BYTES = 6 << 30
+from autoreg.search import constants as c
 
 
-def usual_epochs(bench: Workbench) -> float:
-    """About how long a good trial trains. More rows make more steps in an epoch, so it needs fewer."""
-    by_rows = min(60, max(8, 60 * math.sqrt(2000 / len(bench.problem.split.train))))
-    return min(by_rows if bench.learner.has_epochs else math.inf, bench.learner.max_epochs)
-
-
-def refit_seconds(bench: Workbench, candidate: Candidate) -> float:
-    """A refit trains about half as long again as the trial took to reach its best, on more rows."""
-    split, runs = bench.problem.split, [run for run in candidate.runs if run.epochs]
-    best = sum(run.seconds * run.best_epoch / run.epochs for run in runs) / len(runs)
-    return 1e-3 + 1.5 * best * len(split.refit) / len(split.train)
-
-
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Budget:
-    def __init__(self, bench: Workbench, ledger: Ledger, deadline: float) -> None:
-        """`deadline` is for the search and the finish together."""
-        self.bench, self.ledger, self.deadline = bench, ledger, deadline
-        self.options, self.learner, self.whole = bench.options, bench.learner, deadline - time.monotonic()
-        self.timed = deadline < math.inf
-        # Judged by size and not by the clock, since a result without a timeout must repeat.
-        self.heavy = len(bench.problem.split.train) * self.learner.state_bytes > 5e10
-        self._epochs = self._seconds = 0.0
+    """The limits of one call, and what the schedule needs to know about the work, as of now."""
+
+    seconds: float = math.inf
+    """In all, for the search and what follows it."""
+    n_trials: int | None = None
+    trials_begun: int = 0
+    one_by_one: int = 0
+    """If trials are judged one by one and not by halving, how many train at once."""
+    cores: int = 1
+    workers: int = 1
+    """Those of the cores that are ready."""
+
+    rows: int
+    folds: int = 1
+    state_bytes: int = 0
+    max_epochs: int
+    has_epochs: bool = True
+    """False where each "epoch" is a larger fit, and the baseline is a single one."""
+    may_train_on: bool = False
+    guessed_epoch_seconds: float = 1.0
+    timed_epoch_seconds: float | None = None
+
+    ensemble: int = 1
+    refit: bool = True
+    can_distil: bool = False
+    is_table: bool = False
+
+    @property
+    def timed(self) -> bool:
+        return self.seconds < math.inf
+
+    @property
+    def heavy(self) -> bool:
+        return self.rows * self.state_bytes > c.HEAVY
+
+    @property
+    def usual_epochs(self) -> float:
+        """About how long a good trial trains."""
+        by_rows = min(c.USUAL_EPOCHS, max(c.FEWEST_USUAL_EPOCHS, c.USUAL_EPOCHS * math.sqrt(c.USUAL_ROWS / self.rows)))
+        return min(by_rows, self.max_epochs) if self.has_epochs else self.max_epochs
 
     @property
     def is_thorough(self) -> bool:
         """Whether to spend time on choosing well and on finishing well. A few trials by count ask for neither."""
-        return not self.heavy and (self.timed or self.ledger.count >= WAVE)
+        return not self.heavy and (self.timed or self.trials_begun >= c.BRACKET)
 
     @property
     def teachers(self) -> int:
-        """The most models whose blend the winner may be taught."""
-        ensemble, is_matrix = self.options.ensemble, self.bench.problem.is_matrix
-        possible = self.learner.distiller is not None and self.options.refit and (ensemble == 1 or is_matrix)
-        if not possible or self.heavy:
+        """The most models whose blend may be distilled into the winner."""
+        if not (self.can_distil and self.refit and (self.ensemble == 1 or self.is_table)) or self.heavy:
             return 1
         if self.is_thorough:
-            return max(TEACHERS, ensemble)
-        # On a table the lesson gains more than twice the trials would, so half a wave earns a smaller one.
-        return max(self.ledger.count // 3, ensemble) if is_matrix and self.ledger.count >= WAVE // 2 else 1
+            return max(c.TEACHERS, self.ensemble)
+        earned = self.is_table and self.trials_begun >= c.FEWEST_TO_DISTIL
+        return max(self.trials_begun // c.TRIALS_PER_TEACHER, self.ensemble) if earned else 1
 
-    def lesson_seconds(self, refit: float) -> float:
+    def distilling_seconds(self, refit: float) -> float:
         """What distilling should be given, where one refit takes so long."""
-        turns = math.ceil(self.options.ensemble / self.bench.crew.hands)
-        on_table = _LESSON_SHARE * self.whole if self.timed and self.bench.problem.is_matrix else 0
-        return max(_LESSON_REFITS * refit * turns, on_table)
+        on_table = c.DISTILLING_SHARE * self.seconds if self.timed and self.is_table else 0
+        return max(c.DISTILLING_REFITS * refit * self._turns(self.ensemble), on_table)
 
-    def note(self, runs: list[Run], before: list[tuple[int, float]]) -> None:
-        """Learn what an epoch costs, from runs and their earlier (epochs, seconds)."""
-        self._epochs += sum(run.epochs - epochs for run, (epochs, _) in zip(runs, before, strict=True))
-        self._seconds += sum(run.seconds - seconds for run, (_, seconds) in zip(runs, before, strict=True))
-
-    def search_deadline(self, finalists: list[Candidate]) -> float:
-        """What the finish does not need, the search may use."""
-        if not self.timed or not self.options.refit:
-            return self.deadline
-        if not finalists:
-            return self.deadline - _REFIT_SHARE * self.whole
-        hands, costs = self.bench.crew.hands, [refit_seconds(self.bench, each) for each in finalists]
-        usual = max(costs[0], sum(costs) / len(costs))
-        if (
-            self.teachers > 1
-            and HURRIED * (math.ceil(2 / hands) + _LESSON_REFITS) * usual < _DISTILLED_SHARE * self.whole
-        ):
-            need, most = math.ceil(self.teachers / hands) * usual + self.lesson_seconds(usual), _DISTILLED_SHARE
-            need += _TREES_SHARE * self.whole * self.bench.problem.is_matrix
-        else:
-            need = 1.2 * math.ceil(self.options.ensemble / hands) * usual
-            most = _REFIT_SHARE if self.options.ensemble == 1 else _DISTILLED_SHARE
-        return self.deadline - min(need, most * self.whole)
+    def reserved_seconds(self, refits: Sequence[float]) -> float:
+        """What the search must leave, given the seconds that each finalist's refit would take, best first."""
+        if not self.timed or not self.refit:
+            return 0.0
+        if not refits:
+            return c.REFIT_SHARE * self.seconds
+        usual, most = max(refits[0], sum(refits) / len(refits)), c.DISTILLED_SHARE * self.seconds
+        if self.teachers > 1 and c.HURRIED * (self._turns(2) + c.DISTILLING_REFITS) * usual < most:
+            trees = c.TREES_SHARE * self.seconds * self.is_table
+            return min(self._turns(self.teachers) * usual + self.distilling_seconds(usual) + trees, most)
+        most = c.REFIT_SHARE * self.seconds if self.ensemble == 1 else most
+        return min(c.REFIT_MARGIN * self._turns(self.ensemble) * usual, most)
 
     def affordable_epochs(self, seconds: float) -> float:
-        """How many epochs of a trial fit in this time, over all cores."""
-        each = self._seconds / self._epochs if self._epochs else self.learner.seconds_per_epoch()
-        return seconds * self.bench.crew.hands / (each * len(self.ledger.folds))
+        """How many epochs of a trial fit in this time, over all workers."""
+        return seconds * self.workers / ((self.timed_epoch_seconds or self.guessed_epoch_seconds) * self.folds)
 
-    def wave_size(self, seconds: float, *, needed: bool) -> int:
-        """How many trials to start in the search time left. A wave that is `needed` starts however little that is."""
-        options, hands = self.options, self.bench.crew.hands
-        size = float(WAVE if options.pruner is None else self.bench.cores)
-        if self.timed:
-            fitting = self.affordable_epochs(seconds) / (_TRIAL_LENGTH * usual_epochs(self.bench))
-            size = max(hands * needed, min(size, fitting) // hands * hands)
-        elif options.n_trials is None and self.heavy:
-            size = min(size, WAVE // 3)
-        in_memory = max(1, _STATE_BYTES // max(1, self.learner.state_bytes * len(self.ledger.folds)) - 2)
-        return int(max(0, min(size, in_memory, (options.n_trials or math.inf) - self.ledger.count)))
+    def side_by_side(self, seconds: Sequence[float]) -> float:
+        """How long jobs of these lengths take on all workers."""
+        return max(sum(seconds) / self.workers, *seconds)
 
-    def is_hopeless(self, baseline: Candidate, seconds: float, *, expecting: float = 0) -> bool:
-        """Whether the baseline needs longer than this to finish, with its best epoch past or the one expected."""
-        run, learner = baseline.run, self.learner
-        if not learner.has_epochs:  # its one epoch is the whole fit
-            each, least = learner.seconds_per_epoch(), float(learner.max_epochs)
-        else:
-            each = run.seconds / run.epochs if run.epochs else 2 * learner.seconds_per_epoch()
-            least = (
-                min(learner.max_epochs, max(run.best_epoch, 1, expecting) + (run.patience or learner.max_epochs))
-                - run.epochs
-            )
-        return each * least * len(baseline.runs) > seconds
+    def _turns(self, jobs: int) -> int:
+        return math.ceil(jobs / self.workers)

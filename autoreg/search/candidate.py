@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from optuna import Trial
 
 from autoreg.learners.protocol import Run, mean_curve
+from autoreg.search.schedule import Standing
 
 
 @dataclass(eq=False)
@@ -16,8 +16,6 @@ class Candidate:
     params: dict[str, Any]
     runs: list[Run]
     """One for each fold. The first gives the model that is scored."""
-    trial: Trial | None
-    """None once the study has been told, and for a trial of an earlier call that is trained again for its model."""
 
     @property
     def run(self) -> Run:
@@ -58,15 +56,12 @@ class Candidate:
     def seconds(self) -> float:
         return sum(run.seconds for run in self.runs)
 
-    def outlook(self) -> float:
-        """The cost that it is heading for: a curve that is still falling is credited with part of its recent fall."""
-        curve = self.curve
-        if len(curve) < 4 or self.stopped or not math.isfinite(self.cost):
-            return self.cost
-        return self.cost - max(0.0, min(float(curve[: 3 * len(curve) // 4].min()) - self.cost, 0.2 * abs(self.cost)))
+    def standing(self, *, protected: bool) -> Standing:
+        curve = self.curve.tolist()
+        return Standing(number=self.number, curve=curve, cost=self.cost, stopped=self.stopped, protected=protected)
 
     def on_folds(self, folds: int) -> "Candidate":
-        return Candidate(self.number, self.params, self.runs[:folds], None)
+        return Candidate(self.number, self.params, self.runs[:folds])
 
     def release(self) -> None:
         """Free the weights."""

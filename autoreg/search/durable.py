@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _logger = logging.getLogger("autoreg")
+RESUMABLE = "The trials finished so far are kept: put that right, and the same call continues the study."
 
 
 class StorageError(OSError):
@@ -26,8 +27,9 @@ def short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def announce_wait(study_name: str) -> None:
-    _logger.warning("Another job has the study %r open. Waiting for it to finish.", study_name)
+def announce_wait(study_name: str | None) -> None:
+    if study_name is not None:
+        _logger.warning("Another job has the study %r open. Waiting for it to finish.", study_name)
 
 
 @contextmanager
@@ -40,8 +42,7 @@ def file_lock(beside: Path, study_name: str | None) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            if study_name is not None:
-                announce_wait(study_name)
+            announce_wait(study_name)
             lock.acquire()
     except OSError as error:
         raise StorageError(f"Cannot lock {beside}: {error}. Its folder must be writable and have room.") from error

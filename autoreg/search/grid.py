@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -17,15 +18,14 @@ from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from autoreg.errors import InputError
-from autoreg.search.grid_axes import count_values, first_axis, refined_axis
+from autoreg.search.grid_axes import contains, count_values, first_axis, refined_axis
 from autoreg.search.studies import ORPHANED, ranked
 
 Space = Mapping[str, BaseDistribution]
 Point = dict[str, float]
 Axes = dict[str, list[float]]
 
-_CLAIM = "autoreg:grid_point"
-_claiming = threading.Lock()
+_claiming = threading.RLock()
 
 
 class RefiningGrid(BaseSampler):
@@ -50,13 +50,14 @@ class RefiningGrid(BaseSampler):
                 f"{points:,} points are more than max_trials={max_trials:,}. Lower one or raise the other."
             )
         self.points, self.depth, self.max_trials = int(points), int(depth), int(max_trials)
-        self._threads: dict[int, int] = {}  # Which thread of this process runs each trial, by trial id.
+        self._claims: dict[tuple[str, int], tuple[int, Point]] = {}
+        """By study and number, the thread and the point of each trial that began in this process."""
 
     def __repr__(self) -> str:
         return f"RefiningGrid(points={self.points}, depth={self.depth})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_threads": {}}
+        return {**vars(self), "_claims": {}}
 
     def size(self, space: Space) -> int:
         """The most trials that the grid can need. Points that two levels share make it fewer."""
@@ -83,8 +84,11 @@ class RefiningGrid(BaseSampler):
             return []
         return [
             {name: space[name].to_external_repr(value) for name, value in point.items()}
-            for point in _uncovered(axes, _points(trials, space))
+            for point in _uncovered(axes, self._points(study, trials, space))
         ]
+
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        self._claims.pop((study.study_name, trial.number), None)  # of another study with this name
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
@@ -95,34 +99,32 @@ class RefiningGrid(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        self._raise_error_if_multi_objective(study)
-        point = trial.system_attrs.get(_CLAIM, {})
+        if len(study.directions) > 1:
+            raise InputError("RefiningGrid follows one best point, so it needs a study with one objective.")
+        point = self._claimed(study, trial)
         while param_name not in point:
             with _claiming:
-                point = self._claim(_whole(study), trial, param_name, param_distribution)
+                point = self._claim(study, trial, param_name, param_distribution)
             if not point:
                 time.sleep(0.01)
-        if not param_distribution._contains(point[param_name]):
+        if not contains(param_distribution, point[param_name]):
             raise InputError(
                 f"The range of {param_name!r} differs between trials. A grid needs one range for each name."
             )
         return param_distribution.to_external_repr(point[param_name])
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
-        study = _whole(study)
-        if not study._thread_local.in_optimize_loop:
-            return
         told = copy.copy(trial)  # The storage hears of its end only after this call.
         told.state, told.values = state, None if values is None else list(values)
         with _claiming:
             trials = [told if each.number == told.number else each for each in _grid_trials(study)]
             if self._current_level(study, _space_of(trials), trials) is None:
-                study.stop()
+                _stop(study)
 
     def _current_level(self, study: Study, space: Space, trials: list[FrozenTrial]) -> Axes | None:
         """The first level with an unfinished point, or None. It is replayed from the trials, so resuming is free."""
         finished = [trial for trial in trials if trial.state.is_finished() and (trial.params or not space)]
-        points = _points(finished, space)
+        points = self._points(study, finished, space)
         axes = {name: first_axis(each, self.points) for name, each in space.items()}
         tried: dict[str, set[float]] = defaultdict(set)
         for _ in range(self.depth):
@@ -150,69 +152,62 @@ class RefiningGrid(BaseSampler):
         space.setdefault(name, distribution)
         self.check_budget(space, self.max_trials)
         axes = self._current_level(study, space, others)
-        chosen = _point(trial, space)
-        point = None
+        (chosen,), point, claimed = self._points(study, [trial], space), None, self._claimed(study, trial)
         if axes is not None:
             axes = axes | {each: [value] for each, value in chosen.items() if each in trial.params}
-            point = next(_uncovered(axes, _points(others, space)), None)
-            if point is None and study._thread_local.in_optimize_loop:
-                running = [each for each in others if each.state == TrialState.RUNNING]
-                here = threading.get_ident()
-                if _CLAIM not in trial.system_attrs and any(
-                    self._threads.get(each._trial_id, here) != here for each in running
-                ):
-                    return {}
-                # What is still running belongs to another process, which may well be dead.
-                finished = [each for each in others if each.state.is_finished()]
-                point = next(_uncovered(axes, _points(finished, space)), None)
-        if point is None and (_CLAIM in trial.system_attrs or "fixed_params" in trial.system_attrs):
+            running = [(study.study_name, each.number) for each in others if each.state == TrialState.RUNNING]
+            threads = {self._claims[key][0] for key in running if key in self._claims}
+            point = next(_uncovered(axes, self._points(study, others, space)), None)
+            if point is None and not claimed and threads - {threading.get_ident()}:
+                return {}
+            if point is None:  # What other processes have left running is tried again, since they may well be dead.
+                alive = [each for each in others if each.state.is_finished() or self._claimed(study, each)]
+                point = next(_uncovered(axes, self._points(study, alive, space)), None)
+        if point is None and (claimed or "fixed_params" in trial.system_attrs):
             point = {**chosen, name: first_axis(distribution, self.points)[0]}  # Too late to turn this trial away.
         if point is None:
             raise _turn_away(study, trial, done=axes is None)
-        self._threads[trial._trial_id] = threading.get_ident()
-        study._storage.set_trial_system_attr(trial._trial_id, _CLAIM, point)
+        self._claims[study.study_name, trial.number] = threading.get_ident(), point
         return point
+
+    def _claimed(self, study: Study, trial: FrozenTrial) -> Point:
+        return {} if trial.state.is_finished() else self._claims.get((study.study_name, trial.number), (0, {}))[1]
+
+    def _points(self, study: Study, trials: Iterable[FrozenTrial], space: Space) -> list[Point]:
+        """Where the trials are. One that is running may have claimed values that it has not asked for yet."""
+        known = (
+            self._claimed(study, each)
+            | {name: each.distributions[name].to_internal_repr(v) for name, v in each.params.items()}
+            for each in trials
+        )
+        return [{name: values[name] for name in space if name in values} for values in known]
+
+
+def _stop(study: Study) -> bool:
+    """Stop `optimize`, and say whether it was running."""
+    with suppress(RuntimeError):
+        study.stop()
+        return True
+    return False
 
 
 def _turn_away(study: Study, trial: FrozenTrial, *, done: bool) -> Exception:
     """End a trial for which there is no point left, before it trains anything."""
-    study._storage.set_trial_system_attr(trial._trial_id, _CLAIM, None)
-    if study._thread_local.in_optimize_loop:
+    if _stop(study):
         return optuna.TrialPruned("The grid is done.")
-    study._storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)
+    Study.tell(study, trial.number, state=TrialState.FAIL)
     cause = "The grid is done." if done else "The next level of the grid depends on trials not yet told."
     return InputError(f"{cause} Ask for no more trials than RefiningGrid.remaining(study, space) lists.")
 
 
-def _whole(study: Study) -> Study:
-    """Hyperband shows a sampler only one bracket of the study."""
-    return getattr(study, "_study", study)
-
-
 def _grid_trials(study: Study) -> list[FrozenTrial]:
-    return [
-        trial
-        for trial in study.get_trials(deepcopy=False)
-        if not trial.user_attrs.get("baseline")
-        and ORPHANED not in trial.system_attrs
-        and trial.system_attrs.get(_CLAIM, True) is not None
-    ]
+    # Hyperband gives a sampler a subclass that shows one bracket only.
+    trials = Study.get_trials(study, deepcopy=False)
+    return [trial for trial in trials if not trial.user_attrs.get("baseline") and ORPHANED not in trial.system_attrs]
 
 
 def _space_of(trials: Iterable[FrozenTrial]) -> dict[str, BaseDistribution]:
     return {name: each for trial in trials for name, each in trial.distributions.items()}
-
-
-def _point(trial: FrozenTrial, space: Space) -> Point:
-    """Where a trial is. One that is running may have claimed values that it has not asked for yet."""
-    claimed = {} if trial.state.is_finished() else trial.system_attrs.get(_CLAIM, {})
-    asked = {name: trial.distributions[name].to_internal_repr(value) for name, value in trial.params.items()}
-    known = claimed | asked
-    return {name: known[name] for name in space if name in known}
-
-
-def _points(trials: Iterable[FrozenTrial], space: Space) -> list[Point]:
-    return [_point(trial, space) for trial in trials]
 
 
 def _uncovered(axes: Axes, taken: Iterable[Point]) -> Iterator[Point]:

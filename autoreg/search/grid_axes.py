@@ -19,6 +19,13 @@ def count_values(distribution: BaseDistribution) -> float:
     return round((distribution.high - distribution.low) / distribution.step) + 1
 
 
+def contains(distribution: BaseDistribution, value: float) -> bool:
+    if not isinstance(distribution, Numeric):
+        return value < count_values(distribution)
+    steps = (value - distribution.low) / distribution.step if distribution.step else 0
+    return distribution.low <= value <= distribution.high and abs(steps - round(steps)) < 1e-8
+
+
 def first_axis(distribution: BaseDistribution, points: int) -> list[float]:
     """Every choice, or `points` values over the whole range, ends included."""
     if not isinstance(distribution, Numeric):

@@ -1,262 +1,167 @@
-"""The search: waves of trials cut by successive halving, then the finalists checked on further folds.
+"""The search loop: ask the schedule what to train, train it, and tell the study. The clock is read here."""
 
-A rung ends at a number of epochs or, under a timeout, at a share of the time. So a wider model pays for its width
-only when time is short, and nothing has to predict its cost.
-"""
-
-import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from autoreg.cohort import Order, afresh
-from autoreg.search.budget import WAVE, Budget, usual_epochs
+from autoreg.search import constants, schedule
+from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
-from autoreg.search.ledger import Ledger
+from autoreg.search.ledger import Ledger, Proposal, SearchError
+from autoreg.search.preparation import budget_of, search_folds
+from autoreg.search.schedule import Allowance, Rung, Standing
 from autoreg.workbench import Workbench
 
-KEPT_SHARE = 1 / 3
-_MAX_WAVES_UNASKED, _WORTHWHILE_GAIN = 5, 0.01
-_BASELINE_SHARE = 0.2
-_LAST_RUNG = 0.6
-"""Where the last cut falls, as a share of a good trial's length."""
-_FINALISTS = 6
-_CHECKED_FOLDS = 2
-"""No new wave starts unless time would remain to check the finalists on so many folds."""
-_ENOUGH_VALIDATION_ROWS = 3000
-
-
-class SearchError(RuntimeError):
-    """No trial gave a usable model."""
+__all__ = ["Search", "SearchError"]
 
 
 class Search:
     def __init__(self, bench: Workbench, ledger: Ledger, deadline: float, progress: Callable[["Search"], None]) -> None:
         """`deadline` is for the search and the finish together."""
         self.bench, self.ledger, self.deadline, self.progress = bench, ledger, deadline, progress
-        self.options, self.learner, self.budget = bench.options, bench.learner, Budget(bench, ledger, deadline)
-        self.baseline = ledger.baseline()
-        self.baseline_competes = ledger.space.admits_own() and ledger.fits({})
+        self.options, self.learner, self.folds = bench.options, bench.learner, search_folds(bench)
+        one_by_one = bench.cores if self.options.pruner is not None else 0
+        self._budget = replace(budget_of(bench), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
+        self.baseline = Candidate(*ledger.baseline(), [bench.baseline(fold) for fold in self.folds])
         self.finalists: list[Candidate] = []
         """The best candidates, best first, with their weights."""
         self.interrupted = False
-        self._racing: list[Candidate] = []
+        self.notes: list[str] = []
+        """What went wrong after the search without losing the model."""
+        self._bracket: list[Candidate] = []
+        self._revived: list[Candidate] = []
+        self._epochs_timed = self._seconds_timed = 0.0
 
     def run(self) -> None:
         try:
-            self._waves()
+            self._run_brackets()
             self._cross_check()
         except KeyboardInterrupt:
             self.interrupted = True
             self.bench.crew.close()
-            self._prune(sorted(self._racing, key=lambda each: each.cost)[1:])
-            self._retire(self._racing)
+            self._prune(each.number for each in sorted(self._bracket, key=lambda each: each.cost)[1:])
+            self._complete([each.number for each in self._bracket])
         if self._baseline_wins():
             self.finalists.insert(0, self.baseline)
         if not self.finalists:
-            self._close_baseline()
-            if self.interrupted:
-                raise KeyboardInterrupt
-            causes = "".join(f"\n  {count} x {cause}" for cause, count in self.ledger.failures.most_common())
-            causes = causes or " they were all pruned. Pass a milder pruner, or more trials."
-            raise SearchError(f"None of the {self.ledger.count} trials gave a usable model:{causes}")
+            self._tell(self.baseline, cut_short=not self.baseline_finished)
+            raise KeyboardInterrupt if self.interrupted else self.ledger.failure()
 
     def close(self, winners: list[Candidate]) -> None:
-        self._close_baseline()
+        self._tell(self.baseline, cut_short=not self.baseline_finished)
         self.ledger.study.set_user_attr("winners", [each.number for each in winners])
 
     @property
+    def budget(self) -> Budget:
+        each = self._seconds_timed / self._epochs_timed if self._epochs_timed else None
+        workers = self.bench.crew.hands
+        return replace(self._budget, trials_begun=self.ledger.count, workers=workers, timed_epoch_seconds=each)
+
+    @property
     def leading_cost(self) -> float:
-        return min(each.cost for each in (self.baseline, *self.finalists[:1], *self._racing))
+        return min(each.cost for each in (self.baseline, *self.finalists[:1], *self._bracket))
 
     @property
     def baseline_finished(self) -> bool:
-        runs = self.baseline.runs
-        return all((run.stop or run.epochs >= self.learner.max_epochs) and not run.cut for run in runs)
+        return all((run.stop or run.epochs >= self.learner.max_epochs) and not run.cut for run in self.baseline.runs)
+
+    def refit_seconds(self, candidate: Candidate) -> float:
+        split, runs = self.bench.problem.split, [run for run in candidate.runs if run.epochs]
+        to_best = sum(run.seconds * run.best_epoch / run.epochs for run in runs) / len(runs)
+        return 1e-3 + constants.REFIT_LENGTH * to_best * len(split.refit) / len(split.train)
 
     def last_baseline_orders(self) -> list[Order]:
-        """For a core that is idle during the finish, if the baseline can still end in time."""
+        """For a worker that is idle during the finish, if the baseline can still end in time."""
         seconds = self.deadline - time.monotonic()
-        if self.baseline is self.finalists[0] or self.budget.is_hopeless(self.baseline, seconds):
+        if self.baseline is self.finalists[0] or schedule.baseline_needs(self.budget, self._so_far()) > seconds:
             return []
-        return self._baseline_orders(0.9 * seconds, self.deadline)
+        allowance = Allowance(self.learner.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
+        return self._baseline_orders(allowance, self.deadline)
 
-    def _baseline_orders(self, seconds: float, deadline: float, epochs: float = math.inf) -> list[Order]:
-        runs, epochs = self.baseline.runs, int(min(epochs, self.learner.max_epochs))
-        orders = (Order(run, epochs, seconds / len(runs), deadline, run is runs[0] and not run.epochs) for run in runs)
-        return [order for order in orders if order.is_open]
-
-    def _close_baseline(self) -> None:
-        self.ledger.tell([self.baseline], cut_short=not self.baseline_finished)
-
-    def _baseline_wins(self) -> bool:
-        if not self.baseline_competes or not math.isfinite(self.baseline.cost):
-            return False
-        return all(self.baseline.cost < each.on_folds(len(self.baseline.runs)).cost for each in self.finalists)
-
-    def _seconds_left(self) -> float:
-        return self.budget.search_deadline(self.finalists) - time.monotonic()
-
-    def _best_cost(self) -> float:
-        return self.finalists[0].cost if self.finalists else math.inf
-
-    def _waves(self) -> None:
-        ledger, budget = self.ledger, self.budget
-        epochs = budget.affordable_epochs(self._seconds_left()) / self.bench.crew.hands
-        ledger.proposer.queue(ledger.inherited, guesses=False)
-        ledger.proposer.queue(self.learner.first_guesses(epochs), guesses=True)
-        revived = ledger.revive(self.options.ensemble)
-        unasked = not budget.timed and self.options.n_trials is None and not ledger.own_sampler_ends
-        done = unasked and not ledger.orphans and ledger.study.user_attrs.get("converged", False)
-        for wave in itertools.count():
-            size = 0 if done else budget.wave_size(self._seconds_left(), needed=not wave)
-            if wave == 0 and not revived and not self.baseline_competes:
+    def _run_brackets(self) -> None:
+        ledger, best_costs = self.ledger, list[float]()
+        ledger.queue(self.learner.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers))
+        self._bracket = self._revived = [self._candidate(each) for each in ledger.revive(self.options.ensemble)]
+        open_ended = not self.budget.timed and self.options.n_trials is None and not ledger.sampler_ends
+        done = open_ended and not ledger.orphans and ledger.study.user_attrs.get("converged", False)
+        while not (done and best_costs):
+            is_first, count = not best_costs, ledger.count
+            size = 0 if done else schedule.bracket_size(self.budget, self._left(), is_first=is_first)
+            if is_first and not self._revived and not ledger.admits_baseline:
                 size = max(1, size)  # the user's settings lie outside their space, so one trial must lie within it
-            count, best = ledger.count, self._best_cost()
-            self._racing = [*revived, *ledger.ask(size)]
-            if wave and ledger.count == count:
+            self._bracket = [*self._bracket, *map(self._candidate, ledger.ask(size))]
+            if not is_first and ledger.count == count:
                 break
-            self._race(protected=revived, is_first=wave == 0)
-            revived, gained = [], best - self._best_cost() > _WORTHWHILE_GAIN * abs(self._best_cost())
-            enough = budget.heavy or wave + 1 >= _MAX_WAVES_UNASKED or (wave > 0 and not gained)
-            if self.options.pruner is not None:  # its waves hold only one trial for each core
-                enough = ledger.count > (WAVE // 3 if budget.heavy else 2 * WAVE)
-            done = (
-                done
-                or (unasked and enough)
-                or (
-                    self._may_cross_check()
-                    and self._fold_seconds(self.finalists) * _CHECKED_FOLDS > 0.6 * self._seconds_left()
-                )
-                or (not self.finalists and sum(ledger.failures.values()) >= 2 * WAVE)
-            )
-        if unasked:
+            self._run_bracket(is_first=is_first)
+            best_costs.append(self._best_cost())
+            done = done or (open_ended and schedule.has_converged(self.budget, best_costs)) or self._must_end()
+        if open_ended:
             ledger.study.set_user_attr("converged", True)
 
-    def _race(self, protected: list[Candidate], *, is_first: bool) -> None:
-        """Train `_racing` rung by rung until each trial has been pruned or has finished."""
-        cap, size = self.learner.max_epochs, len(self._racing)
-        # A blend wants several different finalists, and those of the first wave differ most.
-        wanted = (
-            max(self.options.ensemble, min(_FINALISTS, size // 3) if self.budget.teachers > 1 else 0) if is_first else 0
-        )
-        last = max(2, min(self.bench.cores, size // 3), wanted)
-        rungs = max(0, math.ceil(math.log(max(1, size) / last, 1 / KEPT_SHARE) - 0.2))
-        if self.options.pruner is not None:
-            self._race_under_pruner()
-            rungs = 0
-        for rung in range(rungs):
-            left = rungs - 1 - rung
-            epochs = max(rung + 1, round(_LAST_RUNG * usual_epochs(self.bench) * KEPT_SHARE**left))
-            keep = max(last, math.ceil(len(self._racing) * KEPT_SHARE) if left else 0)
-            self._train(min(epochs, cap), share=0.8 / (left + 2), meanwhile=self._releaser(keep, protected))
-            self._halve(keep, protected)
-        self._train(cap, share=1)
-        # A leader that is still improving at the cap trains on.
-        for times in (2, 4, 8)[: 3 if self.budget.timed else 2] if self.learner.may_train_on else ():
-            bar = min([self._best_cost(), *(each.cost for each in self._racing)])
-            self._retire([each for each in self._racing if each.stopped or each.outlook() > bar or each.epochs < cap])
-            if self._racing:
-                self._train(times * cap, share=0.5)
-        self._retire(self._racing)
+    def _must_end(self) -> bool:
+        if not self.finalists:
+            return self.ledger.failures.total() >= constants.MOST_FAILURES
+        seconds = [each.run.seconds for each in self.finalists]
+        return self._further_folds() > 0 and schedule.must_check_now(self.budget, seconds, self._left())
+
+    def _run_bracket(self, *, is_first: bool) -> None:
+        for rung in schedule.rungs(self.budget, len(self._bracket), is_first=is_first):
+            if rung.optional and not (self._bracket and self._left() > 0):
+                continue
+            self._train(rung)
+            trials = self._standings(self._bracket)
+            pruned = schedule.beaten(trials, rung.keep) if rung.then == "halve" else []
+            if rung.then == "check":
+                self._prune(each.number for each in trials if self._fails_check(each))
+            self._complete(schedule.completed(rung, self._standings(self._bracket), self.budget, self._best_cost()))
+            self._prune(pruned)
+        self._complete([each.number for each in self._bracket])
         if not self.budget.timed or self.baseline_finished:
-            self.bench.train(self._baseline_orders(math.inf, math.inf))
-            self._close_baseline()
+            self.bench.train(self._baseline_orders(Allowance(self.learner.max_epochs, math.inf), math.inf))
+            self._tell(self.baseline, cut_short=not self.baseline_finished)
 
-    def _race_under_pruner(self) -> None:
-        """Ask the user's pruner after every epoch. Trials train a few epochs at a time, to spare round trips."""
-        epochs = 0
-        while self._racing and epochs < self.learner.max_epochs and self._seconds_left() > 0:
-            reported, epochs = epochs, min(self.learner.max_epochs, max(epochs + 1, round(1.25 * epochs)))
-            self._train(epochs, share=1)
-            for each in list(self._racing):
-                for epoch in range(reported + 1, len(each.curve) + 1):
-                    self.ledger.report(each, epoch)
-                    if each.trial and each.trial.should_prune():
-                        self._prune([each])
-            self._retire([each for each in self._racing if each.stopped])
+    def _fails_check(self, trial: Standing) -> bool:
+        return self.ledger.should_prune(trial.number, trial.curve)
 
-    def _train(self, epochs: int, *, share: float, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """One rung, in at most `share` of the time left."""
-        hands, deadline = self.bench.crew.hands, self.budget.search_deadline(self.finalists)
-        seconds = max(0.0, deadline - time.monotonic()) * share
-        runs = [run for each in self._racing if not each.stopped for run in each.runs if Order(run, epochs).is_open]
+    def _train(self, rung: Rung) -> None:
+        budget, now, deadline = self.budget, time.monotonic(), self._search_deadline()
+        seconds, training = max(0.0, deadline - now) * rung.share, [each for each in self._bracket if not each.stopped]
+        runs = [run for each in training for run in each.runs if Order(run, rung.epochs).is_open]
         runs.sort(key=lambda run: -run.seconds / max(1, run.epochs))
-        beside = self._baseline_share(seconds, deadline, epochs) if runs or not self._racing else []
-        taken = sum(order.seconds for order in beside) if self.budget.timed else 0
-        each = min(seconds, max(0.0, seconds * hands - taken) / max(1, len(runs)))
+        allowance = schedule.baseline_allowance(
+            budget, self._so_far(), rung, seconds, until_deadline=self.deadline - now, alone=not self._bracket
+        )
+        beside = self._baseline_orders(allowance, deadline) if runs or not self._bracket else []
+        each = schedule.seconds_for_each(budget, seconds, len(runs), taken=sum(order.seconds for order in beside))
         no_model = not self.finalists and not any(run.epochs for run in runs)
-        orders = [Order(run, epochs, each, deadline, insist=no_model and run in self._racing[0].runs) for run in runs]
-        before = [(run.epochs, run.seconds) for run in runs]
-        self.bench.train([*orders[:1], *beside, *orders[1:]], lambda: (meanwhile(), self.progress(self)))
-        self.budget.note(runs, before)
-        for candidate in (self.baseline, *self._racing) if self.options.pruner is None else ():
-            self.ledger.report(candidate)
+        orders = [Order(run, rung.epochs, each, deadline, no_model and run in self._bracket[0].runs) for run in runs]
+        before = {run: (run.epochs, run.seconds) for candidate in self._bracket for run in candidate.runs}
 
-    def _baseline_share(self, seconds: float, deadline: float, epochs: int) -> list[Order]:
-        """The baseline is never pruned, but under a timeout it shares the time. Unfinished, it proves nothing."""
-        hands, now = self.bench.crew.hands, time.monotonic()
-        if not self.budget.timed or not self._racing:
-            return self._baseline_orders(seconds, deadline, 3 * epochs)
-        improving = self.baseline.run.best_epoch >= self.baseline.epochs - 2
-        expecting = usual_epochs(self.bench) * improving
-        if not self.budget.is_hopeless(self.baseline, 0.3 * (self.deadline - now) * hands, expecting=expecting):
-            return self._baseline_orders(min(1, _BASELINE_SHARE * hands) * seconds, deadline)
-        return [] if self.baseline.epochs else self._baseline_orders(0.02 * seconds, now + 0.1 * seconds, 1)[:1]
+        def after_each_run() -> None:
+            if rung.then == "halve" and not self.learner.in_workers:  # large weights are freed once they are beaten
+                through = [each for each in self._bracket if all(run.epochs > before[run][0] for run in each.runs)]
+                for candidate in self._numbered(schedule.beaten(self._standings(through), rung.keep)):
+                    candidate.release()
+            self.progress(self)
 
-    def _halve(self, keep: int, protected: list[Candidate]) -> None:
-        beaten = _beaten(self._racing, keep, protected)
-        self._retire(sorted((each for each in self._racing if each.stopped), key=Candidate.outlook))
-        self._prune([each for each in self._racing if each in beaten])
-
-    def _releaser(self, keep: int, protected: list[Candidate]) -> Callable[[], None]:
-        """Where weights are large, free a trial's as soon as enough others have ended the rung ahead of it."""
-        before = {run: run.epochs for each in self._racing for run in each.runs}
-
-        def release() -> None:
-            through = [each for each in self._racing if all(run.epochs > before[run] for run in each.runs)]
-            for each in _beaten(through, keep, protected):
-                each.release()
-
-        return (lambda: None) if self.learner.in_workers else release
-
-    def _prune(self, candidates: list[Candidate]) -> None:
-        self.ledger.tell(candidates, cut_short=True)
-        self._racing = [each for each in self._racing if each not in candidates]
-        for each in candidates:
-            each.release()
-
-    def _retire(self, candidates: list[Candidate]) -> None:
-        """Record trials as complete, and keep the best few."""
-        self.ledger.tell(candidates, cut_short=False)
-        self._racing = [each for each in self._racing if each not in candidates]
-        usable = [each for each in (*self.finalists, *candidates) if math.isfinite(each.cost)]
-        usable.sort(key=lambda each: (each.diverged, each.cost, each.number))
-        most = self.options.ensemble if self.budget.heavy else max(_FINALISTS, self.options.ensemble)
-        self.finalists = usable[:most]
-        for each in usable[most:]:
-            each.release()
-
-    def _may_cross_check(self) -> bool:
-        split, ledger = self.bench.problem.split, self.ledger
-        few_rows = len(ledger.folds) < len(split.folds) and len(split.val) < _ENOUGH_VALIDATION_ROWS
-        return few_rows and self.budget.is_thorough and len(self.finalists) > 1 and ledger.count > len(ledger.earlier)
-
-    def _fold_seconds(self, rivals: list[Candidate]) -> float:
-        each = [rival.run.seconds for rival in rivals]
-        return max(sum(each) / self.bench.crew.hands, *each)
+        self.bench.train([*orders[:1], *beside, *orders[1:]], after_each_run)
+        self._epochs_timed += sum(run.epochs - before[run][0] for run in runs)
+        self._seconds_timed += sum(run.seconds - before[run][1] for run in runs)
+        for candidate in (self.baseline, *self._bracket) if self.options.pruner is None else ():
+            self.ledger.report(candidate.number, candidate.curve.tolist())
 
     def _cross_check(self) -> None:
         """Train the finalists on further folds, so that the best wins and not the luckiest."""
-        rivals, folds = list(self.finalists), self.bench.problem.split.folds
-        for fold in folds[1 : None if self.budget.timed else 1 + _CHECKED_FOLDS] if self._may_cross_check() else ():
-            while rivals and self._fold_seconds(rivals) > 0.95 * self._seconds_left():
-                rivals.pop()
-            if len(rivals) < min(3, len(self.finalists)):
+        rivals = list(self.finalists)
+        for fold in self.bench.problem.split.folds[1 : 1 + self._further_folds()]:
+            del rivals[schedule.rivals_for_fold(self.budget, [each.run.seconds for each in rivals], self._left()) :]
+            if not rivals:
                 return
             runs = {each: afresh(each.run, fold=fold) for each in sorted(rivals, key=lambda each: -each.run.seconds)}
-            late = self.budget.search_deadline(self.finalists) + 0.05 * self.budget.whole
-            orders = [Order(run, each.run.epochs, deadline=min(late, self.deadline)) for each, run in runs.items()]
+            deadline = min(self.deadline, self._search_deadline() + constants.FOLD_OVERRUN * self.budget.seconds)
+            orders = [Order(run, each.run.epochs, deadline=deadline) for each, run in runs.items()]
             self.bench.train(orders, lambda: self.progress(self))
             if any(order.is_open or not order.run.best_epoch or order.run.error for order in orders):
                 return
@@ -266,9 +171,70 @@ class Search:
             rivals.sort(key=lambda each: each.cost)
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
 
+    def _further_folds(self) -> int:
+        split, has_news = self.bench.problem.split, self.ledger.count > len(self.ledger.earlier)
+        rivals = has_news and len(self.finalists) > 1
+        return schedule.further_folds(self.budget, len(split.folds), len(split.val)) if rivals else 0
 
-def _beaten(rivals: list[Candidate], keep: int, protected: list[Candidate]) -> list[Candidate]:
-    """Those still training that are neither among the most promising nor the best so far."""
-    order = sorted(rivals, key=Candidate.outlook)
-    best = min(order, key=lambda each: each.cost, default=None)
-    return [each for each in order[keep:] if not each.stopped and each is not best and each not in protected]
+    def _prune(self, numbers: Iterable[int]) -> None:
+        for each in self._numbered(sorted(numbers)):
+            self._tell(each, cut_short=True)
+            self._bracket.remove(each)
+            each.release()
+
+    def _complete(self, numbers: Iterable[int]) -> None:
+        """Record trials as complete, and keep the weights of the best few."""
+        for each in self._numbered(numbers):
+            self._tell(each, cut_short=False)
+            self._bracket = [other for other in self._bracket if other is not each]
+            usable = [other for other in (*self.finalists, each) if math.isfinite(other.cost)]
+            usable.sort(key=lambda other: (other.diverged, other.cost, other.number))
+            self.finalists = usable[: schedule.finalists_kept(self._budget)]
+            for other in usable[len(self.finalists) :]:
+                other.release()
+
+    def _tell(self, each: Candidate, *, cut_short: bool) -> None:
+        traceback = next((run.traceback for run in each.runs if run.error), None)
+        self.ledger.tell(
+            each.number, each.curve.tolist(), cut_short=cut_short, error=each.error, traceback=traceback,
+            diverged=each.diverged,
+        )  # fmt: skip
+
+    def _candidate(self, proposal: Proposal) -> Candidate:
+        params = dict(proposal.params)
+        request = {"params": params, "plain": False, "calibrate": True, "lenient": "patience" not in self.options.space}
+        if self._budget.has_epochs and "patience" in params:
+            request["patience"] = params.pop("patience")
+        return Candidate(*proposal, [self.bench.baseline(fold, **request) for fold in self.folds])
+
+    def _baseline_orders(self, allowance: Allowance, deadline: float) -> list[Order]:
+        runs, epochs = self.baseline.runs, min(allowance.epochs, self.learner.max_epochs)
+        seconds, deadline = allowance.seconds / len(runs), min(deadline, time.monotonic() + allowance.limit)
+        orders = [Order(run, epochs, seconds, deadline, insist=run is runs[0] and not run.epochs) for run in runs]
+        return [order for order in (orders if allowance.limit == math.inf else orders[:1]) if order.is_open]
+
+    def _baseline_wins(self) -> bool:
+        if not self.ledger.admits_baseline or not math.isfinite(self.baseline.cost):
+            return False
+        return all(self.baseline.cost < each.on_folds(len(self.folds)).cost for each in self.finalists)
+
+    def _so_far(self) -> schedule.Baseline:
+        run = self.baseline.run
+        return schedule.Baseline(run.epochs, run.best_epoch, run.seconds, run.patience)
+
+    def _standings(self, candidates: list[Candidate]) -> list[Standing]:
+        return [each.standing(protected=each in self._revived) for each in candidates]
+
+    def _numbered(self, numbers: Iterable[int]) -> list[Candidate]:
+        by_number = {each.number: each for each in self._bracket}
+        return [by_number[number] for number in numbers]
+
+    def _search_deadline(self) -> float:
+        return self.deadline - self.budget.reserved_seconds([self.refit_seconds(each) for each in self.finalists])
+
+    def _left(self) -> float:
+        """Seconds for the search."""
+        return self._search_deadline() - time.monotonic()
+
+    def _best_cost(self) -> float:
+        return self.finalists[0].cost if self.finalists else math.inf

@@ -7,16 +7,15 @@ one append, which the system never interleaves with another, so the worst a kill
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend, JournalStorage
-from optuna.storages.journal._storage import JournalOperation
 from optuna.trial import TrialState
 
-from autoreg.search.durable import StorageError
+from autoreg.search.durable import RESUMABLE, StorageError
 
 _RECORD_START = b'{"op_code"'
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -28,41 +27,20 @@ class JournalFile(BaseJournalBackend):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._records_read = self._bytes_read = 0
-        self._batches = 0
-        self._sync_due = False
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        self._sync_due |= any(TrialState(log["state"]).is_finished() for log in logs if "state" in log)
-        self._append("".join([_encode(log) + "\n" for log in logs]).encode())
-
-    @contextmanager
-    def batched(self) -> Iterator[None]:
-        """Let the trials finished in this block share one sync, at its end."""
-        self._batches += 1
-        try:
-            yield
-        finally:
-            self._batches -= 1
-            if self._sync_due:
-                self._append(b"")
-
-    def _append(self, records: bytes) -> None:
         try:
             descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
             try:
                 if sys.platform != "win32":
                     os.lockf(descriptor, os.F_LOCK, 0)  # Appends from two machines are not atomic on NFS.
-                _write_whole_lines(descriptor, records)
-                if self._sync_due and not self._batches:
+                _write_whole_lines(descriptor, "".join(_encode(log) + "\n" for log in logs).encode())
+                if any(TrialState(log["state"]).is_finished() for log in logs if "state" in log):
                     os.fsync(descriptor)
-                    self._sync_due = False
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self.path}: {error.strerror}. "
-                "The trials finished so far are kept: put that right, and the same call continues the study."
-            ) from error
+            raise StorageError(f"Cannot write to {self.path}: {error.strerror}. {RESUMABLE}") from error
 
     def read_logs(self, log_number_from: int) -> Iterator[dict[str, Any]]:
         if log_number_from < self._records_read:
@@ -121,14 +99,3 @@ class Journal(JournalStorage):
     def __init__(self, path: Path) -> None:
         self.file = JournalFile(path)
         super().__init__(self.file)
-
-    def add_curve(self, trial_id: int, values: Mapping[int, float]) -> None:
-        """Record intermediate values in one write."""
-        shared = {
-            "op_code": JournalOperation.SET_TRIAL_INTERMEDIATE_VALUE,
-            "worker_id": self._replay_result.worker_id,
-            "trial_id": trial_id,
-        }
-        with self._thread_lock:
-            self.file.append_logs([{**shared, "step": step, "intermediate_value": v} for step, v in values.items()])
-            self._sync_with_backend()

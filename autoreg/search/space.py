@@ -1,7 +1,8 @@
-"""The search space: the learner's parameters, as the user's `space` overrides them."""
+"""The search space: a model's parameters, as the user's `space` overrides them."""
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -11,8 +12,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from autoreg.errors import InputError, did_you_mean
 from autoreg.learners.identity import without_addresses
-from autoreg.learners.protocol import Learner, Parameter, Params
-from autoreg.options import OFF, Options
+from autoreg.learners.protocol import Parameter, Params
+from autoreg.options import OFF
+from autoreg.search.grid_axes import contains
 
 PATIENCES = (3, 5, 10, 20, 50)
 _PLAIN = (type(None), bool, int, float, str)
@@ -36,7 +38,7 @@ class Axis:
     def holds(self, value: Any) -> bool:
         if isinstance(self.distribution, CategoricalDistribution):
             return value in self.distribution.choices
-        return _is_number(value) and self.distribution._contains(value)
+        return _is_number(value) and contains(self.distribution, value)
 
     def place(self, value: Any) -> float | None:
         """Where a value, or the nearest to it, lies. None if it is not comparable."""
@@ -135,22 +137,19 @@ class Space:
         }
 
 
-def build_space(learner: Learner, options: Options, *, only_given: bool = False) -> Space:
+def build_space(
+    parameters: Mapping[str, Parameter], left_out: Mapping[str, str], space: Params, *, only_given: bool = False
+) -> Space:
     """With `only_given`, parameters that `space` does not name keep the user's values, as a grid needs."""
-    parameters = dict(learner.parameters)
-    if learner.has_epochs:
-        parameters["patience"] = Parameter(options.training.patience, PATIENCES, searched=False, bounds=(1, math.inf))
-    for name in options.space.keys() - parameters.keys():
-        if name not in learner.left_out:
-            nearest = did_you_mean(name, [*parameters, *learner.left_out])
+    for name in space.keys() - parameters.keys():
+        if name not in left_out:
+            nearest = did_you_mean(name, [*parameters, *left_out])
             raise InputError(f"space names {name!r}, which this model does not have. {nearest}")
-        if options.space[name] is not OFF:
-            raise InputError(
-                f"space names {name!r}, which cannot act here: {learner.left_out[name]}. Remove it from space."
-            )
+        if space[name] is not OFF:
+            raise InputError(f"space names {name!r}, which cannot act here: {left_out[name]}. Remove it from space.")
     axes, fixed = {}, {}
     for name, parameter in parameters.items():
-        given = options.space.get(name, OFF)
+        given = space.get(name, OFF)
         if isinstance(given, BaseDistribution):
             ladder = given.choices if isinstance(given, CategoricalDistribution) else None
             for value in ladder or (given.low, given.high):  # type: ignore[attr-defined]
@@ -159,9 +158,9 @@ def build_space(learner: Learner, options: Options, *, only_given: bool = False)
         elif given is not OFF:
             _check_value(name, given, parameter)
             fixed[name] = given.item() if isinstance(given, np.generic) else given
-        elif name not in options.space and parameter.searched and not only_given:
+        elif name not in space and parameter.searched and not only_given:
             axes[name] = _default_axis(parameter)
-    return Space(axes, fixed, {name: each.own for name, each in parameters.items()}, dict(learner.left_out))
+    return Space(axes, fixed, {name: each.own for name, each in parameters.items()}, dict(left_out))
 
 
 def _is_json(value: Any) -> bool:

@@ -7,11 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend
 
 from autoreg.errors import InputError
 from autoreg.search.durable import StorageError, file_lock, hide_passwords
-from autoreg.search.journal import Journal, JournalFile
+from autoreg.search.journal import Journal
 
 __all__ = ["Storage", "StorageError", "dashboard_target", "open_storage", "redact", "study_lock"]
 
@@ -31,12 +30,11 @@ def open_storage(storage: Storage) -> BaseStorage:
         return Journal(place)
     # SQLAlchemy is slow to import, and most studies do without it.
     from autoreg.search.database import Database
-    from autoreg.search.servers import Sqlite
 
     database = Database(place)
-    if isinstance(database.server, Sqlite):
-        _create_file(database.server.path)
-    database.get_heartbeat_interval()  # The cheapest first use, so that a wrong URL is reported here.
+    if database.file:
+        _create_file(database.file)
+    database.open()
     return database
 
 
@@ -46,10 +44,10 @@ def dashboard_target(storage: Storage) -> str:
     if place is None:
         raise InputError(f"optuna-dashboard cannot open {redact(storage)}. Pass a folder or a database URL as storage.")
     if isinstance(place, str):
-        from autoreg.search.servers import Sqlite, server_at
+        from autoreg.search.database import Database
 
-        server = server_at(place)
-        target, file = server.url, server.path if isinstance(server, Sqlite) else None
+        database = Database(place)
+        target, file = database.address.render_as_string(hide_password=False), database.file
     else:
         target, file = str(place), place
     if file is not None and not file.is_file():
@@ -75,12 +73,9 @@ def study_lock(storage: BaseStorage, study_name: str) -> Iterator[None]:
         lock = file_lock(place, study_name)
     elif place is not None and re.match(r"postgres|sqlite[+\w]*:///(?!:memory:|file:).", place):
         from autoreg.search.database import Database
-        from autoreg.search.servers import server_at
 
-        if isinstance(storage, Database):
-            lock = storage.server.lock(study_name)
-        else:
-            lock = server_at(place.partition("?")[0] if place.startswith("sqlite") else place).lock(study_name)
+        url = place.partition("?")[0] if place.startswith("sqlite") else place
+        lock = (storage if isinstance(storage, Database) else Database(url)).lock(study_name)
     with lock:
         yield
 
@@ -104,14 +99,13 @@ def _place(storage: str | Path) -> Path | str:
 
 def _place_of_object(storage: BaseStorage | None) -> Path | str | None:
     """As `_place`, or None for a kind of storage that has no such place."""
-    backend = getattr(storage, "_backend", storage)
-    if isinstance(backend, JournalFile):
-        return backend.path
-    if isinstance(backend, JournalFileBackend):
-        return Path(backend._file_path).resolve()
-    if isinstance(backend, RDBStorage):
-        return backend.url
-    return getattr(getattr(storage, "server", None), "url", None)
+    if isinstance(storage, Journal):
+        return storage.file.path
+    if isinstance(storage, RDBStorage):
+        return storage.address.render_as_string(hide_password=False) if hasattr(storage, "address") else storage.url
+    # Optuna has no public way to find the file of a user's own journal, which its lock must lie beside.
+    file = getattr(getattr(storage, "_backend", None), "_file_path", None)
+    return None if file is None else Path(file).resolve()
 
 
 def _create_file(path: Path) -> None:

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,11 @@ from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.study import StudyDirection
-from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 from autoreg.errors import InputError
 from autoreg.learners.identity import first_format
 from autoreg.search.durable import short_digest
-from autoreg.search.journal import Journal
 from autoreg.search.storage import Storage, open_storage, redact, study_lock
 
 FORMAT_VERSION = 2
@@ -38,6 +36,8 @@ _LONGEST_NAME = 480  # Optuna's tables hold 512 characters, and a suffix may fol
 @dataclass(frozen=True, kw_only=True, slots=True)
 class OpenedStudy:
     study: optuna.Study
+    storage: BaseStorage
+    study_id: int
     inherited: list[dict[str, Any]] = field(default_factory=list)
     """The best settings of the study that this one replaced, best first."""
     changed: list[str] = field(default_factory=list)
@@ -46,6 +46,24 @@ class OpenedStudy:
     """Trials that a dead process left running or queued, and that no trial names in its `retry_of` attribute."""
     waited: float = 0.0
     """Seconds spent waiting for another job."""
+
+    def add_curve(self, number: int, values: Mapping[int, float]) -> None:
+        """Record new intermediate values of a running trial, by step."""
+        storage = self.storage
+        trial_id = storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
+        if hasattr(storage, "add_curve"):
+            storage.add_curve(trial_id, values)
+        elif type(storage) is InMemoryStorage:
+            # Each value makes it copy the trial and its curve. The first copy is its own, so the rest go straight in.
+            storage.set_trial_intermediate_value(trial_id, *next(iter(values.items())))
+            storage.get_trial(trial_id).intermediate_values.update(values)
+        else:
+            for step, value in values.items():
+                storage.set_trial_intermediate_value(trial_id, step, value)
+
+    def name_metric(self, name: str) -> None:
+        """Store what `Study.set_metric_names` does, without its warning that the feature is experimental."""
+        self.storage.set_study_system_attr(self.study_id, "study:metric_names", [name])
 
 
 @contextmanager
@@ -66,54 +84,25 @@ def open_study(
     if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
         raise InputError(f"study_name must be 1 to {_LONGEST_NAME} printable characters, got {name!r}.")
     goal = StudyDirection[direction.upper()]
-    with _quiet_optuna():
-        if storage is None:
-            yield OpenedStudy(
-                study=optuna.create_study(study_name=name, direction=goal, sampler=sampler, pruner=pruner)
-            )
-            return
-        backend = open_storage(storage)
-        asked = time.monotonic()
-        with study_lock(backend, name):
-            waited = time.monotonic() - asked
-            chosen, record = _choose(backend, name, identity, goal)
-            study = optuna.create_study(
-                storage=backend, study_name=chosen, direction=goal, sampler=sampler, pruner=pruner, load_if_exists=True
-            )
-            if backend.get_study_system_attrs(study._study_id).get(RECORD) != record:
-                backend.set_study_system_attr(study._study_id, RECORD, record)
-            yield OpenedStudy(
-                study=study,
-                inherited=copy.deepcopy(record["inherited"]),
-                changed=list(record["changed"]),
-                orphans=_collect_orphans(study),
-                waited=waited,
-            )
-
-
-def add_curve(trial: optuna.Trial, values: Mapping[int, float]) -> None:
-    """Report many intermediate values at once, by step. As with `trial.report`, a step keeps its first value."""
-    reported = trial._cached_frozen_trial.intermediate_values  # What the trial shows its pruner.
-    new = {int(step): float(value) for step, value in values.items() if step not in reported}
-    if not new:
-        return
-    storage, trial_id = trial.storage, trial._trial_id
-    if hasattr(storage, "add_curve"):
-        storage.add_curve(trial_id, new)
-    elif type(storage) is InMemoryStorage:
-        with storage._lock:
-            # The first value leaves the storage with a fresh copy of the trial, which nobody else has seen.
-            storage.set_trial_intermediate_value(trial_id, *next(iter(new.items())))
-            storage.get_trial(trial_id).intermediate_values.update(new)
-    else:
-        for step, value in new.items():
-            storage.set_trial_intermediate_value(trial_id, step, value)
-    reported.update(new)
-
-
-def batched(study: optuna.Study) -> AbstractContextManager[None]:
-    """Let the trials told in this block share one disk sync. Each is still safe from a kill once it is told."""
-    return study._storage.file.batched() if isinstance(study._storage, Journal) else nullcontext()
+    backend, asked = open_storage(storage), time.monotonic()
+    with _quiet_optuna(), study_lock(backend, name):
+        waited = time.monotonic() - asked
+        chosen, record = (name, {}) if storage is None else _choose(backend, name, identity, goal)
+        study = optuna.create_study(
+            storage=backend, study_name=chosen, direction=goal, sampler=sampler, pruner=pruner, load_if_exists=True
+        )
+        study_id = backend.get_study_id_from_name(chosen)
+        if backend.get_study_system_attrs(study_id).get(RECORD, {}) != record:
+            backend.set_study_system_attr(study_id, RECORD, record)
+        yield OpenedStudy(
+            study=study,
+            storage=backend,
+            study_id=study_id,
+            inherited=copy.deepcopy(record.get("inherited", [])),
+            changed=list(record.get("changed", [])),
+            orphans=_collect_orphans(study, backend, study_id),
+            waited=waited,
+        )
 
 
 def ranked(trials: list[FrozenTrial], direction: StudyDirection) -> list[FrozenTrial]:
@@ -159,14 +148,14 @@ def _choose(
     return chosen, record
 
 
-def _check_ours(storage: BaseStorage, study: FrozenStudy | None, name: str) -> None:
+def _check_ours(storage: BaseStorage, study: Any, name: str) -> None:
     if study is None:
         return
     where = f"The study {study.study_name!r} in {redact(storage)}"
     record = study.system_attrs.get(RECORD)
     if record is None:
         # A blank study is what a kill leaves between creating one and writing its record.
-        if study.user_attrs or study.system_attrs or storage.get_n_trials(study._study_id):
+        if study.user_attrs or study.system_attrs or _trials_of(storage, study):
             raise InputError(
                 f"{where} was not made by autoreg, so its scores cannot be compared. Pass another study_name."
             )
@@ -179,22 +168,25 @@ def _check_ours(storage: BaseStorage, study: FrozenStudy | None, name: str) -> N
         raise InputError(f"{where} was started under the name {record['name']!r}. Pass that as study_name.")
 
 
-def _best_settings(storage: BaseStorage, study: FrozenStudy) -> list[dict[str, Any]]:
+def _trials_of(storage: BaseStorage, study: Any) -> list[FrozenTrial]:
+    return storage.get_all_trials(storage.get_study_id_from_name(study.study_name), deepcopy=False)
+
+
+def _best_settings(storage: BaseStorage, study: Any) -> list[dict[str, Any]]:
     best: list[dict[str, Any]] = []
-    for trial in ranked(storage.get_all_trials(study._study_id, deepcopy=False), study.direction):
+    for trial in ranked(_trials_of(storage, study), study.direction):
         if len(best) < _INHERITED and trial.params and trial.params not in best:
             best.append(dict(trial.params))
     return best
 
 
-def _collect_orphans(study: optuna.Study) -> list[FrozenTrial]:
+def _collect_orphans(study: optuna.Study, storage: BaseStorage, study_id: int) -> list[FrozenTrial]:
     """Fail the unfinished trials, whose process must be dead as we hold the lock, and list those not yet retried."""
-    storage = study._storage
-    with batched(study):
-        for trial in study.get_trials(deepcopy=False, states=(TrialState.RUNNING, TrialState.WAITING)):
-            # Marked first: after a kill between these two writes, the trial is merely found again.
-            storage.set_trial_system_attr(trial._trial_id, ORPHANED, True)
-            storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)
+    for trial in study.get_trials(deepcopy=False, states=(TrialState.RUNNING, TrialState.WAITING)):
+        trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+        # Marked first: after a kill between these two writes, the trial is merely found again.
+        storage.set_trial_system_attr(trial_id, ORPHANED, True)
+        storage.set_trial_state_values(trial_id, TrialState.FAIL)
     trials = study.get_trials(deepcopy=False)
     retried = {trial.user_attrs.get("retry_of") for trial in trials}
     orphans = [copy.deepcopy(t) for t in trials if ORPHANED in t.system_attrs and t.number not in retried]

@@ -1,0 +1,94 @@
+"""From a prepared model and its data to the plain values that the space, the study and the schedule take."""
+
+import hashlib
+import math
+from contextlib import AbstractContextManager
+
+import numpy as np
+from optuna.samplers import BaseSampler
+
+from autoreg.data.splits import Fold
+from autoreg.errors import InputError
+from autoreg.learners.identity import digest_of
+from autoreg.learners.protocol import Parameter, Params
+from autoreg.search.budget import Budget
+from autoreg.search.ledger import Ledger, open_ledger
+from autoreg.search.samplers import plan_space
+from autoreg.search.space import PATIENCES, Space
+from autoreg.workbench import Workbench
+
+MIN_VALIDATION_ROWS = 75
+"""With fewer, every trial is cross-validated."""
+_MAX_CROSS_VALIDATED_BYTES = 100 << 20
+"""Of one run's state: each fold holds its own."""
+
+
+def search_folds(bench: Workbench) -> tuple[Fold, ...]:
+    split, affordable = bench.problem.split, bench.learner.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
+    return split.folds if len(split.val) < MIN_VALIDATION_ROWS and affordable else split.folds[:1]
+
+
+def budget_of(bench: Workbench) -> Budget:
+    options, learner = bench.options, bench.learner
+    return Budget(
+        seconds=options.timeout or math.inf,
+        n_trials=options.n_trials,
+        cores=bench.cores,
+        rows=len(bench.problem.split.train),
+        folds=len(search_folds(bench)),
+        state_bytes=learner.state_bytes,
+        max_epochs=learner.max_epochs,
+        has_epochs=learner.has_epochs,
+        may_train_on=learner.may_train_on,
+        guessed_epoch_seconds=learner.seconds_per_epoch(),
+        ensemble=options.ensemble,
+        refit=options.refit,
+        can_distil=learner.distiller is not None,
+        is_table=bench.problem.is_matrix,
+    )
+
+
+def parameters_of(bench: Workbench) -> dict[str, Parameter]:
+    """The learner's, and the patience where autoreg's loop does the stopping."""
+    patience = Parameter(bench.options.training.patience, PATIENCES, searched=False, bounds=(1, math.inf))
+    return {**bench.learner.parameters} | ({"patience": patience} if bench.learner.has_epochs else {})
+
+
+def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
+    """The space and the user's sampler, with every mistake in either reported."""
+    options = bench.options
+    space, sampler = plan_space(parameters_of(bench), bench.learner.left_out, options)
+    if options.max_parameters and (size := _size(bench, space.fixed)):
+        smallest = {name: a.value(0) for name, a in space.axes.items() if name in ("width", "depth") or a.given}
+        if min(size, _size(bench, space.fixed | smallest)) > options.max_parameters:
+            whole = "the model" if options.ensemble == 1 else f"an ensemble of {options.ensemble} such models"
+            raise InputError(
+                f"max_parameters is {options.max_parameters:,}, but {whole} has {size:,} parameters and the space "
+                "holds none that small. Raise it, or pass a smaller model."
+            )
+    return space, sampler
+
+
+def ledger_of(bench: Workbench) -> AbstractContextManager[Ledger]:
+    objective, most = bench.judge.objective, bench.options.max_parameters
+    return open_ledger(
+        *plan_search(bench),
+        bench.options,
+        metric=objective.label,
+        sign=objective.sign,
+        identity=lambda: _identity(bench),
+        fits=lambda params: most is None or _size(bench, params) <= most,
+    )
+
+
+def _size(bench: Workbench, params: Params) -> int:
+    """The parameters of the returned model, were all its members like this."""
+    return bench.options.ensemble * (bench.learner.n_parameters(params) or 0)
+
+
+def _identity(bench: Workbench) -> dict[str, str]:
+    problem, objective, data = bench.problem, bench.judge.objective, hashlib.sha256()
+    for array in (problem.keys, problem.y, problem.weight, problem.split.train, problem.split.val):
+        data.update(b"" if array is None else np.ascontiguousarray(array).data)
+    metric = digest_of([objective.name, objective.scorer, problem.target.positive])
+    return {"data": data.hexdigest(), "metric": metric, **bench.learner.identity()}
