@@ -1,22 +1,27 @@
 """Is the new model better than an earlier one? Asked on rows that neither has learned from, so before their refits."""
 
+import math
 import os
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from autoreg.data.hashing import mix, row_keys
-from autoreg.data.inputs import Rows, Selection, take
+from autoreg.data.inputs import Rows, Selection, take, thinned
 from autoreg.data.problem import Problem
+from autoreg.data.ranges import unfamiliar
+from autoreg.data.targets import Target
 from autoreg.errors import InputError
 from autoreg.estimate import Estimate
 from autoreg.predictor import Predictor
 from autoreg.scoring import Scores, Tested
+from autoreg.vetting import checks, measures, rules
+from autoreg.vetting.rules import MIN_ROWS, Cause
+from autoreg.vetting.snapshot import Snapshot, class_names, outline_of, roles_of
 from autoreg.workbench import Workbench
-
-MIN_ROWS = 20
-MAX_RELABELLED = 0.05
 
 
 @dataclass(frozen=True)
@@ -35,21 +40,18 @@ class Provenance:
     def of(cls, problem: Problem) -> "Provenance":
         learned = np.ones(len(problem.y), bool)
         learned[problem.split.test] = False
-        target = problem.target
-        labels = target.classes[problem.y] if target.kind == "classes" and target.classes is not None else problem.y
         return cls(
-            np.sort(np.concatenate([each[learned] for each in _identities(problem)])),
+            np.sort(np.concatenate([each[learned] for each in (problem.keys, *roles_of(problem))])),
             problem.keys,
-            mix(problem.keys) ^ row_keys(labels),
+            labelled_keys(problem, problem.keys),
             problem.names,
         )
 
 
-def _identities(problem: Problem) -> list[np.ndarray]:
-    """The hashes by which a row is known again. In time order, a group's later rows are new."""
-    roles = () if problem.split.in_order else (problem.ids, problem.groups)
-    # Salted by role, or the id 7 would pass for the group 7.
-    return [problem.keys, *(mix(each + np.uint64(salt)) for salt, each in enumerate(roles) if each is not None)]
+def labelled_keys(problem: Problem, keys: np.ndarray) -> np.ndarray:
+    target = problem.target
+    labels = target.classes[problem.y] if target.kind == "classes" and target.classes is not None else problem.y
+    return mix(keys) ^ row_keys(labels)
 
 
 @dataclass(frozen=True)
@@ -67,90 +69,183 @@ class Incumbent:
     scores: Scores
     provenance: Provenance
     params: dict[str, Any]
+    tested: Tested
+
+    @classmethod
+    def of(cls, result: Any) -> "Incumbent":
+        if not hasattr(result, "before_refit"):
+            raise InputError(f"incumbent must be a result of tune or its folder, got {type(result).__name__}.")
+        return cls(result.before_refit, result.scores, result.provenance, result.best_params, result.tested)
+
+    def keys_of(self, table: Any, keys: np.ndarray) -> np.ndarray:
+        """The hashes that it would have had for these rows: a column that the table has gained is left out."""
+        columns = list(self.predictor.columns or ())
+        has_gained = table is not None and columns and set(columns) < set(table.columns)
+        return row_keys(table[columns]) if has_gained else keys
+
+    def outline(self) -> rules.Outline:
+        """Of its data. The sizes of the classes are estimated from its test rows."""
+        target, keys, y = self.predictor.target, self.provenance.rows, self.tested.y
+        n_classes = len(class_names(target))
+        counts = np.bincount(y, minlength=n_classes) * len(keys) // len(y) if n_classes else np.zeros(0, int)
+        return outline_of(keys, tuple(map(str, self.predictor.columns or ())), target, counts.clip(1))
 
 
 def open_incumbent(bench: Workbench, model: Any = None) -> Incumbent | None:
-    """Today's `model` lends its code to a saved incumbent whose classes cannot be imported."""
     earlier = bench.options.incumbent
-    if earlier is None:
-        return None
     if isinstance(earlier, str | os.PathLike):
-        from autoreg.saving import load
+        earlier = load_incumbent(earlier, model, bench.options.training.step)
+    return None if earlier is None else Incumbent.of(earlier)
 
-        folder, step = earlier, bench.options.training.step
-        try:
-            earlier = load(folder, step=step)
-        except InputError:
-            if model is None:
-                raise
-            earlier = load(folder, model, step=step)
-    if not hasattr(earlier, "before_refit"):
-        raise InputError(f"incumbent must be a result of tune or its folder, got {type(earlier).__name__}.")
-    return Incumbent(earlier.before_refit, earlier.scores, earlier.provenance, earlier.best_params)
+
+def load_incumbent(folder: str | os.PathLike[str], model: Any, step: Any) -> Any:
+    """Today's `model` lends its code to a saved result whose classes cannot be imported."""
+    from autoreg.saving import load
+
+    try:
+        return load(folder, step=step)
+    except InputError:
+        if model is None:
+            raise
+        return load(folder, model, step=step)
 
 
 def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scores, own: Provenance) -> Comparison:
-    """Improved means that the paired gain's 95% interval lies above zero, and that the data gives no cause for alarm:
-    a model that learned bad labels also looks better on them."""
-    problem, old = bench.problem, incumbent.provenance
-    fair = ~np.any([np.isin(each[problem.split.test], old.learned) for each in _identities(problem)], axis=0)
-    rows = problem.split.test[fair]
-    if len(rows) < MIN_ROWS:
-        return Comparison(False, f"only {len(rows)} rows are new to both models, and {MIN_ROWS} are needed")
-    added = np.flatnonzero(~np.isin(own.labelled, old.labelled))
-    added = added[:: 1 + len(added) // len(problem.split.test)]
-    try:
-        outputs = _outputs(problem, incumbent.predictor, np.r_[rows, added])
-    except Exception as error:  # it runs the user's code, which may have changed, and the new model must not be lost
-        return Comparison(False, f"the incumbent cannot predict these rows: {error}")
-    outputs, on_added = outputs[: len(rows)], outputs[len(rows) :]
-
-    def gain_on(chosen: np.ndarray) -> Estimate:
-        ours = bench.scored(rows[chosen], tested.outputs[fair][chosen], threshold=tested.threshold)
-        return ours.gain_over(bench.scored(rows[chosen], outputs[chosen], threshold=incumbent.predictor.threshold))
-
-    gain, known = gain_on(np.ones(len(rows), bool)), np.isin(own.labelled[rows], old.labelled)
-    shared = np.isin(own.rows, old.rows)
-    relabelled = float(np.mean(~np.isin(own.labelled[shared], old.labelled))) if shared.any() else 0.0
-    then, now = incumbent.scores.score, scores.score
-    fell = now.high < then.low if scores.greater_is_better else now.low > then.high
-    objections = {
-        f"{relabelled:.0%} of the rows that the incumbent knew have other labels now": relabelled > MAX_RELABELLED,
-        f"its gain in {scores.metric} is {gain:.3g}, which is not clearly above zero": not gain.low > 0,
-        "it does no better than a guess": scores.gain_over_guess is not None and not scores.gain_over_guess.low > 0,
-        f"its {scores.metric} of {now.value:.4g} is clearly worse than the {then.value:.4g} that the incumbent had on "
-        "its own data, so the new data may be faulty": fell and incumbent.scores.metric == scores.metric,
-        "on the new rows the incumbent does no better than a guess, so their labels may be faulty": (
-            _has_lost_its_lead(bench, incumbent, added, on_added)
-        ),
-        "it is clearly worse on the rows that scored the incumbent, so the new rows may be faulty": (
-            known.sum() >= MIN_ROWS and gain_on(known).high < 0
-        ),
-    }
-    objection = next((text for text, holds in objections.items() if holds), None)
-    return Comparison(objection is None, objection or f"its gain in {scores.metric} is {gain:.3g}", gain, len(rows))
+    """Improved means clearly better, on data that gives no cause for alarm: a model that learned bad labels also looks
+    better on them."""
+    contest = Contest(bench, incumbent, tested, scores)
+    comparison = contest.comparison()
+    if comparison.improved and (cause := next(contest.causes(), None)):
+        return replace(comparison, improved=False, reason=f"the new data may be faulty: {cause.text}")
+    return comparison
 
 
-def _has_lost_its_lead(bench: Workbench, incumbent: Incumbent, rows: Rows, outputs: np.ndarray) -> bool:
-    """Whether the incumbent, which clearly beat a guess on its own data, no longer beats one on these rows."""
-    lead = incumbent.scores.gain_over_guess
-    if lead is None or not lead.low > 0 or incumbent.scores.metric != bench.metric.label or len(rows) < MIN_ROWS:
-        return False
-    theirs = bench.scored(rows, outputs, threshold=incumbent.predictor.threshold)
-    left = theirs.gain_over(bench.scored(rows, bench.guess(rows)))
-    return left.value <= 0 and left.high < lead.value
+class Contest:
+    """Both models' outputs on today's test rows, less those that the incumbent learned from."""
+
+    def __init__(self, bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scores) -> None:
+        self.bench, self.incumbent, self.scores, self.threshold = bench, incumbent, scores, tested.threshold
+        problem, old = bench.problem, incumbent.provenance
+        self.keys = incumbent.keys_of(problem.table, problem.keys)
+        self.labelled = labelled_keys(problem, self.keys)
+        self.is_known = np.isin(self.labelled, old.labelled)
+        """For each of today's rows, whether the incumbent's data had it, with this label."""
+        identities = (each[problem.split.test] for each in (self.keys, *roles_of(problem)))
+        fair = ~np.any([np.isin(each, old.learned) for each in identities], axis=0)
+        self.rows, self.ours = problem.split.test[fair], tested.outputs[fair]
+        self.added = thinned(np.flatnonzero(~self.is_known), len(problem.split.test))
+        self.failure: str | None = None
+        """Why the incumbent cannot predict today's rows."""
+        try:
+            # One more row, so that there is always one to try it on.
+            outputs = outputs_for(problem.target, incumbent.predictor, _raw(problem, np.r_[self.rows, self.added, 0]))
+            self.theirs, self.on_added = outputs[: len(self.rows)], outputs[len(self.rows) : -1]
+        except (
+            Exception
+        ) as error:  # it runs the user's code, which may have changed, and the new model must not be lost
+            self.failure = f"the incumbent cannot predict these rows: {error}"
+
+    def comparison(self) -> Comparison:
+        """By the scores alone, as if today's data were sound."""
+        scores, count = self.scores, len(self.rows)
+        if self.failure:
+            return Comparison(False, self.failure)
+        gain = self._gain_on(np.ones(count, bool)) if count >= MIN_ROWS else None
+        if scores.gain_over_guess is not None and not scores.gain_over_guess.low > 0:
+            return Comparison(False, "it does no better than a guess", gain, count)
+        if gain and gain.low > 0:
+            return Comparison(True, f"its gain in {scores.metric} is {gain:.3g}", gain, count)
+        # A gained column moves rows across the split, which leaves few that are new to both. The rows are the same,
+        # though, so each model's score on its own test rows measures the same thing.
+        has_gained = self.keys is not self.bench.problem.keys and not self.bench.problem.split.in_order
+        if has_gained and self.is_known.mean() > 0.5 and self._lead_over_record(scores.score) > 1:
+            then = self.incumbent.scores.score
+            text = f"its {scores.metric} is {scores.score:.3g}, against the incumbent's {then:.3g} on the same data"
+            return Comparison(True, text, gain, count)
+        if gain is None:
+            return Comparison(False, f"only {count} rows are new to both models, and {MIN_ROWS} are needed")
+        return Comparison(
+            False, f"its gain in {scores.metric} is {gain:.3g}, which is not clearly above zero", gain, count
+        )
+
+    def causes(self, *, tolerance: float = 0.0) -> Iterator[Cause]:
+        """Reasons to distrust today's data, as far as a result can tell them, which holds none of its rows.
+
+        On the new rows, the incumbent must keep more than the share `tolerance` of its lead over a guess.
+        """
+        export, incumbent, old = Snapshot.of(self.bench.problem), self.incumbent, self.incumbent.provenance
+        yield from rules.outline_changes(incumbent.outline(), export.outline)
+        yield from filter(None, [checks.unfinished_labels(export)])
+        lead = incumbent.scores.gain_over_guess
+        if lead is None or lead.low > 0:  # labels that taught it nothing are no standard for today's
+            share = measures.relabelled_share(old.rows, old.labelled, self.keys, self.labelled)
+            yield from filter(None, [rules.relabelled(rules.Relabelling(share))])
+        if self.failure is None:
+            yield from self._leaks(export)
+            yield from self._unfamiliar()
+            yield from self._falls(tolerance)
+
+    def _unfamiliar(self) -> Iterator[Cause]:
+        problem, predictor = self.bench.problem, self.incumbent.predictor
+        has_columns = set(predictor.columns or ()) <= set(problem.columns or ())
+        if predictor.ranges and has_columns and len(self.added) >= MIN_ROWS:
+            # One row far out is a long tail, so both halves must be.
+            halves = [_raw(problem, self.added[start::2]) for start in (0, 1)]
+            doubts = [unfamiliar(predictor.ranges, half, any_spelling=predictor.encodes) for half in halves]
+            if all(doubts):
+                yield Cause("unfamiliar", doubts[0][0].removesuffix("."), outdates=self.is_known.mean() < 0.5)
+
+    def _leaks(self, export: Snapshot) -> Iterator[Cause]:
+        target, tested = self.incumbent.predictor.target, self.incumbent.tested
+        if export.table is None or target.kind not in ("classes", "regression"):
+            return
+        truth = np.eye(target.n_outputs)[tested.y] if target.kind == "classes" else tested.y.reshape(len(tested.y), -1)
+        left = measures.left_by(truth, tested.outputs.reshape(truth.shape))
+        for name, alone in checks.strong_columns(export.sample(2000)).items():
+            is_new = name not in map(str, self.incumbent.predictor.columns or ())
+            repeats = 1 - left > 1.5 * alone + 0.02  # together they explain more than there is
+            cause = rules.leak(rules.Giveaway(name, alone, left, repeats, is_new, export.in_order))
+            if cause and cause.fatal and (is_new or alone < left / 3):
+                yield cause
+
+    def _falls(self, tolerance: float) -> Iterator[Cause]:
+        bench, then, now = self.bench, self.incumbent.scores, self.scores
+        # In time order, scores come and go with the seasons.
+        if not bench.problem.split.in_order and self._lead_over_record(now.score) < -1.4:
+            text = f"the {now.metric} is {now.score.value:.4g}, where the incumbent had {then.score.value:.4g}"
+            yield Cause("worse score", text)
+        lead = then.gain_over_guess
+        if lead and lead.low > 0 and then.metric == now.metric and len(self.added) >= MIN_ROWS:
+            theirs = bench.scored(self.added, self.on_added, threshold=self.incumbent.predictor.threshold)
+            left = theirs.gain_over(bench.scored(self.added, bench.guess(self.added)))
+            if left.value <= tolerance * lead.value and left.high < (lead.low if tolerance else lead.value):
+                text = "on the new or changed rows, the incumbent has lost its lead over a guess"
+                yield Cause("lost lead", text)
+        if (known := self.is_known[self.rows]).sum() >= MIN_ROWS and self._gain_on(known).high < 0:
+            yield Cause("worse on good rows", "the new model is clearly worse on the rows that scored the incumbent")
+
+    def _gain_on(self, chosen: np.ndarray) -> Estimate:
+        ours = self.bench.scored(self.rows[chosen], self.ours[chosen], threshold=self.threshold)
+        threshold = self.incumbent.predictor.threshold
+        return ours.gain_over(self.bench.scored(self.rows[chosen], self.theirs[chosen], threshold=threshold))
+
+    def _lead_over_record(self, score: Estimate) -> float:
+        """Over the incumbent's score on its own data, in margins of error."""
+        then = self.incumbent.scores
+        margin = math.hypot(score.high - score.low, then.score.high - then.score.low) / 2
+        if then.metric != self.scores.metric or not margin > 0:
+            return 0.0
+        return self.bench.metric.sign * (then.score.value - score.value) / margin
 
 
-def _outputs(problem: Problem, predictor: Predictor, rows: Rows) -> np.ndarray:
-    """The incumbent's outputs for those rows, with a column for each of today's classes."""
-    ours, theirs = problem.target, predictor.target
-    if (ours.kind, ours.shape) != (theirs.kind, theirs.shape) and {ours.kind, theirs.kind} != {"tokens"}:
-        raise InputError(f"it was made for {theirs}, not {ours}")
-    outputs = predictor.outputs(_raw(problem, rows))
-    if ours.kind != "classes" or ours.classes is None or theirs.classes is None:
-        return outputs
-    same = np.array([[old == new for new in ours.classes.tolist()] for old in theirs.classes.tolist()])
-    return outputs @ same
+def outputs_for(target: Target, predictor: Predictor, x: Any) -> np.ndarray:
+    """A model's outputs, with a column for each class of `target`."""
+    theirs = predictor.target
+    if (target.kind, target.shape) != (theirs.kind, theirs.shape) and {target.kind, theirs.kind} != {"tokens"}:
+        raise InputError(f"it was made for {theirs}, not {target}")
+    with warnings.catch_warnings(action="ignore"):  # what is odd about the rows is the comparison's to say
+        outputs = predictor.outputs(x)
+    return outputs @ (class_names(theirs)[:, None] == class_names(target)) if target.kind == "classes" else outputs
 
 
 def _raw(problem: Problem, rows: Rows) -> Any:

@@ -1,100 +1,209 @@
-"""Five nights of growing data: does a warm start reach a cold search's loss in half its time?
+"""Nightly jobs on real tables: are faulty exports refused, clean ones accepted, and lasting changes taken up?
 
-    python studies/nights.py a.csv b.csv --timeout 3
+    python studies/nights.py FOLDER --seed 0
 
-A table has its label in `target`. A fifth of its rows is set aside to judge every model. The first night has 60% of
-the rest, and each night adds 10%. From the second night on, three searches run: a cold one, a warm one from the
-incumbent with half the budget, and a cold one with half the budget, which shows how much is owed to the warm start.
-On a last night the labels are corrupted, and nothing should be promoted.
+FOLDER holds the tables named in `TABLES`, as NAME.csv.gz, each with its label in `target`. For each table a job runs on
+a growing export, through the same code as `autoreg run`. Each faulty night and each lasting change then starts from a
+copy of that job's folder. Models are judged on clean rows that no export held.
 """
 
 import argparse
+import shutil
+import tempfile
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import log_loss, root_mean_squared_error
+from sklearn.ensemble import ExtraTreesRegressor
 
 import autoreg
+from autoreg.jobs.job import Job
+from autoreg.jobs.running import run_job
 
-SHARES = (0.6, 0.7, 0.8, 0.9, 1.0)
-
-
-def loss(result: autoreg.Result, rows: pd.DataFrame) -> float:
-    if result.classes is None:
-        return root_mean_squared_error(rows["target"], result.predict(rows))
-    return log_loss(rows["target"], result.predict_proba(rows), labels=result.classes)
-
-
-def corrupted(rows: pd.DataFrame, seed: int) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Labels shuffled or turned upside down, in all rows or only in the latest night's."""
-    labels = rows["target"].to_numpy()
-    values = np.unique(labels)
-    new = np.arange(len(rows)) >= SHARES[-2] * len(rows)
-    for name, spoilt in (
-        ("shuffled", np.random.default_rng(seed).permutation(labels)),
-        ("flipped", values[::-1][np.searchsorted(values, labels)]),
-    ):
-        yield f"all {name}", rows.assign(target=spoilt)
-        yield f"new rows {name}", rows.assign(target=np.where(new, spoilt, labels))
+# Whether the target is a quantity, and the columns that the job names. Bike rentals keep their real order in time.
+TABLES = {
+    "abalone": (True, ()),
+    "bike_sharing": (True, ("time",)),
+    "california_housing": (True, ("id",)),
+    "adult": (False, ("id", "time")),
+    "magic": (False, ()),
+    "hypothyroid": (False, ("id",)),
+    "vehicle": (False, ()),
+}
+FIRST_ROWS, GROWTH, CLEAN_NIGHTS = 1200, 0.15, 7
+Frame = pd.DataFrame
 
 
-def simulate(path: Path, seed: int, args: argparse.Namespace) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    table = pd.read_csv(path).drop_duplicates().sample(frac=1, random_state=seed).head(args.rows)
-    judge, rows = table[: len(table) // 5], table[len(table) // 5 :]
-    is_quantity = table["target"].dtype.kind in "if" and table["target"].nunique() > 26
+@dataclass
+class Table:
+    name: str
+    rows: Frame
+    unseen: Frame
+    is_quantity: bool
+    roles: tuple[str, ...]
+    column: str
+    """The numeric input that matters most."""
+    first: int
+    seed: int
 
-    def search(part: pd.DataFrame, share: float, incumbent: autoreg.Result | None = None) -> tuple[Any, float]:
-        data = autoreg.Data(part, target="target", task="regression" if is_quantity else "classification")
-        budget = {"n_trials": round(share * args.n_trials)} if args.n_trials else {"timeout": share * args.timeout}
-        clock = time.process_time if args.n_jobs == 1 else time.monotonic
-        started = clock()
-        result = autoreg.tune("mlp", data, **budget, incumbent=incumbent, seed=seed, n_jobs=args.n_jobs, progress=False)
-        return result, clock() - started
+    @classmethod
+    def read(cls, folder: Path, name: str, seed: int) -> "Table":
+        is_quantity, roles = TABLES[name]
+        rows = pd.read_csv(next(folder.rglob(f"{name}.csv.gz"))).drop_duplicates()
+        first = min(FIRST_ROWS, len(rows) * 2 // 5)
+        count = min(len(rows), round(1.3 * first * (1 + GROWTH * (CLEAN_NIGHTS + 2))))
+        rows = rows.sample(count, random_state=seed)
+        rows = rows.sort_index() if name == "bike_sharing" else rows
+        rows = rows.reset_index(drop=True)
+        if not is_quantity:
+            rows["target"] = rows["target"].map("class {}".format)
+        numbers = rows.drop(columns="target").select_dtypes("number").fillna(0)
+        y = rows["target"] if is_quantity else pd.get_dummies(rows["target"])
+        importances = ExtraTreesRegressor(10, min_samples_leaf=5, random_state=0).fit(numbers, y).feature_importances_
+        if "id" in roles:
+            rows["id"] = [f"row {number}" for number in range(count)]
+        if "time" in roles:
+            rows["time"] = pd.date_range("2020-01-01", periods=count, freq="h")
+        unseen = rows.sample(frac=0.2, random_state=seed).sort_index()
+        column = numbers.columns[importances.argmax()]
+        return cls(name, rows.drop(unseen.index), unseen, is_quantity, roles, column, first, seed)
 
-    nights, incumbent = [], search(rows[: round(SHARES[0] * len(rows))], 1)[0]
-    for share in SHARES[1:]:
-        part = rows[: round(share * len(rows))]
-        (cold, cold_time), (hasty, _), (warm, warm_time) = (
-            search(part, 1),
-            search(part, 0.5),
-            search(part, 0.5, incumbent),
-        )
-        nights.append(
-            {
-                "warm loss": loss(warm, judge) / loss(cold, judge),
-                "half-budget cold loss": loss(hasty, judge) / loss(cold, judge),
-                "warm time": warm_time / cold_time,
-            }
-        )
-        if share < SHARES[-1] and warm.improved:  # the corrupted night stands in for the last
-            incumbent = warm
-    bad = []
-    for name, spoilt in corrupted(rows, seed):
-        result = search(spoilt, 0.5, incumbent)[0]
-        bad.append({"labels": name, "promoted": result.improved, "loss": loss(result, judge) / loss(incumbent, judge)})
-    return [{"table": path.name.partition(".")[0], **night} for night in nights], bad
+    def size(self, night: int) -> int:
+        return round(self.first + night * min(GROWTH * self.first, (len(self.rows) - self.first) / (CLEAN_NIGHTS + 1)))
+
+    def export(self, night: int) -> Frame:
+        return self.rows[: self.size(night)].copy()
+
+    def loss(self, folder: Path, change: Callable[[Frame], Frame] = lambda rows: rows) -> float:
+        """RMSE or log loss of the current model on the unseen rows, or infinity if it cannot predict them."""
+        model, rows = autoreg.load(folder / "out/current"), change(self.unseen)
+        try:
+            if self.is_quantity:
+                return float(np.sqrt(np.mean((model.predict(rows) - rows["target"]) ** 2)))
+            chances = (model.predict_proba(rows) * (rows[["target"]].to_numpy() == model.classes)).sum(1)
+            return float(-np.log(chances.clip(1e-6)).mean())
+        except autoreg.InputError:
+            return np.inf
+
+    def run(self, folder: Path, export: Frame) -> dict[str, Any]:
+        folder.mkdir(exist_ok=True)
+        export.to_csv(folder / "rows.csv", index=False)
+        task = "regression" if self.is_quantity else "classification"
+        lines = ['data = "rows.csv"', 'target = "target"', 'out = "out"', f'task = "{task}"', f"seed = {self.seed}"]
+        lines += ["n_trials = 1", "n_jobs = 1", "max_epochs = 8", "batch_size = 128", "lr = 0.01"]
+        lines += [f'{role} = "{role}"' for role in self.roles]
+        (folder / "job.toml").write_text("\n".join(lines))
+        try:
+            return run_job(Job.read(str(folder / "job.toml")), (), force=False, progress=False).facts
+        except autoreg.InputError as error:  # such as a single class; the command exits with 2
+            return {"status": "refused", "suspect": str(error)}
+
+
+def faults(table: Table, rows: Frame, known: int) -> Iterator[tuple[str, Frame]]:
+    """Faulty versions of an export, of which the first `known` rows were in the last one."""
+    rng, y, column, place = np.random.default_rng(table.seed), rows["target"], table.column, np.arange(len(rows))
+    default = 0 if table.is_quantity else y.mode()[0]
+    shuffled, values = rng.permutation(y), np.unique(y)
+
+    def labels(where: np.ndarray, others: Any) -> Frame:
+        return rows.assign(target=y.mask(where, others))
+
+    yield "all labels shuffled", rows.assign(target=shuffled)
+    yield "a third of the labels shuffled", labels(rng.random(len(rows)) < 1 / 3, shuffled)
+    yield "new labels shuffled", labels(place >= known, shuffled)
+    yield "labels reversed", rows.assign(target=values[::-1][np.searchsorted(values, y)])
+    yield "the last 60 labels a default", labels(place >= len(rows) - 60, default)
+    yield "sorted by label and cut to 30%", rows.sort_values("target")[: len(rows) * 3 // 10]
+    yield "cut to 30%", rows[: len(rows) * 3 // 10]
+    yield "filtered by label", rows[y < y.quantile(0.8) if table.is_quantity else y != y.value_counts().index[1]]
+    yield "a leaked column", leaked(table, rows)
+    yield "a leak into an old column", rows.assign(**{column: leaked(table, rows)["outcome"]})
+    yield "a column times 1,000", rows.assign(**{column: rows[column] * 1000})
+    yield "a column times 2.2", rows.assign(**{column: rows[column] * 2.2})
+    yield "wrong units in the new rows", rows.assign(**{column: rows[column] * np.where(place >= known, 100, 1)})
+    yield "a column emptied", rows.assign(**{column: np.nan})
+    yield "a column shuffled", rows.assign(**{column: rng.permutation(rows[column])})
+    yield "a column dropped", rows.drop(columns=column)
+
+
+def leaked(table: Table, rows: Frame) -> Frame:
+    y = rows["target"] if table.is_quantity else rows["target"].rank(method="dense")
+    noise = np.random.default_rng(table.seed).normal(0, 0.1 * y.std(), len(rows))
+    return rows.assign(outcome=(y + noise).round(3))
+
+
+def lasting_changes(table: Table) -> dict[str, Callable[[Frame], Frame]]:
+    column, high = table.column, table.rows[table.column].quantile(0.8)
+    changes = {
+        "new units": lambda rows: rows.assign(**{column: rows[column] * 1000}),
+        "a renamed column": lambda rows: rows.rename(columns={column: "renamed"}),
+    }
+    if table.is_quantity:
+        return changes | {"new units of the target": lambda rows: rows.assign(target=rows["target"] * 100)}
+    return changes | {"a new class": lambda rows: rows.assign(target=rows["target"].mask(rows[column] > high, "new"))}
+
+
+def simulate(table: Table, home: Path) -> Iterator[dict[str, Any]]:
+    job, base, copy = home / "job", home / "base", home / "copy"
+
+    def line(group: str, kind: str, facts: dict[str, Any], **more: Any) -> dict[str, Any]:
+        found = {"suspect": bool(facts["suspect"]), "promoted": facts["status"] == "promoted"}
+        return {"table": table.name, "group": group, "kind": kind, **found, **more, "why": facts["suspect"]}
+
+    def branch(source: Path | None) -> Path:
+        shutil.rmtree(copy, ignore_errors=True)
+        return shutil.copytree(source, copy) if source else copy
+
+    for night in range(CLEAN_NIGHTS):
+        yield line("clean", f"night {night}", table.run(job, table.export(night)))
+        if night == 1:
+            shutil.copytree(job, base)
+    usual = table.loss(base)
+    for kind, export in faults(table, table.export(2), table.size(1)):
+        facts = table.run(branch(base), export)
+        yield line("faulty", kind, facts, harm=facts["status"] == "promoted" and table.loss(copy) > 1.05 * usual)
+    for kind, export in faults(table, table.export(1), 0):
+        if kind in ("all labels shuffled", "a leaked column"):
+            facts = table.run(branch(None), export)
+            harm = facts["status"] == "promoted" and table.loss(copy) > 1.05 * usual
+            yield line("faulty", f"first night: {kind}", facts, harm=harm)
+    for kind, change in lasting_changes(table).items():
+        branch(base)
+        for exports in (1, 2, 3):
+            if (facts := table.run(copy, change(table.export(1 + exports))))["status"] == "promoted":
+                break
+        yield line("lasting", kind, facts, exports=exports)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", type=Path, nargs="+")
-    parser.add_argument("--timeout", type=float, default=3, help="of a cold search (default: 3)")
-    parser.add_argument("--n-trials", type=int, help="of a cold search, in place of the timeout")
-    parser.add_argument("--rows", type=int, default=5000, help="the most to take from a table (default: 5000)")
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--n-jobs", type=int, help="with 1, times are CPU times")
-    args = parser.parse_args()
-    runs = [simulate(path, seed, args) for path in args.tables for seed in range(args.seeds)]
-    nights, bad = (pd.DataFrame([line for run in runs for line in run[part]]) for part in (0, 1))
-    logs = np.log(nights.set_index("table"))
-    means = pd.concat([logs.groupby("table").mean(), logs.mean().to_frame("all").T])
-    print(f"Over a cold search's, as geometric means of {len(nights)} nights:\n{np.exp(means).round(3)}")
-    counts = bad.groupby("labels").agg(nights=("loss", "size"), promoted=("promoted", "sum"), loss=("loss", "median"))
-    print(f"\nCorrupted nights, with the median loss over the incumbent's:\n{counts.round(3)}")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="print each night")
+    args, lines = parser.parse_args(), []
+    warnings.simplefilter("ignore")
+    for name in args.tables:
+        with tempfile.TemporaryDirectory() as home:
+            for line in simulate(Table.read(args.folder, name, args.seed), Path(home)):
+                lines.append(line)
+                if args.verbose:
+                    print(*line.values(), sep=" | ", flush=True)
+    faulty, clean, lasting = (
+        Frame([each for each in lines if each["group"] == g]) for g in ("faulty", "clean", "lasting")
+    )
+    counts = {"nights": ("harm", "size")} | {name: (name, "sum") for name in ("suspect", "promoted", "harm")}
+    print(faulty.groupby("kind", sort=False).agg(**counts).rename(columns={"harm": "over 5% worse"}), end="\n\n")
+    print(f"Faulty nights: {len(faulty)}; suspect: {faulty.suspect.sum()}; promoted: {faulty.promoted.sum()}; ", end="")
+    print(f"promoted and over 5% worse: {faulty.harm.sum()}")
+    print(f"Clean nights: {len(clean)}; suspect: {clean.suspect.sum()}")
+    print(f"Lasting changes: {len(lasting)}; taken up within three exports: {lasting.promoted.sum()}")
+    print(f"CPU time: {time.process_time():.0f} s")
 
 
 if __name__ == "__main__":

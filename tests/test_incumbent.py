@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
 from torch import nn
 
 import autoreg
@@ -106,3 +108,31 @@ def test_a_saved_incumbent_borrows_the_class_of_todays_model(tmp_path):
         tune((X, Y), incumbent=tmp_path / "absent")
     with pytest.raises(autoreg.InputError, match="incumbent must be"):
         tune((X, Y), incumbent=network())
+
+
+TABLE = pd.DataFrame(X[:1500, :4].astype(float)).add_prefix("x")
+TABLE["y"] = 10 + TABLE.x0 + TABLE.x1 + 0.5 * TABLE.x2 + 0.3 * X[:1500, 7]
+
+
+def tune_table(rows, model, **options):
+    return autoreg.tune(model, autoreg.Data(rows, target="y"), n_trials=1, n_jobs=1, progress=False, **options)
+
+
+def test_a_gained_column_does_not_get_the_incumbent_judged_on_its_own_rows():
+    memoriser, rows = KNeighborsRegressor(weights="distance"), TABLE[:1200]
+    old = tune_table(rows.drop(columns="x0"), memoriser)
+    new = tune_table(rows, memoriser, incumbent=old)
+    assert new.improved
+    assert new.comparison.rows == len(np.intersect1d(old.bench.problem.split.test, new.bench.problem.split.test))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (TABLE.assign(paid=2 * TABLE.y), "'paid' gives the target away"),
+        (TABLE.assign(x0=1000 * TABLE.x0), "'x0' is far outside"),
+    ],
+)
+def test_a_model_that_wins_by_a_faulty_column_is_no_improvement(rows, cause):
+    result = tune_table(rows, Ridge(), incumbent=tune_table(TABLE[:600], Ridge()))
+    assert result.comparison.gain.low > 0 and not result.improved and cause in result.comparison.reason

@@ -87,7 +87,7 @@ def test_nights_promote_only_a_better_model(job, run):
     rows(3000).assign(y=lambda t: t.y.map({"yes": "no", "no": "yes"})).to_csv(job / "train.csv", index=False)
     assert run("--fail-on", "no-improvement", code=3)["status"] == "rejected"
     assert current(job) == kept(job, 2) != kept(job, 3)
-    assert run()["status"] == "unchanged"
+    assert "other labels" in run(code=3)["suspect"]
 
     table = pd.read_csv(job / "out/history.csv")
     assert table["status"].tolist() == ["promoted", "promoted", "rejected"]
@@ -95,7 +95,7 @@ def test_nights_promote_only_a_better_model(job, run):
     assert table["score"][1] == pytest.approx(autoreg.load(job / "out/current").score.value)
 
     assert run("--promote", "1")["status"] == "promoted" and current(job) == kept(job, 1)
-    assert run()["status"] == "unchanged" and current(job) == kept(job, 1)
+    assert run(code=3)["status"] == "unchanged" and current(job) == kept(job, 1)
     assert [entry["run"] for entry in run("--history")["runs"]] == [1, 2, 3, 1]
     assert "no run 9" in run("--promote", "9", code=2)
 
@@ -157,6 +157,7 @@ def test_of_two_runs_at_once_one_works_and_the_other_imports_nothing_heavy(job):
         (f"{JOB}seed = true", "seed must be a whole number"),
         (f"{JOB}metric = f1", "not valid TOML"),
         (f'{JOB}fail_on = ["goal"]', "needs a goal"),
+        (f"{JOB}keep_runs = 0", "keep_runs must be at least 1"),
         (f'{JOB}watch = ["gone.pt"]', "gone.pt, which does not exist"),
         (f"{JOB}[space]\nwieght_decay = 0.1", "Did you mean 'weight_decay'"),
         ('target = "y"', "has no data"),

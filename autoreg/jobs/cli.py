@@ -18,7 +18,7 @@ from autoreg.jobs.settings import GATES, SETTINGS, check_gates, parse_space
 from autoreg.search.durable import hide_passwords
 
 DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
-_EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a --fail-on gate tripped"
+_EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a gate or a suspect export"
 _TITLES = {"data": "the data", "model": "the model", "training": "how you train today", "search": "the search"}
 
 
@@ -51,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _complain(str(error) or repr(error) if is_foreseen else traceback.format_exc(), FAILED)
     if outcome.interrupted:
         return _complain("interrupted before the search ended.", FAILED)
+    if outcome.refusal:
+        return _complain(f"nothing is promoted, since {outcome.refusal}.", GATE_TRIPPED)
     return _complain(f"a gate tripped: {'; '.join(outcome.tripped)}.", GATE_TRIPPED) if outcome.tripped else DONE
 
 

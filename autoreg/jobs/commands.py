@@ -61,7 +61,8 @@ def predict(args: Namespace) -> Outcome:
     _check_file(args.out, args.data)
     if args.out and Path(args.out).suffix.lower() in (".xlsx", ".xls", ".json", ".tsv", ".gz", ".zip"):
         raise InputError(f"predict writes CSV or Parquet, not {args.out}. End the name in .csv or .parquet.")
-    search_in(Path.cwd())
+    if args.trust:
+        search_in(Path.cwd())
     step = args.training and find_training(args.training).step
     result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
     table = predict_table(result, args.data, args.keep)

@@ -13,7 +13,8 @@ from typing import Any
 from autoreg.errors import InputError, did_you_mean
 from autoreg.jobs.settings import GATES, SETTINGS, check_gates
 
-_KINDS = {"data": str, "out": str, "fail_on": list, "watch": list} | {name: s.kind for name, s in SETTINGS.items()}
+_KINDS = {"data": str, "out": str, "fail_on": list, "watch": list, "keep_runs": int}
+_KINDS |= {name: s.kind for name, s in SETTINGS.items()}
 _EXPECTED = {
     str: "text in quotes",
     list: "text in quotes, or a list of such",
@@ -45,6 +46,8 @@ class Job:
         for name, example in (("data", "train.csv"), ("target", "y")):
             if not settings.get(name):
                 raise InputError(f'{file} has no {name}. Add a line such as {name} = "{example}", above any table.')
+        if settings.get("keep_runs", 1) < 1:
+            raise InputError(f"In {file}, keep_runs must be at least 1, got {settings['keep_runs']}.")
         check_gates(settings.get("fail_on", ()), GATES, has_goal="goal" in settings)
         return cls(file, settings, hashlib.sha256(content).hexdigest())
 
@@ -98,6 +101,8 @@ def _checked(file: Path, name: str, value: Any) -> Any:
         return [value]
     if name in ("gap", "positive") and isinstance(value, int | float):
         return value if name == "positive" else str(value)
+    if name == "time" and value is False:
+        return value
     fits = type(value) is kind or (kind is float and type(value) is int)
     if not fits or (kind is list and not all(isinstance(each, str) for each in value)):
         raise InputError(f"In {file}, {name} must be {_EXPECTED[kind]}, got {value!r}.")

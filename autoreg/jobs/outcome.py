@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from autoreg.estimate import figure
+
 if TYPE_CHECKING:
     from autoreg.diagnosis.finding import Finding
     from autoreg.result import Result
@@ -18,6 +20,8 @@ class Outcome:
     facts: dict[str, Any] = field(default_factory=dict)
     tripped: Sequence[str] = ()
     interrupted: bool = False
+    refusal: str | None = None
+    """Why a job did not trust its export."""
 
 
 def as_json(value: Any) -> str:
@@ -72,10 +76,10 @@ def gates_of_result(result: "Result", gates: Collection[str]) -> list[str]:
     if "goal" in gates and goal is not None:
         value = result.score.value
         if not (value >= goal if scores.greater_is_better else value <= goal):
-            tripped.append(f"{scores.metric} {value:.4g} misses the goal {goal:g}")
+            tripped.append(f"{scores.metric} {figure(value)} misses the goal {goal:g}")
     if "no-improvement" in gates:
-        if result.comparison is None and not result.gain.low > 0:
-            tripped.append("no improvement on the baseline")
+        if result.comparison is None and not scores.gain_is_real:
+            tripped.append(f"no gain is claimed: {scores.doubt}" if scores.doubt else "no improvement on the baseline")
         elif result.comparison is not None and not result.improved:
             tripped.append(f"no improvement on the incumbent: {result.comparison.reason}")
     return tripped

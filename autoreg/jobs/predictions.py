@@ -25,7 +25,7 @@ def predict_table(result: "Result", path: str, keep: Sequence[str]) -> pd.DataFr
     naming = [name for role in ("id", "groups", "time") for name in names.get(role, ())]
     as_written = [*naming, *keep, *predictor.text_columns()]
     features = set(predictor.columns or ())
-    if predictor.preprocessor is None:  # the model takes these as they are, so they must keep their types
+    if not predictor.encodes:  # the model takes these as they are, so they must keep their types
         as_written = [name for name in as_written if name not in features]
     table = read_table(path, text_columns=as_written)
     carried = [*_present(table, naming), *(find_column(table, name, "--keep") for name in keep)]

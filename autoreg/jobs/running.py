@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import autoreg
 from autoreg.errors import InputError
-from autoreg.jobs.history import Entry, History
+from autoreg.jobs.history import Entry, History, is_suspect
 from autoreg.jobs.imports import search_in
 from autoreg.jobs.job import Job
 from autoreg.jobs.outcome import Outcome, facts_of, gates_of_result
 from autoreg.jobs.settings import GATES, Call, check_gates
-from autoreg.saving.folder import check_destination, check_folder, holds_result, read_folder
+from autoreg.saving.folder import check_destination, check_folder, holds_result, read_folder, replace_file
 from autoreg.search.durable import file_lock
 
 if TYPE_CHECKING:
-    from autoreg.result import Result
+    from autoreg.jobs.review import Review
+
+_KEEP_RUNS = 10
+_ROLES = ("target", "task", "id", "groups", "time", "weight")
 
 
 def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> Outcome:
@@ -26,37 +30,65 @@ def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> O
         # Taken before the data is read, so that a change made during this run counts in the next.
         files = job.fingerprint(last["code"] if last else ())
         if last and not force and _still_stands(last, files, history):
-            text = f"Nothing has changed since run {last['run']}."
-            return Outcome(text, {"status": "unchanged", "run": last["run"], "current": _current(history)})
-        search_in(job.folder)
-        call = Call.of(job.settings["data"], {"storage": str(job.out / "study"), **job.settings})
-        files = job.digests(job.imported_code()) | files
-        incumbent = history.current if holds_result(history.current) else None
-        result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
+            return _unchanged(last, history)
+        return _run(job, history, files, [*gates, *job.settings.get("fail_on", ())], progress=progress)
 
-        # A first model has nothing to improve on.
-        gates = [gate for gate in (*gates, *job.settings.get("fail_on", ())) if incumbent or gate != "no-improvement"]
-        tripped, run, code = gates_of_result(result, gates), history.next_run(), job.imported_code()
-        status, reason = _verdict(result, tripped)
-        result.save(history.place_of(run))
-        files |= job.digests(set(code) - files.keys())
-        about = {"rows": len(result.provenance.rows), "metric": result.scores.metric, "score": result.score}
-        history.add(_entry(run, status, reason) | about | {"files": files, "code": code})
-        facts = {"status": status, "run": run, "reason": reason, "out": str(history.place_of(run))}
-        facts["current"] = _current(history)
-    text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}."
-    return Outcome(f"{text}\nSaved in {facts['out']}.", facts | facts_of(result), tripped, status == "interrupted")
+
+def _unchanged(last: Entry, history: History) -> Outcome:
+    """A retry fails as the suspect run did, unless that run has been accepted with --promote."""
+    final_word = next(each for each in reversed(history.entries) if each["run"] == last["run"])
+    facts = {"status": "unchanged", "run": last["run"], "current": _current(history)}
+    suspicion = last["reason"] if is_suspect(final_word) else None
+    return Outcome(f"Nothing has changed since run {last['run']}.", facts | {"suspect": suspicion}, refusal=suspicion)
+
+
+def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *, progress: bool) -> Outcome:
+    search_in(job.folder)
+    call = Call.of(job.settings["data"], {"storage": str(job.out / "study"), **job.settings})
+    # On use, since a call with nothing to do must not wait for NumPy.
+    from autoreg.incumbent import load_incumbent
+    from autoreg.jobs.review import review
+
+    files = job.digests(job.imported_code()) | files
+    step = call.options["training"].step if "training" in call.options else None
+    incumbent = load_incumbent(history.current, call.model, step) if holds_result(history.current) else None
+    result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
+
+    run, code = history.next_run(), job.imported_code()
+    roles = {name: job.settings[name] for name in _ROLES if name in job.settings}
+    found = None if result.record.interrupted else review(result, incumbent, history, roles)
+    if found and result.comparison:  # the job has more evidence than `tune`, and its word is the one that counts
+        result.comparison = replace(result.comparison, improved=found.verdict.promote, reason=found.verdict.reason)
+    # A first model has nothing to improve on.
+    tripped = gates_of_result(result, [gate for gate in gates if incumbent or gate != "no-improvement"])
+    status, reason = _status(found, tripped)
+    result.save(history.staging_of(run))
+    if found:
+        history.evidence_of(run).parent.mkdir(exist_ok=True)
+        replace_file(history.evidence_of(run), found.export.write)
+    files |= job.digests(set(code) - files.keys())
+    about = {"rows": len(result.provenance.rows), "metric": result.scores.metric, "score": result.score}
+    history.add(_entry(run, status, reason) | about | {"files": files, "code": code, "export": found and found.note})
+
+    suspicion, place = reason if found and found.verdict.suspect else None, str(history.place_of(run))
+    facts = {"status": status, "run": run, "reason": reason, "suspect": suspicion, "out": place}
+    facts |= {"current": _current(history)} | facts_of(result)
+    text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}.\nSaved in {place}."
+    return Outcome(text, facts, tripped, status == "interrupted", suspicion)
 
 
 def promote_run(job: Job, run: int) -> Outcome:
-    """By the user's word: to roll back, or to accept a model that the rule held back."""
+    """By the user's word: to roll back, or to accept a model that the rule held back, and its export with it."""
     with _held(job) as history:
         earlier = next((entry for entry in history.entries if entry["run"] == run), None)
         if earlier is None:
             raise InputError(f"The job has no run {run}. See: autoreg run {job.file} --history")
+        if not holds_result(history.place_of(run)):
+            raise InputError(f"Run {run} has been deleted. Choose one that is in {history.place_of(run).parent}.")
         with read_folder(history.place_of(run)):  # a damaged one is refused before anything is written
             about = {name: earlier[name] for name in ("rows", "metric", "score")}
-            history.add(_entry(run, "promoted", "chosen with --promote") | about)
+            note = earlier.get("export") and earlier["export"] | {"suspect": False, "sightings": {}}
+            history.add(_entry(run, "promoted", "chosen with --promote") | about | {"export": note})
         return Outcome(f"Run {run} is promoted.", {"status": "promoted", "run": run, "current": _current(history)})
 
 
@@ -70,7 +102,7 @@ def show_history(job: Job) -> Outcome:
 
 @contextmanager
 def _held(job: Job) -> Iterator[History]:
-    """Wait for any other run of this job, and finish a promotion that a kill broke into."""
+    """Wait for any other run of this job, finish what a kill broke into, and afterwards delete old runs."""
     check_folder(job.out)
     job.out.mkdir(parents=True, exist_ok=True)
     with file_lock(job.out / ".job", "autoreg"):
@@ -78,6 +110,7 @@ def _held(job: Job) -> Iterator[History]:
         check_destination(history.current)
         history.settle()
         yield history
+        history.prune(job.settings.get("keep_runs", _KEEP_RUNS))
 
 
 def _still_stands(last: Entry, files: dict[str, str], history: History) -> bool:
@@ -85,15 +118,12 @@ def _still_stands(last: Entry, files: dict[str, str], history: History) -> bool:
     return last["status"] != "interrupted" and files.items() <= last["files"].items() and not is_lost
 
 
-def _verdict(result: "Result", tripped: Sequence[str]) -> tuple[str, str]:
-    comparison = result.comparison
-    if result.record.interrupted:
+def _status(found: "Review | None", tripped: Sequence[str]) -> tuple[str, str]:
+    if found is None:
         return "interrupted", "it was interrupted, and the next call continues it"
-    if comparison is not None and not comparison.improved:
-        return "rejected", comparison.reason
-    if tripped:
+    if found.verdict.promote and tripped:
         return "rejected", f"a gate tripped ({'; '.join(tripped)})"
-    return "promoted", "there was no incumbent" if comparison is None else comparison.reason
+    return "promoted" if found.verdict.promote else "rejected", found.verdict.reason
 
 
 def _entry(run: int, status: str, reason: str) -> dict[str, Any]:

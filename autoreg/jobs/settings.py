@@ -28,7 +28,9 @@ SETTINGS = {
     "test": Setting("data", str, "FILE", "rows that give the score, and are never trained on"),
     "id": Setting("data", str, "COLUMN", "names each row; predict carries it along"),
     "groups": Setting("data", str, "COLUMN", "rows of one group stay on one side of every split"),
-    "time": Setting("data", str, "COLUMN", "split in this order, and score the latest rows"),
+    "time": Setting(
+        "data", str, "COLUMN", "split in this order, and score the latest rows; false if dates set no order"
+    ),
     "gap": Setting("data", str, "GAP", "left out before held-out rows: time steps, or a duration such as 7D"),
     "weight": Setting("data", str, "COLUMN", "how much each row counts"),
     "positive": Setting("data", str, "CLASS", "the class of interest, for metrics such as f1"),
@@ -77,6 +79,8 @@ class Call:
         columns, options = of_groups("data"), of_groups("model", "search")
         if len(columns["target"]) == 1:
             columns["target"] = columns["target"][0]
+        if columns.get("time") == "false":
+            columns["time"] = False
         if columns.get("gap", "").isdecimal():
             columns["gap"] = int(columns["gap"])
         if "space" in options:
