@@ -85,6 +85,24 @@ def test_any_sampler_and_pruner(sampler, pruner, rings, network):
     assert isinstance(result.study.sampler, optuna.samplers.RandomSampler if sampler == "random" else type(sampler))
 
 
+def test_a_sampler_is_told_each_result_before_it_is_asked_again(rings, network):
+    class Watched(optuna.samplers.TPESampler):
+        def before_trial(self, study, trial):
+            told.append(sum(each.state.is_finished() for each in study.trials[1:]))
+
+    told, space = [], {"lr": FloatDistribution(1e-7, 0.05, log=True)}
+    options = QUICK | {"n_trials": 12, "refit": False, "training": autoreg.Training(max_epochs=3)}
+    modelled, drawn = (
+        [
+            trial.params["lr"]
+            for trial in autoreg.tune(network, rings, sampler=each, space=space, **options).study.trials
+        ]
+        for each in (Watched(seed=0, n_startup_trials=4), optuna.samplers.RandomSampler(0))
+    )
+    assert told == [0, *range(11)]
+    assert modelled[:4] == drawn[:4] and not set(modelled[4:]) & set(drawn)
+
+
 @pytest.mark.parametrize(
     "sampler", ["grid", optuna.samplers.GridSampler({"l1": [0.0, 1e-3], "lr": [0.01, 0.02, 0.03]})]
 )

@@ -35,6 +35,8 @@ RECENT_SHARE, MOST_CREDIT = 0.25, 0.2
 """It is expected to fall again as it did in this last share of its epochs, but by at most this share of its cost."""
 
 # Trials that are judged one by one, against the curves of others.
+FEWEST_ROUNDS = 4
+"""A sampler that learns from results is asked for at most one part in so many of `n_trials` before it is told any."""
 LEADERS = 3
 """A trial is held against the last of so many leaders, or of the best third if that is fewer."""
 LAG, ANNEALED_LAG = 1.5, 4.0

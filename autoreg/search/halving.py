@@ -11,6 +11,7 @@ from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
 from autoreg.search.ledger import Ledger, Proposal, SearchError
 from autoreg.search.preparation import budget_of, search_folds
+from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
 from autoreg.workbench import Workbench
 
@@ -22,7 +23,10 @@ class Search:
         """`deadline` is for the search and the finish together."""
         self.bench, self.ledger, self.deadline, self.progress = bench, ledger, deadline, progress
         self.options, self.learner, self.folds = bench.options, bench.learner, search_folds(bench)
-        one_by_one = bench.cores if self.options.pruner is not None else 0
+        judged_alone = self.options.pruner is not None or learns_from_results(ledger.sampler)
+        one_by_one = bench.crew.cores if judged_alone else 0
+        if learns_from_results(ledger.sampler) and self.options.n_trials:
+            one_by_one = min(one_by_one, math.ceil(self.options.n_trials / constants.FEWEST_ROUNDS))
         self._budget = replace(budget_of(bench), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
         self.baseline = Candidate(*ledger.baseline(), [bench.baseline(fold) for fold in self.folds])
         self.finalists: list[Candidate] = []
@@ -123,7 +127,10 @@ class Search:
             self._tell(self.baseline, cut_short=not self.baseline_finished)
 
     def _fails_check(self, trial: Standing) -> bool:
-        return self.ledger.should_prune(trial.number, trial.curve)
+        if self.options.pruner is not None:
+            return self.ledger.should_prune(trial.number, trial.curve)
+        others = (self.ledger.curves | {self.baseline.number: self.baseline.curve.tolist()}).values()
+        return schedule.has_fallen_behind(trial, others, self._budget)
 
     def _train(self, rung: Rung) -> None:
         budget, now, deadline = self.budget, time.monotonic(), self._search_deadline()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from optuna.distributions import CategoricalDistribution
 from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler, RandomSampler
 
 from autoreg.errors import InputError, did_you_mean
 from autoreg.learners.protocol import Parameter
@@ -45,6 +45,11 @@ def plan_space(
         raise InputError("autoreg knows no settings to tune for this estimator. Name some with space={...}.")
     space = space if options.storage is None else space.for_storage()
     return space, _fitted_grid(sampler, space, options) if isinstance(sampler, GRIDS) else sampler
+
+
+def learns_from_results(sampler: BaseSampler | None) -> bool:
+    """Whether a user's sampler must be told how trials ended before it is asked for more."""
+    return sampler is not None and type(sampler) not in (RandomSampler, QMCSampler) and not isinstance(sampler, GRIDS)
 
 
 def values_of(sampler: GridSampler) -> dict[str, list[Any]]:

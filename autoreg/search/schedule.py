@@ -107,6 +107,14 @@ def beaten(trials: Sequence[Standing], keep: int) -> list[int]:
     return [each.number for each in order[keep:] if not (each.stopped or each is best or each.protected)]
 
 
+def has_fallen_behind(trial: Standing, others: Iterable[Sequence[float]], budget: Budget) -> bool:
+    """Whether to prune a trial that is judged by itself, at a check."""
+    if trial.stopped or trial.protected or len(trial.curve) >= budget.max_epochs:
+        return False
+    has_schedule = budget.has_epochs and not budget.may_train_on
+    return should_stop(trial.curve, others, length=budget.usual_epochs, annealed=has_schedule)
+
+
 def completed(rung: Rung, trials: Sequence[Standing], budget: Budget, best_cost: float) -> list[int]:
     """The numbers of those that have trained enough after this rung. `best_cost` is that of earlier trials."""
     if rung.then in ("halve", "check"):
