@@ -133,7 +133,8 @@ def _conclude(
     incumbent: Incumbent | None,
 ) -> Result:
     problem, tested = bench.problem, try_on_test_rows(bench, members)
-    scores = score(bench, tested, search.baseline, finished=search.baseline_finished)
+    finished, interrupted = search.baseline_finished, search.interrupted
+    scores = score(bench, tested, search.baseline, finished=finished, interrupted=interrupted, members=members)
 
     def predictor(runs: list[Run], *, refitted: bool) -> Predictor:
         return Predictor.of(problem, bench.learner.export(runs), tested.threshold, refitted=refitted)

@@ -179,6 +179,17 @@ def test_ctrl_c_returns_the_best_model_so_far(rings, network):
     assert (result.predict(rings[0]) == rings[1]).mean() > 0.7
 
 
+def test_ctrl_c_is_not_blamed_on_the_timeout(rings, network, monkeypatch):
+    def interrupt(_, search):
+        if search.baseline.epochs:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("autoreg.tuning._show", interrupt)
+    monkeypatch.setattr("autoreg.search.constants.BASELINE_SHARE", 1e-9)
+    result = autoreg.tune(network, rings, timeout=1000, **QUICK)
+    assert "interrupt" in result.scores.doubt and "timeout" not in result.scores.doubt
+
+
 def test_an_ensemble_blends_probabilities_in_a_plain_module(rings, network):
     result = autoreg.tune(network, rings, ensemble=3, **QUICK)
     x = torch.tensor(rings[0])
