@@ -153,5 +153,14 @@ def test_quantities_are_not_taken_for_ids_and_a_counter_in_time_order_is_a_trend
     rng, rows = np.random.default_rng(0), np.arange(100)
     table = pd.DataFrame({"step": rows, "price": rng.permutation(10_000)[:100], "x": rows * 1.0, "shop_id": rows % 30})
     table = table.assign(order_id=rng.permutation(10_000)[:100])
-    assert find_ids(table, rows, in_order=False) == ["step", "order_id"]
-    assert find_ids(table, rows, in_order=True) == ["order_id"]
+    assert find_ids(table, rows, rows, in_order=False) == ["step", "order_id"]
+    assert find_ids(table, rows, rows, in_order=True) == ["order_id"]
+    assert find_ids(pd.concat([table, table]), rows, np.arange(200), in_order=False) == ["step", "order_id"]
+
+
+def test_a_flag_or_a_column_that_starts_in_the_latest_rows_reaches_the_refit():
+    day = np.arange(400)
+    table = pd.DataFrame({"day": day, "flag": 1.0 * (day > 396), "late": np.where(day > 380, day, np.nan), "y": day})
+    done, _ = encoded(table, time="day")
+    assert np.corrcoef(done.inputs[:, 0], table["flag"])[0, 1] > 0.999
+    assert np.corrcoef(done.inputs[381:, 1], day[381:])[0, 1] > 0.999

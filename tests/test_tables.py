@@ -67,7 +67,8 @@ def test_new_rows_are_matched_by_name_in_any_form(priced):
     assert priced.predict(new.iloc[2]) == pytest.approx(expected[2:3])
     assert priced.predict(new.iloc[2].to_dict()) == pytest.approx(expected[2:3])
     assert priced.predict(new[:0]).shape == (0,)
-    assert priced.predict(new.assign(town="Lima")) == pytest.approx(expected, abs=7e5)
+    with pytest.warns(UserWarning, match="'town' is unknown"):
+        assert priced.predict(new.assign(town="Lima")) == pytest.approx(expected, abs=7e5)
     with pytest.raises(InputError, match="'area' is not in the table"):
         priced.predict(new.drop(columns="area"))
 
@@ -141,7 +142,7 @@ def test_weights_count_in_training_and_in_the_score():
 def test_groups_keep_a_model_that_only_knows_patients_from_scoring_well():
     rng, patient = np.random.default_rng(0), np.arange(600) // 6
     x, y = rng.normal(size=(100, 8))[patient] + rng.normal(0, 0.01, (600, 8)), rng.normal(size=100)[patient]
-    leaky, honest = tune((x, y)), tune(Data((x, y), groups=patient))
+    leaky, honest = tune(Data((x, y), groups=range(600))), tune(Data((x, y), groups=patient))
     assert leaky.score.value < 0.4 and honest.score.value > 0.7
 
 

@@ -23,6 +23,7 @@ TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" fo
 """What skops must be told to trust to load an encoder. None of them runs code or touches a file."""
 
 _TOKEN = rf"[^\W{UNSPACED_LETTERS}]+|\S"
+_LONGEST_NAME = 200
 _DAY = 86_400
 _PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _NAT = float(np.iinfo(np.int64).min)  # What NumPy makes of an empty date.
@@ -64,7 +65,8 @@ def number_bounds(train: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, 
     """The training rows' outlier bounds, widened for a column that moves out of its range in the held-out rows."""
     low, high = outlier_bounds(train)
     n_outside = ((held_out < np.nanmin(train, axis=0)) | (held_out > np.nanmax(train, axis=0))).sum(axis=0)
-    if (moves := n_outside > max(5, 0.02 * len(held_out))).any():
+    # A column that is constant in training, such as a flag for something new, would otherwise stay so for the refit.
+    if (moves := n_outside > np.where(low == high, 0, max(5, 0.02 * len(held_out)))).any():
         later_low, later_high = outlier_bounds(held_out[:, moves])
         low[moves], high[moves] = np.minimum(low[moves], later_low), np.maximum(high[moves], later_high)
     return low, high
@@ -97,7 +99,9 @@ def categories(columns: Sequence[Column]) -> Pipeline:
 
 def level_means(levels: list[str], means: np.ndarray) -> Pipeline:
     """Looks up each cell's row of `means`, of shape (levels + 1, columns). The last is for unseen and empty cells."""
-    codes = OrdinalEncoder(categories=[levels], handle_unknown="use_encoded_value", unknown_value=len(levels))
+    # skops saves an array of one width as it is, but spends a kilobyte on each string among objects.
+    names = np.array(levels, dtype=str if max(map(len, levels)) <= _LONGEST_NAME else object)
+    codes = OrdinalEncoder(categories=[names], handle_unknown="use_encoded_value", unknown_value=len(levels))
     places = np.arange(len(means))
     tables = [(f"mean_{number}", _apply(np.interp, xp=places, fp=column)) for number, column in enumerate(means.T)]
     return make_pipeline(*_to_text(1), codes, FeatureUnion(tables))

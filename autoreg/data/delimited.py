@@ -53,7 +53,9 @@ def _without_padding(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 
 
 def _read_body(path: Path, separator: str, header_line: int, width: int, gaps: list[str]) -> pd.DataFrame:
-    keys, skipped, ragged = [str(position) for position in range(width)], [], []
+    keys = [str(position) for position in range(width)]
+    skipped: list[pa.csv.InvalidRow] = []
+    ragged: list[pa.csv.InvalidRow] = []
 
     def on_ragged(row: pa.csv.InvalidRow) -> str:
         cells = row.text.split(separator)

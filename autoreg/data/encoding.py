@@ -4,7 +4,6 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,9 @@ from sklearn.base import TransformerMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline, make_pipeline
 
-from autoreg.data import branches, money
+from autoreg.data import branches, many_levels, money
 from autoreg.data.branches import TRUSTED_TYPES
-from autoreg.data.columns import MAX_LEVELS, Column, coerce, commonest_levels, describe, level_codes, spelt
+from autoreg.data.columns import MAX_LEVELS, Column, coerce, describe, level_codes
 from autoreg.data.dates import DAY_FIRST
 from autoreg.data.files import find_columns
 from autoreg.data.ids import find_ids
@@ -50,20 +49,18 @@ def fit_encoder(
     table = frame.set_axis(names, axis=1)
     day_first, table.attrs = table.attrs.get(DAY_FIRST, {}), {}
     known = rows if supervision is None else supervision.split.refit
-    numeric_ids = find_ids(table, known, in_order=supervision is not None and supervision.split.in_order)
+    numeric_ids = find_ids(table, rows, known, in_order=supervision is not None and supervision.split.in_order)
     columns = [
         Column(name=name, kind="id") if name in numeric_ids else describe(values.iloc[known], day_first.get(name))
         for name, values in table.items()
     ]
     ids = [column.name for column in columns if column.kind == "id"]
     if supervision is not None:
-        columns = [_with_room_for_means(column, table, supervision) for column in columns]
+        columns = [many_levels.with_room_for_means(column, table, supervision) for column in columns]
     notes = [note for column in columns if (note := _note(column, has_means=supervision is not None))]
     require_features(any(column.is_used for column in columns), notes)
     # The user's network may be built for exactly the columns of a table of numbers, so its ids stay, as zeros.
-    is_plain = all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(
-        each.hasnans for _, each in table.items()
-    )
+    is_plain = all(values.dtype.kind in "biuf" and not values.hasnans for _, values in table.items())
     used = columns if is_plain else [column for column in columns if column.is_used]
 
     # More rows get fewer words, to keep a text column within about a gigabyte.
@@ -73,7 +70,7 @@ def fit_encoder(
     is_renamed = not all(type(name) is str for name in frame.columns)
     parts = _branches(table, sample, held_out, used, scale, max_terms, is_renamed)
     if supervision is not None:
-        parts += _mean_branches(table, used, supervision)
+        parts += many_levels.mean_branches(table, used, supervision)
     transformer = ColumnTransformer(parts, sparse_threshold=0)
     encoder = make_pipeline(*branches.renaming(names), transformer) if is_renamed else transformer
     with sklearn.config_context(transform_output="default"):
@@ -81,6 +78,8 @@ def fit_encoder(
         if is_renamed:
             for _, step in encoder.steps[:-1]:
                 step.fit(sample)
+    for _, branch, _ in _fitted_means(encoder):
+        many_levels.compact(branch)
     # Plain values on the stock object, so that they are saved with it.
     encoder.table_columns_ = [{slot: getattr(column, slot) for slot in Column.__slots__} for column in used]
     encoder.table_ids_ = ids
@@ -100,9 +99,8 @@ def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
         if name == "categories":
             _write_one_hot(block, table, [columns[each] for each in names])
             continue
-        if name.startswith("means"):
-            means = np.column_stack([lookup["fp"] for lookup in _lookups(branch)])
-            block[:] = means[level_codes(table[names[0]], _levels(branch))]
+        if name.startswith(many_levels.PREFIX):
+            block[:] = many_levels.look_up(branch, table[names[0]])
             continue
         values = pd.DataFrame({each: coerce(table[each], columns[each]).array for each in names}, copy=False)
         # A chunk is copied several times in double precision, so it must be a small part of the table.
@@ -122,18 +120,13 @@ def encode_for_training(
     That encoder's level means come from the held-out rows too, so it knows the levels that first appear there.
     """
     encoded = encode(encoder, frame)
-    if not any(name.startswith("means") for name, _, _ in _fitted_branches(encoder)):
+    if not _fitted_means(encoder):
         return encoded, encoder
     refitted = copy.deepcopy(encoder)
-    for name, branch, names in _fitted_branches(refitted):
-        if name.startswith("means"):
-            levels, part = _levels(branch), _column_transformer(encoder).output_indices_[name]
-            codes = level_codes(match_columns(frame, names)[names[0]], levels)
-            for sources, rows in supervision.cross_fitting():
-                encoded[rows, part] = supervision.means(codes, len(levels), sources)[codes[rows]]
-            means = supervision.means(codes, len(levels), supervision.split.refit)
-            for lookup, column in zip(_lookups(branch), means.T, strict=True):
-                lookup["fp"] = column.copy()
+    for name, branch, names in _fitted_means(refitted):
+        values, part = match_columns(frame, names)[names[0]], _column_transformer(encoder).output_indices_[name]
+        many_levels.cross_fit(branch, values, supervision, encoded[:, part])
+        many_levels.refit(branch, values, supervision)
     return encoded, refitted
 
 
@@ -227,38 +220,8 @@ def _fitted_branches(encoder: TransformerMixin) -> list[tuple[str, Pipeline, lis
     return [each for each in _column_transformer(encoder).transformers_ if each[0] != "remainder"]
 
 
-def _levels(means_branch: Pipeline) -> list[str]:
-    return list(means_branch[-2].categories_[0])
-
-
-def _lookups(means_branch: Pipeline) -> list[dict[str, np.ndarray]]:
-    return [step.kw_args for _, step in means_branch[-1].transformer_list]
-
-
-def _with_room_for_means(column: Column, table: pd.DataFrame, supervision: Supervision) -> Column:
-    """A category of many levels is `MAX_LEVELS` columns wide, its mean targets included.
-
-    Only levels of the training rows get a column. Any other would be learned by the refit, and then count a second
-    time through its mean.
-    """
-    if column.kind != "category" or column.n_levels <= MAX_LEVELS:
-        return column
-    counts = spelt(table[column.name].iloc[supervision.split.train]).value_counts(sort=False)
-    levels = commonest_levels(counts, MAX_LEVELS - supervision.targets.shape[1])
-    return replace(column, levels=levels or column.levels[:1])
-
-
-def _mean_branches(
-    table: pd.DataFrame, columns: Sequence[Column], supervision: Supervision
-) -> list[tuple[str, Pipeline, list[str]]]:
-    found, split = [], supervision.split
-    for position, column in enumerate(columns):
-        if column.n_levels > MAX_LEVELS and supervision.targets.shape[1]:
-            values = spelt(table[column.name])
-            levels = sorted(values.iloc[split.refit].dropna().unique().tolist())
-            means = supervision.means(level_codes(values, levels), len(levels), split.train)
-            found.append((f"means_{position}", branches.level_means(levels, means), [column.name]))
-    return found
+def _fitted_means(encoder: TransformerMixin) -> list[tuple[str, Pipeline, list[str]]]:
+    return [each for each in _fitted_branches(encoder) if each[0].startswith(many_levels.PREFIX)]
 
 
 def _samples(

@@ -24,22 +24,21 @@ def is_named_id(values: pd.Series) -> bool:
     return is_distinct and bool((filled.astype("float64") % 1 == 0).all())
 
 
-def find_ids(frame: pd.DataFrame, rows: Rows, *, in_order: bool) -> list[Hashable]:
+def find_ids(frame: pd.DataFrame, train: Rows, known: Rows, *, in_order: bool) -> list[Hashable]:
     """The columns of numbers that are ids by their name, and row counters under any name.
 
-    Under a split in time order (`in_order`) a counter is a trend, which the score judges fairly, so it stays. So does
-    a table's only column.
+    Both sets of rows are tried: a counter has gaps in `train`, and may start again in the `known` rows of another
+    file. Under a split in time order (`in_order`) a counter is a trend, which the score judges fairly, so it stays.
+    So does a table's only column.
     """
     may_count = not in_order and frame.shape[1] > 1
-    return [
-        name
-        for name, values in frame.items()
-        if values.dtype.kind in "iuf"
-        and (
-            (_ID_NAME.fullmatch(str(name).strip()) and is_named_id(values.iloc[rows]))
-            or (may_count and _counts(values, rows))
-        )
-    ]
+
+    def is_id(values: pd.Series) -> bool:
+        if _ID_NAME.fullmatch(str(values.name).strip()) and is_named_id(values.iloc[train]):
+            return True
+        return may_count and (_counts(values, train) or _counts(values, known))
+
+    return [name for name, values in frame.items() if values.dtype.kind in "iuf" and is_id(values)]
 
 
 def _counts(values: pd.Series, rows: Rows) -> bool:

@@ -17,7 +17,9 @@ def unify_labels(labels: np.ndarray, n_train: int) -> tuple[np.ndarray, list[str
 
     codes, found = pd.factorize(labels)
     in_train = np.bincount(codes[:n_train], minlength=len(found))
-    usual = usual_spellings(found[np.argsort(-in_train, kind="stable")].tolist())
+    # Counted without the space round them, as a file's cells are.
+    counts = pd.Series(in_train).groupby([label.strip() for label in found.tolist()]).transform("sum")
+    usual = usual_spellings(found[np.argsort(-counts.to_numpy(), kind="stable")].tolist())
     spelt = np.array([usual[label] for label in found.tolist()], dtype=labels.dtype)
     if (blank := spelt == "").any():
         row = blank[codes].argmax()

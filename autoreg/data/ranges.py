@@ -6,7 +6,7 @@ import numpy as np
 
 from autoreg.data.inputs import is_frame
 
-_FAR_FOR_MOST, _FAR_FOR_ONE = 3, 20
+_FAR_FOR_MOST, _FAR_FOR_ONE = 3, 100
 """In widths of the training range. One value may be a long tail, so it must lie further out than most rows must."""
 _LEAST_NEW_SHARE, _UNLIKELY = 0.05, 0.001
 _SHOWN = 3
