@@ -49,7 +49,7 @@ class Predictor:
         return self.target.decode(self.outputs(x), self.threshold)
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        if not self.target.is_classification:
+        if not self.target.predicted.is_classification:
             raise InputError(f"There are no class probabilities, since the task is {self.target}. Use predict.")
         return self.outputs(x)
 
