@@ -16,7 +16,7 @@ _HOMES = {
     "load": "saving",
     "Estimate": "estimate",
     "InputError": "errors",
-    "SearchError": "search.halving",
+    "SearchError": "search.ledger",
     "StorageError": "search.durable",
     "RefiningGrid": "search.grid",
     "extrapolate": "needs.extrapolation",

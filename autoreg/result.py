@@ -58,7 +58,7 @@ class Result:
     @property
     def classes(self) -> np.ndarray | None:
         """Your labels, in the order of `predict_proba`'s columns."""
-        return self.predictor.target.classes
+        return self.predictor.target.predicted.classes
 
     @property
     def threshold(self) -> float | None:
