@@ -196,6 +196,16 @@ def test_sparse_embeddings_with_two_optimisers():
     assert_baseline_matches(model, loaders((ids, ids[:, 0] % 3)), training(make), make)
 
 
+def test_sparse_embeddings_with_the_default_optimiser_train_as_dense_ones():
+    def make(model):
+        model[0].sparse = False
+        return AdamW(model.parameters(), lr=0.05)
+
+    ids = torch.randint(20, (ROWS, 2))
+    model = nn.Sequential(nn.EmbeddingBag(20, 8, sparse=True), nn.Linear(8, 3))
+    assert_baseline_matches(model, loaders((ids, ids[:, 0] % 3)), training(lr=0.05), make)
+
+
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs a newer torch")
 def test_muon_for_the_matrices_and_adamw_for_the_rest():
     def make(model):

@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, TensorDataset
 
 from autoreg import Data, Training
 from autoreg.cohort import Order
@@ -136,6 +137,8 @@ def test_the_rate_multiplies_a_schedule_that_keeps_its_shape_at_any_batch_size(r
     assert rates_of(batch_size=32) == pytest.approx(own[::2])
     small = rates_of(batch_size=4)
     assert small[::4] == pytest.approx(own) and small[-1] == own[-1]
+    train(bench, 5)  # as a diagnosis may; OneCycleLR raises if it is stepped past its end
+    assert rates[-1] == own[-1]
     assert bench.learner.describe({"lr": 0.06})["lr"].endswith("by 3")
 
 
@@ -145,6 +148,20 @@ def test_a_schedule_counted_on_all_rows_still_ends_when_some_are_held_out(rates)
     rates.clear()
     train(bench, 3)
     assert len(rates) < 65 and rates[-1] < 0.005 * rates[0]
+
+
+def test_the_total_steps_leave_out_a_batch_that_the_loader_drops(rates):
+    loader = DataLoader(TensorDataset(*map(torch.tensor, zoo.table(72))), 16, shuffle=True, drop_last=True)
+    data = Data(loader, val=DataLoader(TensorDataset(*map(torch.tensor, zoo.table(90, 1)))))
+    training = Training(
+        lr=0.1,
+        scheduler=lambda optimizer, total_steps: LambdaLR(optimizer, lambda n: 1 - n / total_steps),
+        max_epochs=2,
+    )
+    bench = bench_of(seeded(zoo.mlp), data, training=training)
+    rates.clear()
+    train(bench, 2)
+    assert rates == pytest.approx(0.1 * (1 - np.arange(len(rates)) / len(rates)))
 
 
 def test_a_refit_follows_the_rates_that_the_validation_rows_gave(rates):

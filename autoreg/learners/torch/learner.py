@@ -100,7 +100,7 @@ class TorchLearner:
         )
         self._loading = problem.loader, problem.places
         unused_code = _check_lightning(probe.model, self.training)
-        self.optimization = Optimization.of(options, probe.model, given, problem, self.task.feed)
+        self.optimization = Optimization.of(options, probe.model, given, problem, self.task)
         self._sizes: dict[str, int] = {}
         self.chain = Chain.of(probe.model, probe.survey)
         readers = self.training.step, self.training.optimizer

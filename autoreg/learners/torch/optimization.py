@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 
 from autoreg.data.problem import Problem
 from autoreg.errors import InputError
-from autoreg.learners.torch.feed import Feed
+from autoreg.learners.torch.augment import Augmentation
+from autoreg.learners.torch.forward import Forward, Task
 from autoreg.learners.torch.optimizers import OptimizerFactory, groups_of, highest_decay, is_decoupled, spare_from_decay
+from autoreg.learners.torch.origin import BatchNorm, frozen_norms
 from autoreg.learners.torch.schedule_interval import Duration
 from autoreg.learners.torch.schedules import Schedule
 from autoreg.metrics import Metric, resolve_metric
@@ -36,7 +39,7 @@ class Optimization:
 
     @classmethod
     def of(
-        cls, options: Options, model: nn.Module, given: nn.Module | None, problem: Problem, feed: Feed
+        cls, options: Options, model: nn.Module, given: nn.Module | None, problem: Problem, task: Task
     ) -> "Optimization":
         """`model` is the working copy of the user's `given` one."""
         training = options.training
@@ -52,7 +55,8 @@ class Optimization:
         if decay is not None and training.weight_decay is not None and not is_told_decay:
             decay = training.weight_decay
         if training.scheduler is not None:
-            schedules = [Schedule.of(training, each, _duration(training, problem, feed)) for each in optimizers]
+            duration = _duration(model, problem, task)
+            schedules = [Schedule.of(training, each, duration) for each in optimizers]
             schedule = max(schedules, key=lambda each: each.peak)
         return cls(
             training=training,
@@ -92,9 +96,21 @@ def _own_rate(given: float, schedule: Schedule | None) -> float | None:
     return float(f"{schedule.peak:.3g}") or None
 
 
-def _duration(training: Training, problem: Problem, feed: Feed) -> Duration:
-    size, rows = training.batch_size or problem.batch_size or 64, problem.split.train
-    batches, together = feed.n_batches(rows, size, least=2), training.accumulation_steps
+def _duration(model: nn.Module, problem: Problem, task: Task) -> Duration:
+    training, rows, frozen = task.training, problem.split.train, frozen_norms(model)
+    size = training.batch_size or problem.batch_size or 64
+    baseline = Forward(
+        task=task,
+        batch_size=size,
+        augmentation=Augmentation(),
+        label_smoothing=0.0,
+        soft_targets=False,
+        plain=True,
+        has_batch_norm=any(isinstance(each, BatchNorm) and each not in frozen for each in model.modules()),
+        precision=nullcontext,
+        intercept=nullcontext,
+    )
+    batches, together = baseline.n_batches(rows), training.accumulation_steps
     whole_batches = batches if len(rows) // size == batches else batches - 1
     on_all_rows = max(math.ceil(problem.sizes["train"] / size), math.ceil(batches * problem.sizes["train"] / len(rows)))
     return Duration(

@@ -60,7 +60,7 @@ class OptimizerFactory:
         return optimizers
 
     def _call(self, model: nn.Module) -> list[Optimizer]:
-        make = self.training.optimizer or torch.optim.AdamW
+        make: Callable[..., Any] = self.training.optimizer or torch.optim.AdamW
         named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         first: dict[str, list[Any]] = {
             "parameters": [[p for _, p in named]],

@@ -25,7 +25,7 @@ def plan_refit(
     affordable, best = seconds / max(per_epoch, 1e-9), int(np.nanargmin(curve)) + 1
     fresh = Run(params=run.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.plain)
     fresh.sharpness = [float(np.mean([each.sharpness[:best][-1] for each in runs]))]
-    fresh.watched = list(max((each.watched for each in runs), key=len))
+    fresh.watched = max(runs, key=lambda each: each.epochs).watched.copy()
     if scheduled or (run.plain and affordable >= best):  # the user's own way of training stays as it is
         return (fresh, best) if affordable >= best else None
 

@@ -108,9 +108,11 @@ def stated_length(scheduler: Any) -> int | None:
 def infer_interval(scheduler: Any, curve: Curve, length: int | None, duration: Duration) -> Interval:
     """Read it in the way in which it fits the training. In doubt, refuse: either guess could spoil the baseline."""
     epochs, total, named = duration.epochs, duration.epochs * duration.steps, _named_interval(scheduler)
+    if duration.steps == 1:
+        return "epoch"
     if isinstance(scheduler, schedulers.CyclicLR) or length == total:
         return "step"
-    if duration.steps == 1 or (length and epochs / _SLACK <= length <= epochs * _SLACK):
+    if length and epochs / _SLACK <= length <= epochs * _SLACK:
         return "epoch"
     if isinstance(scheduler, schedulers.OneCycleLR) or named == "step":
         return "step"

@@ -64,7 +64,8 @@ class Schedule:
             raise InputError(
                 f"Your OneCycleLR ends after {scheduler.total_steps:,} steps, but max_epochs={duration.epochs} takes "
                 f"{calls:,}. Set Training(max_epochs=...) to your number of epochs, or pass partial(OneCycleLR, "
-                "max_lr=...) and it will be given total_steps."
+                "max_lr=...) and it will be given total_steps. If it counts epochs, pass "
+                'scheduler_interval="epoch".'
             )
         return cls(make, counts, interval, per_epoch, max(highest, curve.peak(calls)))
 

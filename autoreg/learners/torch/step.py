@@ -153,7 +153,7 @@ class Session(Step):
         return max(1, math.ceil(self.forwards[0].n_batches(self.run.fold.train) / self.recipe.accumulation_steps))
 
     def _after_update(self, epoch: int, done: int) -> None:
-        if self.scheduled and done < self._updates_in_epoch:
+        if self.scheduled and done < self._updates_in_epoch and epoch < self.task.training.max_epochs:
             self.scheduled.advance(epoch + done / self._updates_in_epoch)
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> float:
