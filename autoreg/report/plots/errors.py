@@ -36,6 +36,9 @@ class Counts:
 
 
 def errors(target: Target, tested: Tested) -> Plot:
+    if target.measurable:  # scored by its own loss, with the predictions beside it
+        predictions = target.predicted.predictions_in(tested.outputs)
+        target, tested = target.predicted, Tested(tested.y, predictions, tested.threshold)
     if target.kind == "custom":
         return Plot(_TITLE, "Only your own loss can compare this model's outputs with the target.")
     if not np.isfinite(tested.outputs).all():
