@@ -63,8 +63,8 @@ CASES = {
     "gap too long": (Data((X, Y), time=np.arange(N), gap=50), "gap much shorter"),
     "negative weight": (Data((X, Y), weight=with_cell(np.ones(N), 17, -1.0)), "weight is -1.0 at row 17"),
     "no weight in training": (
-        Data((X, X[:, 0]), time=np.arange(N), weight=np.arange(N) > 55),
-        "training rows all have weight zero",
+        Data((X[:40], Y[:40]), (X[40:], Y[40:]), weight=np.arange(N) >= 40),
+        "train rows all have weight zero",
     ),
     "unknown positive": (Data(TABLE, target="town", positive="Olso"), "Did you mean 'Oslo'"),
     "missing file": (Data("no_such_table.csv", target="price"), "no_such_table.csv"),
