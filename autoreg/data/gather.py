@@ -49,6 +49,8 @@ class Gathered:
     """Where each row of `train` stands in the user's dataset, if they were read out of order or some were left out."""
     batch_size: int | None = None
     loader: LoaderSettings | None = None
+    content: np.ndarray | None = None
+    """As `keys`, but without the columns that only number a table's rows, if it has such."""
     excerpt: np.ndarray | None = None
     """Some values of a `Stream`'s first rows, in which to look for near-copies."""
     notes: list[str] = field(default_factory=list)
@@ -86,6 +88,8 @@ def _without_zero_weights(gathered: Gathered) -> Gathered:
         if not len(own):
             raise InputError(f"The {part} rows all have weight zero. Give some of them a positive weight.")
     rows = np.flatnonzero(counts)
+    if (gathered.y[rows] == gathered.y[rows[0]]).all() and not (gathered.y == gathered.y[0]).all():
+        raise InputError("The rows of positive weight hold only one class or value. Give other rows a weight too.")
     return replace(
         gathered,
         x=gathered.x.only(list(kept.values())) if hasattr(gathered.x, "sources") else take(gathered.x, rows),
@@ -114,6 +118,7 @@ def _read_datasets(given: dict[str, Any], data: Data, deadline: float, own_step:
             sizes={name: len(scan.keys) for name, scan in zip(given, scans, strict=True)},
             notes=[scan.note for scan in scans if scan.note],
             places=getattr(scans[0].source, "index", None),
+            excerpt=scans[0].excerpt,
         )
         if scans[0].source.random and "val" not in given:
             gathered.notes.append(

@@ -136,7 +136,7 @@ def _is_interpolated(offsets: np.ndarray) -> np.ndarray:
     bend = np.where((cosine < 0) | (distance < 0.9 * distance.transpose(0, 2, 1)), 1 - np.abs(cosine), 1)
     # Rows line up by chance too: on a grid, where they share values, and on a curve or a surface, where many nearly do.
     off_grid = ((offsets == 0).mean(1) < 0.05).sum(1) >= 3
-    exact, rounded, nearly, roughly = ((bend < most).sum((1, 2)) for most in (1e-6, 1e-4, 1e-3, 3e-2))
+    exact, rounded, nearly, roughly = ((bend < most).sum((1, 2)) for most in (1e-6, 5e-4, 1e-3, 3e-2))
     on_line = (nearly < 4 * exact) | (roughly < 4 * rounded)
     return off_grid & on_line & (nearly < bend[0].size / 16)
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from autoreg.data.gather import Gathered, gather
+from autoreg.data.hashing import row_keys
 from autoreg.data.inputs import LoaderSettings, Rows, Storage, is_frame
 from autoreg.data.level_means import Supervision
 from autoreg.data.near_copies import describe_near_copies, excerpt
@@ -78,6 +79,7 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     gathered = gather(data, deadline=deadline, own_step=reader.own_step, ignore_index=reader.ignore_index)
     if data.time is None:
         _infer_time(gathered)
+    _look_past_ids(gathered)
     split = split_rows(gathered, data.gap)
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
     refit_preprocessor = None
@@ -141,6 +143,15 @@ def _infer_time(gathered: Gathered) -> None:
             f"The rows are in the order of {name!r}, so the latest were scored. If that date is only an attribute, "
             "pass Data(..., time=False)."
         )
+
+
+def _look_past_ids(gathered: Gathered) -> None:
+    """Rows that differ only in an id, which the model never sees, are duplicates."""
+    if is_frame(table := gathered.x) and "time" not in gathered.roles:
+        from autoreg.data.ids import find_ids
+
+        if 0 < len(ids := find_ids(table, gathered.rows("train"), in_order=False)) < table.shape[1]:
+            gathered.content = row_keys(table.drop(columns=ids))
 
 
 def _refuse_near_copies(gathered: Gathered, split: Split, y: np.ndarray, target: Target) -> None:

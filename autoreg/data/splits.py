@@ -88,6 +88,9 @@ class _ByHash:
         roles, content = gathered.roles, gathered.keys
         role = next((role for role in ("groups", "id") if role in roles), None)
         self.how = {"groups": "split by group", "id": "split by id", None: "split by content"}[role]
+        if gathered.content is not None:  # the keys hold an id, so they serve as one
+            content = gathered.content
+            role, roles = role or "id", {"id": gathered.keys} | roles
         distinct, copies = np.unique(content, return_inverse=True)
         repeats = len(distinct) < min(_MIN_DISTINCT, len(content) / 2)
         if role is None:
