@@ -150,7 +150,9 @@ def _look_past_ids(gathered: Gathered) -> None:
     if is_frame(table := gathered.x) and "time" not in gathered.roles:
         from autoreg.data.ids import find_ids
 
-        if 0 < len(ids := find_ids(table, gathered.rows("train"), in_order=False)) < table.shape[1]:
+        train = gathered.rows("train")
+
+        if 0 < len(ids := find_ids(table, train, train, in_order=False)) < table.shape[1]:
             gathered.content = row_keys(table.drop(columns=ids))
 
 
