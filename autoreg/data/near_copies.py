@@ -13,7 +13,7 @@ from autoreg.data.hashing import mix
 from autoreg.data.inputs import is_frame, leaves
 
 _FEWEST_ROWS, _PROBES, _NEIGHBOURS = 60, 64, 128
-_MOST_COLUMNS, _MOST_CELLS = 512, 1 << 24
+_MOST_COLUMNS, _MOST_TARGETS, _MOST_CELLS = 512, 32, 1 << 24
 _COMMON = 0.25
 """Of the probes. Real data has some near-copies too, as new rows will."""
 
@@ -43,7 +43,7 @@ def describe_near_copies(values: np.ndarray, rows: np.ndarray, y: np.ndarray, *,
     """How `rows` of the `excerpt` were made from one another, or None. Give one row of each set that stays together."""
     if len(rows) < _FEWEST_ROWS or values.shape[1] < 3:
         return None
-    y = y[rows]
+    y = y[rows] if classes else y.reshape(len(y), -1)[:, :_MOST_TARGETS][rows].astype(float)
     probes = _probes(y if classes else np.zeros(len(rows), int))
     with np.errstate(all="ignore"):
         if _share_overlapping(values, rows, probes) > _COMMON:

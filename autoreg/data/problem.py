@@ -164,7 +164,7 @@ def _refuse_near_copies(gathered: Gathered, split: Split, y: np.ndarray, target:
     if values is None:
         return
     rows = np.unique(split.units[: len(values)], return_index=True)[1]
-    if how := describe_near_copies(values, rows, y, classes=target.kind == "classes"):
+    if how := describe_near_copies(values, rows, y, classes=target.predicted.kind == "classes"):
         raise InputError(
             f"Many rows {how}, so a random split would score the model on rows that it has nearly seen. Pass "
             "Data(..., groups=...) with the recording or original that each row came from, or time= and gap= for one "
