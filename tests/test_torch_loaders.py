@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
 from autoreg import Data, Training
 from autoreg.data.collating import RowFinder
 from autoreg.errors import InputError
+from tests import torch_zoo as zoo
+from tests.plain_loop import assert_baseline_matches, loaders, plain_loop
 from tests.torch_zoo import bench_of, seeded, train
 
 
@@ -88,3 +90,32 @@ def test_sorting_changes_no_weight_score_or_prediction():
 def test_a_collate_that_drops_items_is_refused():
     with pytest.raises(InputError, match="one row for each item"):
         bench_of(seeded(Reader), DataLoader(sequences(), 16, collate_fn=lambda items: packed(items[1:])))
+
+
+def test_packed_sequences_follow_the_users_loop():
+    data = loaders(sequences(128), collate_fn=longest_first)
+    assert_baseline_matches(
+        seeded(Reader), data, Training(lr=0.02, max_epochs=3), lambda model: torch.optim.AdamW(model.parameters(), 0.02)
+    )
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("form", ["tensors", "items", "collated"])
+def test_the_baseline_keeps_its_loaders_order_and_last_batch(form, drop_last):
+    x, y = map(torch.tensor, zoo.table(129))
+    items = TensorDataset(x[:65], y[:65]) if form == "tensors" else list(zip(x[:65], y[:65], strict=True))
+    collate = (lambda items: default_collate(items)) if form == "collated" else None
+    loader, model = DataLoader(items, 16, drop_last=drop_last, collate_fn=collate), seeded(zoo.mlp)
+    val, test = (DataLoader(TensorDataset(x[part], y[part]), 32) for part in (slice(65, 97), slice(97, None)))
+    bench = bench_of(model, Data(loader, val=val, test=test), training=Training(lr=0.02))
+    run, _ = train(bench, 3)
+    _, expected = plain_loop(model, (loader, val, test), 3, lambda model: torch.optim.AdamW(model.parameters(), 0.02))
+    assert run.val_loss == pytest.approx(expected, rel=1e-4)
+    assert any("does not shuffle" in note for note in bench.learner.notes)
+
+
+def test_a_random_sampler_keeps_its_number_of_samples():
+    items = TensorDataset(*map(torch.tensor, zoo.table(100)))
+    loader = DataLoader(items, 16, sampler=RandomSampler(items, replacement=True, num_samples=400))
+    bench = bench_of(seeded(zoo.mlp), Data(loader, val=zoo.table(40, seed=1), test=zoo.table(40, seed=2)))
+    assert bench.learner.task.feed.n_batches(bench.problem.split.train, 16) == 25

@@ -212,7 +212,9 @@ def _own_sampler(loader: loading.DataLoader[Any]) -> Any:
         return None
     if loader.batch_size is None:
         return loader.batch_sampler
-    return None if type(loader.sampler) in (loading.SequentialSampler, loading.RandomSampler) else loader.sampler
+    sampler: Any = loader.sampler
+    only_shuffles = type(sampler) is loading.RandomSampler and not sampler.replacement and sampler._num_samples is None
+    return None if only_shuffles or type(sampler) is loading.SequentialSampler else sampler
 
 
 def _check_no_nan(name: str, batch: Any, places: Any) -> None:

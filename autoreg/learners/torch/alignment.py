@@ -30,6 +30,10 @@ class UsualLoss:
     def labels(self, y: Tensor) -> Tensor:
         return F.pad(y[:, 1:], (0, 1), value=self.ignore_index) if self.shift else y
 
+    def n_counted(self, y: Tensor) -> int:
+        """How many rows or tokens the loss is the mean of."""
+        return int((self.labels(y) != self.ignore_index).sum()) if self.class_axis else len(y)
+
     def __call__(self, output: Tensor, y: Tensor) -> Tensor:
         if self.class_axis is None:
             return self.function(output, y.to(output).reshape(output.shape))

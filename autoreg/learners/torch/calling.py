@@ -125,6 +125,8 @@ class Convention:
             is_special = isinstance(batch, Mapping) and type(batch) is not dict
             return type(batch)(converted) if is_special else converted, None
         inputs, target = split_batch(batch)
+        if target is None and isinstance(inputs, tuple | list) and len(inputs) == 1:  # as TensorDataset(x) gives
+            inputs = inputs[0]
         if self.n_inputs and type(inputs) is tuple:
             inputs, target = inputs[: self.n_inputs], (*inputs[self.n_inputs :], target)
         inputs, target = self.tensors(inputs, device), self.target_tensors(target, device)

@@ -1,22 +1,26 @@
 """Decide, from a few rows, which loss trains a model: the inferred one, the model's own, or the user's."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoreg.data.inputs import Rows, leaves
+from autoreg.data.inputs import leaves
 from autoreg.errors import InputError
-from autoreg.learners.torch.alignment import NoBroadcasting, UsualLoss, gradient_of, is_same, usual_losses
-from autoreg.learners.torch.calling import Convention, Labelled, copied
-from autoreg.learners.torch.origin import in_mode
-from autoreg.learners.torch.returned import ReturnedLoss, depends_on, find_output, first_output, loss_terms, tensors_in
-from autoreg.randomness import private_randomness
+from autoreg.learners.torch.alignment import UsualLoss, gradient_of, is_same, usual_losses
+from autoreg.learners.torch.calling import Convention
+from autoreg.learners.torch.returned import (
+    ReturnedLoss,
+    depends_on,
+    find_output,
+    first_output,
+    loss_terms,
+    tensors_in,
+    weights_in,
+)
+from autoreg.learners.torch.trial_pass import LossFunction, Pass, Trial
 
-LossFunction = Callable[[Any, Any], Tensor]
 OWN_LOOP = "or tune your own training function, with autoreg.prepare and autoreg.log"
 _WHOLE = "Training(loss=...), a function of (output, target) that is given all that the model returns"
 
@@ -38,6 +42,8 @@ class Criterion:
     """Whether a row's loss depends on the others in its batch."""
     flat_target: bool = False
     """Whether the user's loss needs a target of shape (N,) beside an output of shape (N, 1)."""
+    whole_error: str = ""
+    """Why the user's loss was not given the whole output, to be told if it fails on the first tensor too."""
     notes: tuple[str, ...] = ()
 
 
@@ -49,56 +55,6 @@ class OfFirstOutput:
         return self.loss(first_output(returned), target)
 
 
-@dataclass(frozen=True)
-class Pass:
-    inputs: Any
-    returned: Any
-    target: Any
-    output: Tensor | None
-    """The predictions, with the rows first."""
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A model and a few rows to try it on."""
-
-    model: nn.Module
-    step: Callable[..., Any] | None
-    read: Callable[[Rows], Any]
-    """Makes a batch as the user's loader would."""
-    rows: Rows
-    ignore_index: int
-
-    def run(self, convention: Convention, *, training: bool = False, blank: bool = False) -> Pass:
-        """A pass that draws the same random numbers each time, and leaves the model's buffers as they were."""
-        buffers = [(each, each.clone()) for each in self.model.buffers() if training]
-        try:
-            with private_randomness(0), in_mode(self.model, training=training):
-                batch, cpu = copied(self.read(self.rows)), torch.device("cpu")
-                inputs, target = convention.split(batch, cpu, own_step=self.step is not None)
-                given = Labelled(inputs.inputs, torch.zeros_like(target)) if blank else inputs
-                returned, made = convention.run(self.model, given, self.step)
-                has_output = find_output(returned) is not None or convention.needs_target == "no"
-                output = convention.predictions(self.model, given, returned) if has_output else None
-        finally:
-            for buffer, values in buffers:
-                buffer.data.copy_(values)  # unseen by autograd, which may have saved the buffer
-        inputs = inputs.inputs if isinstance(inputs, Labelled) else inputs
-        has_rows = output is not None and convention.predicts
-        return Pass(inputs, returned, made if self.step else target, output if has_rows else None)
-
-    def loss(self, convention: Convention, function: LossFunction, *, training: bool = False) -> Tensor | None:
-        """None if it fails, or broadcasts the target."""
-        try:
-            with NoBroadcasting(len(self.rows)) if convention.target_name else nullcontext():
-                done = self.run(convention, training=training)
-            with NoBroadcasting(len(self.rows)), private_randomness(0):
-                value = function(done.returned, done.target)
-        except Exception:
-            return None
-        return value if isinstance(value, Tensor) else None
-
-
 def find_criterion(trial: Trial, convention: Convention, user_loss: LossFunction | None) -> Criterion:
     """`convention` is a way to call the model that works, with the target if the model takes it."""
     try:
@@ -107,6 +63,8 @@ def find_criterion(trial: Trial, convention: Convention, user_loss: LossFunction
         raise
     except Exception as error:
         raise InputError(f"The model's forward pass fails in training mode: {type(error).__name__}: {error}") from error
+    if training.output is not None:
+        _check_gradient_stays(trial, training.output)
     if user_loss is not None:
         return _users_criterion(trial, convention, user_loss, training)
     if (own := _own_loss(trial, convention, training)) is not None:
@@ -123,7 +81,7 @@ def _own_loss(trial: Trial, convention: Convention, done: Pass) -> ReturnedLoss 
     terms, output = loss_terms(done.returned), find_output(done.returned)
     totals = [key for key, each in terms.items() if all(depends_on(each, other) for other in terms.values())]
     totals = ["loss"] if "loss" in terms else totals
-    on_output = {key for key, each in terms.items() if output is None or depends_on(each, output)}
+    on_output = {key for key, each in terms.items() if output is None or weights_in(output) <= weights_in(each)}
     knows_target = convention.target_name or trial.step or done.target is None or _is_an_input(done)
     if totals and (convention.target_name or output is None or (knows_target and totals[0] in on_output)):
         return ReturnedLoss(totals[0])
@@ -165,6 +123,9 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
         )
     first, is_bare = OfFirstOutput(loss), isinstance(training.returned, Tensor) and not _has_several(training.target)
     whole = None if is_bare else _fitted_to(trial, convention, loss)
+    for function in (first, loss):
+        if (value := trial.loss(whole or convention, function, training=True)) is not None:
+            _check_gradient_stays(trial, value)
     if whole is not None and (_has_several(training.target) or not _are_equal(trial, whole, loss, first)):
         if trial.loss(whole, loss) is None:
             raise InputError(
@@ -173,12 +134,22 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
             )
         usual = _similar_loss(trial, loss, trial.run(whole))
         return _with_averaging(trial, Criterion(whole, loss, usual, opaque=True), loss)
-    if _has_several(training.target) or training.output is None:
-        _explain_failure(loss, training)
+    if training.target is None:
+        raise InputError("The batches have no target for your loss. Make each item (x, y), or (x, x) to rebuild x.")
+    error = "" if is_bare or whole else _error_of(loss, training)
+    if (
+        _has_several(training.target)
+        or training.output is None
+        or (error and _takes_rows_for_outputs(trial, convention, first))
+    ):
+        raise InputError(
+            f"The loss fails on what the model returns: {error}. It must take all the outputs and all the targets, "
+            "and return a tensor."
+        )
 
     # The loss is one of the predictions alone. Later it gets its target encoded, so it need not work on this one.
     plain = replace(convention, target_name="") if convention.needs_target == "no" else convention
-    criterion = Criterion(plain, summed=getattr(loss, "reduction", None) == "sum")
+    criterion = Criterion(plain, summed=getattr(loss, "reduction", None) == "sum", whole_error=error)
     if getattr(training.target, "ndim", 0) > 1:
         _check_who_shifts(trial, convention, loss)
     if (fitted := _fitted_to(trial, plain, first)) is None:
@@ -187,7 +158,8 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
     if usual is not None and usual.shift:
         return _with_averaging(trial, Criterion(fitted, first, usual, opaque=True), first)
     is_flat = getattr(training.target, "ndim", 0) == 1 and training.output.shape[1:] == (1,)
-    needs_flat = is_flat and trial.loss(replace(fitted, column=True), first, training=True) is None
+    works = [trial.loss(replace(fitted, column=each), first, strict=True) is not None for each in (False, True)]
+    needs_flat = is_flat and works == [True, False]
     summed = _with_averaging(trial, Criterion(fitted), first).summed
     return replace(criterion, summed=summed, flat_target=needs_flat)
 
@@ -195,7 +167,11 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
 def _fitted_to(trial: Trial, convention: Convention, loss: LossFunction) -> Convention | None:
     """The way to call under which the loss works. A target of shape (N, 1) has lost its last axis by now."""
     ways = (convention, replace(convention, column=True))
-    return next((way for way in ways if trial.loss(way, loss, training=True) is not None), None)
+    for strict in (True, False):  # a loss over pairs of rows broadcasts on purpose
+        for way in ways:
+            if trial.loss(way, loss, training=True, strict=strict) is not None:
+                return way
+    return None
 
 
 def _are_equal(trial: Trial, convention: Convention, one: LossFunction, other: LossFunction) -> bool:
@@ -206,16 +182,30 @@ def _are_equal(trial: Trial, convention: Convention, one: LossFunction, other: L
     return True
 
 
-def _explain_failure(loss: LossFunction, done: Pass) -> None:
-    if done.target is None:
-        raise InputError("The batches have no target for your loss. Make each item (x, y), or (x, x) to rebuild x.")
-    remedy = "It must take all that the model returns and all the targets, and return a tensor."
+def _error_of(loss: LossFunction, done: Pass) -> str:
     try:
-        with NoBroadcasting(len(leaves(done.inputs)[0])):
-            value = loss(done.returned, done.target)
+        return f"it returned {type(loss(done.returned, done.target)).__name__}"
     except Exception as error:
-        raise InputError(f"The loss fails: {type(error).__name__}: {error}. {remedy}") from error
-    raise InputError(f"The loss returned {type(value).__name__}. {remedy}")
+        return f"{type(error).__name__}: {error}"
+
+
+def _takes_rows_for_outputs(trial: Trial, convention: Convention, first: OfFirstOutput) -> bool:
+    """A loss that is meant for several outputs may run on one tensor by accident, as `output[0]` is then a row."""
+
+    def gradient(returned: Any, target: Any) -> Tensor:
+        output = first_output(returned)
+        return gradient_of(first.loss(output, target), [output]).view(len(output), -1)[len(tensors_in(returned)) :]
+
+    later_rows = trial.loss(convention, gradient, training=True)
+    return later_rows is not None and len(later_rows) > 2 and not later_rows.any()
+
+
+def _check_gradient_stays(trial: Trial, value: Tensor) -> None:
+    if trial.given is not None and weights_in(value) & set(map(id, trial.given.parameters())):
+        raise InputError(
+            "Your loss or step uses your own model's parameters, but trials train copies of it. Use the `model` "
+            "argument of Training(step=...), which may return a penalty among the outputs for your loss to add."
+        )
 
 
 def _check_who_shifts(trial: Trial, convention: Convention, loss: LossFunction) -> None:
@@ -269,29 +259,28 @@ def _similar_loss(trial: Trial, loss: LossFunction, done: Pass) -> UsualLoss | N
         return next((each for each in candidates if each.class_axis and done.target.ndim == 1), None)
     gradient = gradient_of(value, [output]).view(done.output.shape)
     similar = [each for each in candidates if each.agrees_with(gradient, done.output, done.target)]
-
-    def n_counted(usual: UsualLoss) -> int:
-        return int((usual.labels(done.target) != usual.ignore_index).sum())
-
     # Of those that differ only in what they ignore, take the one that counts as many positions as the loss does.
     if similar and similar[0].class_axis:
         counted = int((gradient != 0).any(similar[0].class_axis).sum())
-        similar.sort(key=lambda each: abs(n_counted(each) - counted))
+        similar.sort(key=lambda each: abs(each.n_counted(done.target) - counted))
     return next(iter(similar), None)
 
 
 def _with_averaging(trial: Trial, criterion: Criterion, loss: LossFunction) -> Criterion:
     """Compare the loss of a batch with those of its halves."""
+    convention, usual = criterion.convention, criterion.usual
     halves = [replace(trial, rows=trial.rows[start::2]) for start in (0, 1)]
-    values = [each.loss(criterion.convention, loss) for each in (trial, *halves)]
-    if any(value is None for value in values):
+    values = [each.loss(convention, loss) for each in (trial, replace(trial, seed=trial.seed + 1), *halves)]
+    found = [value.mean().item() for value in values if value is not None]
+    if len(found) < len(values):
         return replace(criterion, couples_rows=True)
-    both, first, second = (value.mean().item() for value in values)  # type: ignore[union-attr]
-    if abs(both - first - second) < 0.15 * abs(both):
+    both, again, *parts = found
+    if abs(both - sum(parts)) < 0.15 * abs(both):
         return replace(criterion, summed=True)
-    # A mean lies between the halves' means, however it weighs them. Sampling, as in a VAE, may move it a little.
-    slack = 0.05 * abs(both)
-    return replace(criterion, couples_rows=not min(first, second) - slack <= both <= max(first, second) + slack)
+    shares = [usual.n_counted(half.run(convention).target) if usual else len(half.rows) for half in halves]
+    mean = sum(part * share for part, share in zip(parts, shares, strict=True)) / max(1, sum(shares))
+    # The loss of a model that samples, as a VAE does, never repeats exactly.
+    return replace(criterion, couples_rows=abs(both - mean) > (1e-4 if both == again else 0.15) * abs(both))
 
 
 def _has_several(target: Any) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from autoreg.data.streams import LABEL_KEYS, split_batch
 from autoreg.errors import InputError
 from autoreg.learners.torch.calling import Convention
-from autoreg.learners.torch.criterion import Pass, Trial
 from autoreg.learners.torch.returned import find_output, loss_terms
+from autoreg.learners.torch.trial_pass import Pass, Trial
 
 
 class CallFailed(Exception):
@@ -73,17 +73,12 @@ def _target_names(model: nn.Module, way: Convention, inputs: Any) -> Iterator[st
 
 
 def _adds_a_loss(trial: Trial, way: Convention, given: Pass, alone: Pass | Exception) -> bool:
-    """Whether the model answers the target with a loss. Some do so only in training mode."""
-    if isinstance(alone, Exception):
-        return bool(loss_terms(given.returned)) or way.target_name in LABEL_KEYS
-    if way.target_name in LABEL_KEYS and not loss_terms(given.returned):
-        both = [_attempt(trial, each, training=True) for each in (way, replace(way, target_name=""))]
-        given, alone = (each if isinstance(each, Pass) else old for each, old in zip(both, (given, alone), strict=True))
-    assert isinstance(alone, Pass)
-    before = loss_terms(alone.returned)
-    return any(
-        key not in before or not torch.equal(before[key], each) for key, each in loss_terms(given.returned).items()
-    )
+    """Whether the model answers the target with a loss. Otherwise it could read its predictions from the target."""
+    with_target: Pass | Exception = given
+    if way.target_name in LABEL_KEYS and not loss_terms(given.returned):  # some do so only in training mode
+        with_target, alone = (_attempt(trial, each, training=True) for each in (way, replace(way, target_name="")))
+    before, after = (loss_terms(each.returned) if isinstance(each, Pass) else {} for each in (alone, with_target))
+    return any(key not in before or not torch.equal(before[key], term) for key, term in after.items())
 
 
 def _with_needs(trial: Trial, way: Convention, given: Pass, alone: Pass | Exception) -> Convention:

@@ -25,7 +25,7 @@ from autoreg.learners.torch.returned import first_output
 from autoreg.options import Training
 from autoreg.randomness import seed_all
 
-_BLOCKS = 12
+_FEWEST_BLOCKS, _BLOCKS = 4, 12
 
 Batch = tuple[int, Any, Any, Tensor | None]
 """The number of rows, and their inputs, targets and weights."""
@@ -197,7 +197,7 @@ def _evaluate_by_loss(model: nn.Module, task: Task, rows: Rows) -> np.ndarray:
     """A batch has one loss, so an interval needs several batches, and rows that belong together in the same block."""
     whole = task.loss.whole
     assert whole is not None
-    most = int(np.clip(len(rows) // whole.batch_size, 3, _BLOCKS)) if whole.couples_rows else _BLOCKS
+    most = int(np.clip(len(rows) // whole.batch_size, _FEWEST_BLOCKS, _BLOCKS)) if whole.couples_rows else _BLOCKS
     numbers, pieces = blocks_of(whole.units[rows], in_order=whole.in_order, most=most), []
     for number in np.unique(numbers).tolist():
         own = rows[numbers == number]

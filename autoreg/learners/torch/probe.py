@@ -142,7 +142,7 @@ def make_probe(
     if whole and problem.target.by_loss:
         _try_whole_loss(whole, model, example, block, problem.weight)
     else:
-        _try_loss(loss, problem, sample.rows, sample.labels, output.to(device))
+        _try_loss(loss, problem, sample.rows, sample.labels, output.to(device), criterion.whole_error)
     parts = leaves(_bare(block.inputs))
     floats = [is_float(part) for part in parts] if training.step is None else [False]
     mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and convention.needs_target != "values"
@@ -257,7 +257,9 @@ def _with_target_scale(
     return replace(loss, unit=unit, convention=replace(loss.convention, shift=shift, scale=scale))
 
 
-def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | None, output: Tensor) -> None:
+def _try_loss(
+    loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | None, output: Tensor, whole_error: str
+) -> None:
     y = problem.y[rows]
     if loss.target.kind == "tokens" and loss.target.shape:
         y = y[:, : output.shape[2 if loss.convention.classes_first else 1]]
@@ -275,6 +277,8 @@ def _try_loss(loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | Non
         raise InputError(
             f"The loss fails on outputs of shape {list(output.shape)} and targets of shape {list(y.shape)}: "
             f"{type(error).__name__}: {error}. It must be a callable(output, target) that returns a tensor."
+            + f" On the model's whole output it fails too: {whole_error}."
+            * bool(whole_error)
         ) from error
     _check_value(value)
 

@@ -21,15 +21,16 @@ from autoreg.errors import InputError
 from autoreg.learners.protocol import Learner
 from autoreg.learners.torch.blueprint import Builder
 from autoreg.learners.torch.calling import Convention, copied
-from autoreg.learners.torch.criterion import Trial, find_criterion
+from autoreg.learners.torch.criterion import find_criterion
 from autoreg.learners.torch.feed import Feed, in_order
 from autoreg.learners.torch.first_call import CallFailed, find_convention
 from autoreg.learners.torch.learner import TorchLearner, torch_scope
 from autoreg.learners.torch.losses import takes_one_class, task_of
 from autoreg.learners.torch.mlp import SAMPLE_ROWS, mlp
-from autoreg.learners.torch.origin import clone, in_mode, reset, unwrapped
+from autoreg.learners.torch.origin import BatchNorm, clone, in_mode, reset, unwrapped
 from autoreg.learners.torch.probe import PROBE_ROWS, Example, make_probe, sums_to_one
 from autoreg.learners.torch.returned import first_output, step_result
+from autoreg.learners.torch.trial_pass import Trial
 from autoreg.options import Options
 from autoreg.randomness import seed_all
 
@@ -124,12 +125,22 @@ class TorchSubject:
             self.builder = replace(self.builder, prepare=prepare)
         given = None if self.given is None else unwrapped(self.given)
         learner = TorchLearner(probe, self.builder, problem, self.options, self.device, self.home, given)
-        learner.notes = [*learner.notes, *self.criterion.notes]
+        learner.notes = [*learner.notes, *self.criterion.notes, *self._loader_notes(problem)]
         return learner
 
     @property
     def convention(self) -> Convention:
         return self.criterion.convention
+
+    def _loader_notes(self, problem: Problem) -> Iterator[str]:
+        if (loader := problem.loader) is None:
+            return
+        if not loader.shuffle:
+            yield "Your DataLoader does not shuffle, so neither does the baseline. The other trials do."
+        size = self.training.batch_size or problem.batch_size
+        leaves_one = size and len(problem.split.train) % size == 1 and not loader.drop_last
+        if leaves_one and any(isinstance(module, BatchNorm) for module in self.model.modules()):
+            yield "The last training batch would have one row, which BatchNorm cannot take, so none is trained on alone."
 
     def _by_loss(self, hint: Hint) -> Hint:
         for name, is_given in {"ensemble": self.options.ensemble > 1, "incumbent": self.options.incumbent}.items():
@@ -173,7 +184,8 @@ class TorchSubject:
         self.home = trainable[0].device, trainable[0].dtype
         _to_working_type(self.model)
 
-        trial = Trial(self.model, self.training.step, partial(_batch, inputs, labels), rows, self.ignore_index)
+        read = partial(_batch, inputs, labels)
+        trial = Trial(self.model, self.training.step, read, rows, self.ignore_index, self.options.seed, self.given)
         try:
             convention, notes = find_convention(trial, "float64" if self.home[1] == torch.float64 else "float32")
         except CallFailed as failure:

@@ -1,0 +1,76 @@
+"""Run a model and a loss on a few rows, as the user's own loop would, to see what they do."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoreg.data.inputs import Rows
+from autoreg.learners.torch.alignment import NoBroadcasting
+from autoreg.learners.torch.calling import Convention, Labelled, copied
+from autoreg.learners.torch.origin import in_mode
+from autoreg.learners.torch.returned import find_output
+from autoreg.randomness import private_randomness
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Pass:
+    inputs: Any
+    returned: Any
+    target: Any
+    output: Tensor | None
+    """The predictions, with the rows first."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model and a few rows to try it on."""
+
+    model: nn.Module
+    step: Callable[..., Any] | None
+    read: Callable[[Rows], Any]
+    """Makes a batch as the user's loader would."""
+    rows: Rows
+    ignore_index: int
+    seed: int
+    given: nn.Module | None
+    """The user's own model, of which `model` is a copy."""
+
+    def run(self, convention: Convention, *, training: bool = False, blank: bool = False) -> Pass:
+        """A pass that draws the same random numbers each time, and leaves the model's buffers as they were."""
+        buffers = [(each, each.clone()) for each in self.model.buffers() if training]
+        try:
+            with private_randomness(self.seed), in_mode(self.model, training=training):
+                batch, cpu = copied(self.read(self.rows)), torch.device("cpu")
+                inputs, target = convention.split(batch, cpu, own_step=self.step is not None)
+                given = Labelled(inputs.inputs, torch.zeros_like(target)) if blank else inputs
+                returned, made = convention.run(self.model, given, self.step)
+                has_output = find_output(returned) is not None or convention.needs_target == "no"
+                output = convention.predictions(self.model, given, returned) if has_output else None
+        finally:
+            for buffer, values in buffers:
+                buffer.data.copy_(values)  # unseen by autograd, which may have saved the buffer
+        inputs = inputs.inputs if isinstance(inputs, Labelled) else inputs
+        has_rows = output is not None and convention.predicts
+        return Pass(inputs, returned, made if self.step else target, output if has_rows else None)
+
+    def loss(
+        self, convention: Convention, function: LossFunction, *, training: bool = False, strict: bool = False
+    ) -> Tensor | None:
+        """None if it fails. With `strict`, also if it broadcasts a target against a column."""
+        check = NoBroadcasting(len(self.rows)) if strict else nullcontext()
+        try:
+            with private_randomness(self.seed), warnings.catch_warnings(action="ignore"):
+                with check if convention.target_name else nullcontext():
+                    done = self.run(convention, training=training)
+                with check:
+                    value = function(done.returned, done.target)
+        except Exception:
+            return None
+        return value if isinstance(value, Tensor) else None
