@@ -238,6 +238,27 @@ def test_a_vae_with_a_summed_loss_is_reported_for_one_row():
     assert bench.metric.label == "loss per row"
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sum_is_told_from_a_mean_through_a_vaes_noise(seed):
+    for loss, label in ((elbo, "loss per row"), (lambda output, x: elbo(output, x) / len(x), "loss")):
+        torch.manual_seed(seed)
+        assert bench_of(Vae(noise=3.0), (X, X), training=Training(loss=loss), seed=seed).metric.label == label
+
+
+def test_a_builder_that_is_told_its_outputs_may_have_any_loss():
+    def loss(output, y):
+        return F.cross_entropy(output[0], y) + output[1].square().mean()
+
+    def build(n_outputs):
+        assert n_outputs == 3
+        return Returning(heads)
+
+    matches_labels = tune(build, (X, Y), training={"loss": loss}).predict(X) == Y.numpy()
+    assert matches_labels.mean() > 0.8
+    summed = Training(loss=nn.CrossEntropyLoss(reduction="sum"))
+    assert bench_of("mlp", (X, Y), training=summed).judge.loss.label == "loss per row"
+
+
 def test_a_model_that_returns_only_its_loss_needs_no_target():
     matches(seeded(OnlyLoss, noise=0.0), loaders((X,)), lambda model, batch: model(batch[0]))
 

@@ -1,5 +1,6 @@
 """Decide, from a few rows, which loss trains a model: the inferred one, the model's own, or the user's."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,8 @@ from autoreg.learners.torch.returned import (
 )
 from autoreg.learners.torch.trial_pass import LossFunction, Pass, Trial
 
-OWN_LOOP = "or tune your own training function, with autoreg.prepare and autoreg.log"
+_DRAWS = 8
+_OWN_LOOP = "or tune your own training function, with autoreg.prepare and autoreg.log"
 _WHOLE = "Training(loss=...), a function of (output, target) that is given all that the model returns"
 
 
@@ -99,7 +101,7 @@ def _models_criterion(trial: Trial, convention: Convention, own: ReturnedLoss) -
     if own.key not in loss_terms(done.returned):
         raise InputError(
             "The model returns its loss only in training mode, so held-out rows cannot be scored by it. Return it "
-            f"whenever the targets are given, {OWN_LOOP}."
+            f"whenever the targets are given, {_OWN_LOOP}."
         )
     same = _same_loss(trial, convention, own, done)
     usual = same or _similar_loss(trial, own, done)
@@ -119,7 +121,7 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise InputError(
             "Your loss has trainable parameters, which would not be trained. If they are meant to stay fixed, call "
-            f"loss.requires_grad_(False). Otherwise let the model hold them and return its loss, {OWN_LOOP}."
+            f"loss.requires_grad_(False). Otherwise let the model hold them and return its loss, {_OWN_LOOP}."
         )
     first, is_bare = OfFirstOutput(loss), isinstance(training.returned, Tensor) and not _has_several(training.target)
     whole = None if is_bare else _fitted_to(trial, convention, loss)
@@ -130,7 +132,7 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
         if trial.loss(whole, loss) is None:
             raise InputError(
                 "Your loss fails on what the model returns in eval mode, so held-out rows cannot be scored by it. Let "
-                f"it take that output too, {OWN_LOOP}."
+                f"it take that output too, {_OWN_LOOP}."
             )
         usual = _similar_loss(trial, loss, trial.run(whole))
         return _with_averaging(trial, Criterion(whole, loss, usual, opaque=True), loss)
@@ -270,17 +272,20 @@ def _with_averaging(trial: Trial, criterion: Criterion, loss: LossFunction) -> C
     """Compare the loss of a batch with those of its halves."""
     convention, usual = criterion.convention, criterion.usual
     halves = [replace(trial, rows=trial.rows[start::2]) for start in (0, 1)]
-    values = [each.loss(convention, loss) for each in (trial, replace(trial, seed=trial.seed + 1), *halves)]
-    found = [value.mean().item() for value in values if value is not None]
-    if len(found) < len(values):
+
+    def value_of(part: Trial, n_draws: int) -> float:
+        values = [replace(part, seed=part.seed + draw).loss(convention, loss) for draw in range(n_draws)]
+        return sum(math.nan if value is None else value.mean().item() for value in values) / n_draws
+
+    samples = value_of(trial, 1) != value_of(trial, 2)  # as a VAE does
+    both, *parts = (value_of(part, _DRAWS if samples else 1) for part in (trial, *halves))
+    if math.isnan(both + sum(parts)):
         return replace(criterion, couples_rows=True)
-    both, again, *parts = found
-    if abs(both - sum(parts)) < 0.15 * abs(both):
+    if abs(both - sum(parts)) < (0.4 if samples else 0.15) * abs(both):
         return replace(criterion, summed=True)
     shares = [usual.n_counted(half.run(convention).target) if usual else len(half.rows) for half in halves]
     mean = sum(part * share for part, share in zip(parts, shares, strict=True)) / max(1, sum(shares))
-    # The loss of a model that samples, as a VAE does, never repeats exactly.
-    return replace(criterion, couples_rows=abs(both - mean) > (1e-4 if both == again else 0.15) * abs(both))
+    return replace(criterion, couples_rows=abs(both - mean) > (0.2 if samples else 1e-4) * abs(both))
 
 
 def _has_several(target: Any) -> bool:

@@ -20,7 +20,7 @@ from autoreg.learners.torch.feed import Block, Feed
 from autoreg.learners.torch.fitted import Form
 from autoreg.learners.torch.losses import Loss, WholeLoss, is_usual
 from autoreg.learners.torch.origin import in_mode, looks_pretrained, reset
-from autoreg.learners.torch.returned import output_key
+from autoreg.learners.torch.returned import output_key, total_of
 from autoreg.learners.torch.survey import Survey, survey
 from autoreg.metrics import default_metric
 from autoreg.options import Options, Training
@@ -44,6 +44,11 @@ class Example:
     def output(self, model: nn.Module) -> Tensor:
         device = next(model.parameters()).device
         return self.convention.call(model, copied(self.convention.tensors(self.inputs, device)), self.step)
+
+    def total(self, model: nn.Module) -> Tensor:
+        """One number that depends on all that the model returns."""
+        inputs = copied(self.convention.tensors(self.inputs, next(model.parameters()).device))
+        return total_of(self.convention.run(model, inputs, self.step)[0])
 
     def survey(self, model: nn.Module) -> Survey:
         with in_mode(model, training=True):

@@ -16,7 +16,7 @@ from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, lea
 from autoreg.data.level_means import Supervision
 from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream, split_batch
-from autoreg.data.targets import Hint
+from autoreg.data.targets import Hint, infer_target
 from autoreg.errors import InputError
 from autoreg.learners.protocol import Learner
 from autoreg.learners.torch.blueprint import Builder
@@ -57,6 +57,8 @@ class TorchSubject:
         self.builder = None if self.given is not None else Builder.of(mlp if self.is_builtin else model, options.space)
         self.device = _device(options.device)
         self.encoded = False
+        self.awaits_task = False
+        """Whether the builder is still to be told the number of outputs."""
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
@@ -77,9 +79,19 @@ class TorchSubject:
                 Stream.of_arrays(inputs, _numeric(labels, "With Training(step=...), y")) if self.own_step else inputs
             )
         hint = Hint(task_of(self.training.loss), None, self.training.loss is not None, self.ignore_index)
-        if self.builder and self.builder.needs("n_outputs"):
+        self.awaits_task = bool(self.builder and self.builder.needs("n_outputs"))
+        if not self.awaits_task:
+            output = self._meet(inputs, labels, rows, None)
+        elif self.is_builtin and self.training.loss is None:
             return inputs, labels, hint
-        output = self._meet(inputs, labels, rows, None)
+        else:  # it is built for the likeliest task, to see its loss
+            try:
+                output = self._meet(inputs, labels, rows, infer_target(labels, None, None, hint).n_outputs)
+            except InputError:  # raised again, unless the user's own `task` mends it
+                return inputs, labels, hint
+            if not (self.criterion.whole or self.convention.target_name):
+                return inputs, labels, replace(hint, summed=self.criterion.summed)
+            self.awaits_task = False
         criterion, usual = self.criterion, self.criterion.usual
         if not isinstance(inputs, Stream) and (criterion.whole or self.convention.target_name):
             inputs = Stream.of_arrays(inputs, _as_numbers(labels))
@@ -108,9 +120,9 @@ class TorchSubject:
         return inputs, labels, hint
 
     def learner(self, problem: Problem) -> Learner:
-        if self.builder and self.builder.needs("n_outputs"):
+        if self.awaits_task:
             self._meet(problem.inputs, problem.y, problem.split.train, problem.target.n_outputs)
-            if self.criterion.whole or self.convention.target_name or self.criterion.summed != problem.target.summed:
+            if self.criterion.whole or self.convention.target_name:
                 raise InputError(
                     "This model's loss decides what its outputs mean, so n_outputs cannot be inferred from the target. "
                     "Remove that argument from the builder."
@@ -140,7 +152,7 @@ class TorchSubject:
         size = self.training.batch_size or problem.batch_size
         leaves_one = size and len(problem.split.train) % size == 1 and not loader.drop_last
         if leaves_one and any(isinstance(module, BatchNorm) for module in self.model.modules()):
-            yield "The last training batch would have one row, which BatchNorm cannot take, so none is trained on alone."
+            yield "The last training batch would have one row, which BatchNorm cannot take, so it is not used alone."
 
     def _by_loss(self, hint: Hint) -> Hint:
         for name, is_given in {"ensemble": self.options.ensemble > 1, "incumbent": self.options.incumbent}.items():
