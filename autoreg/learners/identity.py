@@ -125,7 +125,7 @@ class _Describer:
     def _object(self, value: Any) -> Any:
         own = [kind for kind in type(value).__mro__ if not _is_installed(kind)]
         state = {name: each for kind in own[::-1] for name, each in vars(kind).items() if name[0] != "_"} | vars(value)
-        read, changed, told = set(), set(), set()  # names of attributes
+        read, changed, told = set[str](), set[str](), set[str]()  # names of attributes
         for name, method in (item for kind in own for item in vars(kind).items()):
             if isinstance(method, FunctionType) and name not in ("__init__", "__post_init__"):
                 uses = uses_of(inspect.unwrap(method).__code__)

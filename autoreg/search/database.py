@@ -115,9 +115,10 @@ class Database(RDBStorage):
             import psycopg
         except ImportError:
             raise InputError('PostgreSQL needs its driver: pip install "psycopg[binary]"') from None
-        given = self.address.translate_connect_args(username="user", database="dbname") | dict(self.address.query)
+        given = self.address.translate_connect_args(username="user", database="dbname")
+        settings: dict[str, Any] = {**_KEEPALIVES, **_TIMEOUTS, **given, **self.address.query}
         try:
-            _connections.add(connection := psycopg.connect(**_KEEPALIVES | _TIMEOUTS | given))
+            _connections.add(connection := psycopg.connect(**settings))
             for name, value in _KEEPALIVES.items():
                 connection.execute("SELECT set_config(%s, %s, false)", (f"tcp_{name}", str(value)))
             connection.commit()
