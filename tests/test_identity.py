@@ -1,6 +1,7 @@
 """Which changes to the user's functions start a new study, and which do not."""
 
 import itertools
+import os
 import time
 from collections import defaultdict
 from functools import partial
@@ -115,6 +116,18 @@ def test_a_function_that_keeps_records_stays_the_same():
     assert describe_code(functions) == before
     stats["scale"] = 3
     assert describe_code(functions) != before
+
+
+def test_only_an_environment_variable_that_is_named_counts(monkeypatch):
+    def loss(out, y):
+        return float(os.environ["SCALE"]) * out.sum() if os.environ.get("MODE") else out.sum()
+
+    monkeypatch.setenv("SCALE", "1")
+    first = describe_code(loss)
+    monkeypatch.setenv("ANOTHER", "shell")
+    same = describe_code(loss)
+    monkeypatch.setenv("SCALE", "2")
+    assert first == same != describe_code(loss)
 
 
 def test_an_optimiser_that_closes_over_a_fresh_model_stays_the_same():

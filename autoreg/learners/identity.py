@@ -7,6 +7,8 @@ import functools
 import hashlib
 import inspect
 import logging
+import os
+import pathlib
 import re
 import sys
 import sysconfig
@@ -21,7 +23,8 @@ import numpy as np
 
 from autoreg.learners.bytecode import Path, uses_of
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_AUTOREG = str(pathlib.Path(__file__).parents[1]) + os.sep  # which may be a checkout
+_INSTALLED = (_AUTOREG, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _PRIVATE_SETTINGS = ("_buffers", "_kwargs", "_score_func", "_sign")
 """Of a torch module and of a scikit-learn scorer."""
 _DEEPEST = 40
@@ -70,7 +73,7 @@ class _Describer:
     def _parts(self, value: Any) -> Any:
         if isinstance(value, ModuleType | type):
             return self._class(value) if isinstance(value, type) and not _is_installed(value) else value.__name__
-        if isinstance(value, Iterator | logging.Logger):
+        if isinstance(value, Iterator | logging.Logger) or value is os.environ:
             return type(value).__name__
         if isinstance(value, Mapping):
             return sorted((self(key), self(item)) for key, item in value.items())
