@@ -92,6 +92,7 @@ def test_the_baseline_shares_the_time_only_while_it_can_finish():
 def test_the_search_leaves_the_refit_what_it_needs_and_no_more():
     assert [TIMED.reserved_seconds(refits) for refits in ([], [5], [500])] == [40, 6, 40]
     assert replace(TIMED, can_distil=True).reserved_seconds([2]) == 8 * 2 + 3
+    assert replace(TIMED, has_epochs=False, max_epochs=3, guessed_epoch_seconds=50).reserved_seconds([]) == 0
     assert replace(TIMED, refit=False).reserved_seconds([5]) == UNTIMED.reserved_seconds([5]) == 0
 
 

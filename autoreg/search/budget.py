@@ -75,7 +75,9 @@ class Budget:
         if not self.timed or not self.refit:
             return 0.0
         if not refits:
-            return c.REFIT_SHARE * self.seconds
+            # An estimator whose one fit takes longer than the whole call is never refitted.
+            too_slow = not self.has_epochs and self.guessed_epoch_seconds * self.max_epochs > self.seconds * self.cores
+            return 0.0 if too_slow else c.REFIT_SHARE * self.seconds
         usual, most = max(refits[0], sum(refits) / len(refits)), c.DISTILLED_SHARE * self.seconds
         if self.teachers > 1 and c.HURRIED * (self._turns(2) + c.DISTILLING_REFITS) * usual < most:
             trees = c.TREES_SHARE * self.seconds * self.is_table
