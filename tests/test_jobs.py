@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import autoreg
 from autoreg.jobs import history
 from autoreg.jobs.cli import main
+from autoreg.saving import load_account
 
 JOB = """
 data = "train.csv"
@@ -92,7 +92,7 @@ def test_nights_promote_only_a_better_model(job, run):
     table = pd.read_csv(job / "out/history.csv")
     assert table["status"].tolist() == ["promoted", "promoted", "rejected"]
     assert table["rows"].tolist() == [400, 3000, 3000]
-    assert table["score"][1] == pytest.approx(autoreg.load(job / "out/current").score.value)
+    assert table["score"][1] == pytest.approx(load_account(job / "out/current").score.value)
 
     assert run("--promote", "1")["status"] == "promoted" and current(job) == kept(job, 1)
     assert run(code=3)["status"] == "unchanged" and current(job) == kept(job, 1)
@@ -108,6 +108,12 @@ def test_a_change_to_the_job_its_code_or_a_watched_file_runs_it_again(job, run):
         (job / name).write_text((job / name).read_text() + "\n# changed")
         assert (run()["status"], run()) == ("rejected", run() | {"status": "unchanged", "run": number})
     assert run("--force")["run"] == 5
+
+
+def test_an_incumbent_is_still_compared_after_the_job_names_another_model(job, run):
+    run()
+    (job / "job.toml").write_text(JOB.replace("night_model:build", "mlp"))
+    assert run()["comparison"]["rows"] > 20
 
 
 def test_sigterm_keeps_the_run_unpromoted_and_the_next_call_finishes_it(job, run):

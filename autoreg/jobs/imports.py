@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,15 @@ def search_in(folder: Path) -> None:
     if (place := str(folder.resolve())) not in sys.path:
         sys.path.insert(0, place)
     invalidate_caches()
+
+
+def import_files(folder: Path, names: Iterable[str], *, never_from: Path) -> None:
+    """Import those of the named Python files that lie within `folder` and can still be imported."""
+    for file in map(Path, names):
+        place = (folder / file).resolve()
+        if file.suffix == ".py" and place.is_relative_to(folder.resolve()) and not place.is_relative_to(never_from):
+            with suppress(ImportError):
+                import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
 
 
 def find_object(name: str) -> Any:

@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
 from autoreg.data.hashing import row_keys
+from autoreg.errors import InputError
 from autoreg.estimate import Estimate
 from autoreg.incumbent import Contest, Incumbent, outputs_for
 from autoreg.intervals import Scored, blocks_of
@@ -90,7 +92,10 @@ class _Reviewer:
         if entry is None or entry["export"]["roles"] != self.roles:
             return None
         path = self.history.evidence_of(entry["run"])
-        return Snapshot.read(path) if path.exists() else None
+        try:
+            return Snapshot.read(path) if path.exists() else None
+        except (BadZipFile, EOFError, ValueError) as error:
+            raise InputError(f"{path} is damaged. Delete it, and the job will go by the current model.") from error
 
     @cached_property
     def accepted(self) -> Snapshot | None:

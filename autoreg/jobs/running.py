@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import autoreg
 from autoreg.errors import InputError
 from autoreg.jobs.history import Entry, History, is_suspect
-from autoreg.jobs.imports import search_in
+from autoreg.jobs.imports import import_files, search_in
 from autoreg.jobs.job import Job
 from autoreg.jobs.outcome import Outcome, facts_of, gates_of_result
 from autoreg.jobs.settings import GATES, Call, check_gates
@@ -45,14 +45,10 @@ def _unchanged(last: Entry, history: History) -> Outcome:
 def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *, progress: bool) -> Outcome:
     search_in(job.folder)
     call = Call.of(job.settings["data"], {"storage": str(job.out / "study"), **job.settings})
-    # On use, since a call with nothing to do must not wait for NumPy.
-    from autoreg.incumbent import load_incumbent
-    from autoreg.jobs.review import review
-
-    files = job.digests(job.imported_code()) | files
-    step = call.options["training"].step if "training" in call.options else None
-    incumbent = load_incumbent(history.current, call.model, step) if holds_result(history.current) else None
+    files, incumbent = job.digests(job.imported_code()) | files, _incumbent(job, history, call)
     result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
+
+    from autoreg.jobs.review import review  # on use, since a call with nothing to do must not wait for NumPy
 
     run, code = history.next_run(), job.imported_code()
     roles = {name: job.settings[name] for name in _ROLES if name in job.settings}
@@ -75,6 +71,26 @@ def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *,
     facts |= {"current": _current(history)} | facts_of(result)
     text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}.\nSaved in {place}."
     return Outcome(text, facts, tripped, status == "interrupted", suspicion)
+
+
+def _incumbent(job: Job, history: History, call: Call) -> Any:
+    from autoreg.incumbent import load_incumbent
+
+    if not holds_result(history.current):
+        return None
+    step = call.options["training"].step if "training" in call.options else None
+    try:
+        return load_incumbent(history.current, call.model, step)
+    except InputError:
+        # The job may have named another model since. Loading imports nothing from its folder, so that is done here.
+        run = next((entry["run"] for entry in reversed(history.entries) if entry["status"] == "promoted"), None)
+        for entry in history.entries:
+            if entry["run"] == run:
+                import_files(job.folder, entry.get("code", ()), never_from=job.out.resolve())
+    try:
+        return load_incumbent(history.current, call.model, step)
+    except InputError as error:
+        raise InputError(f"{error} If that code no longer exists, move {history.current} away.") from error
 
 
 def promote_run(job: Job, run: int) -> Outcome:

@@ -116,7 +116,9 @@ _SHIFTS = {
 def shifted(shift: Shift) -> Cause | None:
     limits = _SHIFTS[shift.measure]
     is_ratio = shift.measure in ("larger", "smaller")  # measured as a logarithm
-    beyond_usual = 2 * shift.usual if is_ratio else min(2 * shift.usual, (2 + shift.usual) / 3)
+    # A share cannot always double. Where most values are always unseen, as in free text, none should count.
+    is_open = is_ratio or shift.measure == "unseen"
+    beyond_usual = 2 * shift.usual if is_open else min(2 * shift.usual, (2 + shift.usual) / 3)
     least = limits.drifting if shift.drifts else limits.target if shift.is_target else limits.input
     least += limits.chance / math.sqrt(max(shift.rows, 1))
     if shift.rows < MIN_ROWS or not shift.value > max(least, beyond_usual) + 1e-9:

@@ -106,7 +106,8 @@ class Snapshot:
                 values = column.to_numpy(float, na_value=np.nan) if is_number else _as_levels(column)
                 distinct = len(np.unique(values))
                 counts_up = is_number and distinct > 50 and measures.is_sorted(values) and not self.is_sorted
-                if not counts_up and (is_number or distinct < len(values) / 2):
+                # In a few rows, nothing tells free text from a category whose levels have all changed.
+                if not counts_up and (is_number or len(values) >= 100 or distinct < len(values) / 2):
                     found[name] = np.where(np.isinf(values), np.nan, values)
         return found
 
