@@ -98,6 +98,13 @@ def test_seasons_and_a_trend_are_no_cause():
     assert not causes(rows[:OLD], rows[: OLD + 50], in_order=True)
 
 
+def test_rows_picked_by_label_show_even_under_a_trend():
+    rows = table("quantity")[:NEW]
+    rows = rows.assign(y=rows.y + rows.index / 300, age=rows.index // 100)
+    assert "filtered" in causes(rows[:OLD], rows[rows.y < rows.y[:OLD].quantile(0.8)], in_order=True)
+    assert not causes(rows[:OLD], rows[100 : OLD + 100], in_order=True)
+
+
 def test_a_first_export_can_have_a_leak_but_one_strong_input_is_none():
     rows = table("quantity")[:OLD]
     assert causes(None, rows.assign(paid=2 * rows.y)) == {"leak: paid": True}

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from autoreg.vetting.rules import Cause
 
 EXPORTS_TO_ACCEPT = 3
-_MAY_RECUR = ("rewritten", "far", "unseen", "larger", "smaller", "distribution", "shares", "new rows", "new class")
+_MAY_RECUR = (
+    "filtered",
+    "rewritten",
+    "far",
+    "unseen",
+    "larger",
+    "smaller",
+    "distribution",
+    "shares",
+    "new rows",
+    "new class",
+)
 """Kinds that can be the way of some data every night. Labels that change again are another fault, not the same."""
 
 Sightings = dict[str, list[str]]

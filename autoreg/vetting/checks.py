@@ -32,7 +32,7 @@ def changes(old: Snapshot, new: Snapshot) -> list[Cause]:
     shared = [name for name in old.outline.columns if name in new.outline.columns]
     if shared and old.outline.task == new.outline.task:
         pair = _Pair(old, new, shared)
-        found += [*pair.shifts(), *pair.rewritten_columns(), *pair.labels()]
+        found += [*pair.shifts(), *pair.rewritten_columns(), *pair.labels(), pair.missing_rows()]
     return list({cause.key: cause for cause in found if cause}.values())
 
 
@@ -113,6 +113,7 @@ class _Pair:
         # The stretches of a file that is sorted by label say nothing of how rows change over time.
         count = len(old.keys)
         self.order = np.random.default_rng(0).permutation(count) if old.is_sorted else np.arange(count)
+        self.target_drifts = measures.drifts(old.y[self.order, 0])
 
     def shifts(self) -> Iterator[Cause | None]:
         old, new = self.old, self.new
@@ -163,6 +164,18 @@ class _Pair:
                 ratio = float(np.median(now[both] / before[both])) if both.any() else 1.0
                 share = len(before) / max(len(here), len(gone) / 2)  # a few rows match by chance
                 yield rules.rewritten(name, share=share, agreement=agreement, ratio=ratio)
+
+    def missing_rows(self) -> Cause | None:
+        """Where the target drifts, its distribution cannot show that rows were picked by label, but the rows can."""
+        old, new = self.old, self.new
+        kept = np.isin(self.old_keys, self.new_keys) | np.isin(old.identities, new.identities).any(1)
+        # A window that slides drops the oldest rows, at one end of the file.
+        between = np.maximum.accumulate(kept) & np.maximum.accumulate(kept[::-1])[::-1]
+        if not self.target_drifts or between.sum() < MIN_ROWS:
+            return None
+        targets, gone = _targets(old, old)[between], (~kept[between]).astype(float)
+        signal = max(abs(measures.signal(target[:, None], gone[:, None])) for target in targets.T)
+        return rules.filtered(share=gone.mean(), signal=signal)
 
     def labels(self) -> Iterator[Cause | None]:
         """Whether labels still follow the inputs as they did, in the known rows and in the new ones."""
@@ -215,7 +228,7 @@ class _Pair:
         if signal < rules.CLEAR_SIGNAL:  # they may follow their inputs in another way
             signal = measures.signal(now, Forest(x, now, shuffle=True).held_out)
         expected_signal = measures.signal(before, forest.held_out) * np.sqrt(len(added) / len(before))
-        return rules.NewRows(len(added), excess, error, usual, expected_signal, signal)
+        return rules.NewRows(len(added), excess, error, usual, expected_signal, signal, self.target_drifts)
 
 
 def _matches(old: np.ndarray, new: np.ndarray) -> tuple[Rows, Rows]:

@@ -142,6 +142,13 @@ def rewritten(column: str, *, share: float, agreement: float, ratio: float) -> C
     return Cause("rewritten", text, column, outdates=True)
 
 
+def filtered(*, share: float, signal: float) -> Cause | None:
+    """For the `share` of known rows gone from between others. `signal` is how clearly the label tells which."""
+    if not 0.05 < share < 0.9 or signal < 2 * CLEAR_SIGNAL:
+        return None
+    return Cause("filtered", f"{share:.0%} of the known rows are gone, and their labels are unlike the others'")
+
+
 @dataclass(frozen=True)
 class Relabelling:
     """Of rows that the accepted export had too."""
@@ -178,13 +185,18 @@ class NewRows:
     """How many standard errors the labels would lie from noise, if these rows were like the accepted ones."""
     signal: float
     """How many they do, by that model or by one of these rows alone."""
+    drifts: bool
+    """Whether the target moved with time in the accepted export, so that later rows are expected to be harder."""
 
 
 def mislabelled(found: NewRows) -> Cause | None:
-    if found.rows < MIN_ROWS or found.excess <= max(0.1 + 4 * found.error, 2 * found.usual):
+    least = 0.1 + 4 * found.error
+    if found.rows < MIN_ROWS or found.excess <= max(least, 2 * found.usual):
         return None
     if found.signal < CLEAR_SIGNAL < found.expected_signal / 2:
         return Cause("noisy new rows", f"the labels of its {found.rows:,} new rows are noise", fatal=True)
+    if found.drifts and found.excess <= 1 + least:
+        return None
     text = f"its {found.rows:,} new rows do not follow the accepted ones: the loss on them is {found.excess:.0%} higher"
     return Cause("new rows", text)
 
