@@ -65,9 +65,12 @@ class TorchExaminer:
         changing = [*(site.path or "model" for site in sites), *norms]
         with in_mode(model, training=False), torch.random.fork_rng([]):
             usual = _seeded_output(model, probe.example, 0)
-            detached = _without_gradient(model, usual) - survey.unused
+            trained_by = probe.example.total(model) if probe.loss.whole else usual  # which includes a second head
+            detached = _without_gradient(model, trained_by) - survey.unused
             with torch.no_grad():
                 randomness = _difference(usual, _seeded_output(model, probe.example, 1), usual)
+                if probe.loss.target.by_loss and not any(site.call for site in sites):
+                    randomness = 0.0  # a VAE samples in eval mode on purpose
                 mixing = _mixing(model, probe.example, usual)
                 random_layers = _first_random_layer(model, probe.example) if randomness else ()
         return Anatomy(
