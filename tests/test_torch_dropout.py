@@ -120,18 +120,23 @@ class Watched(nn.Module):
         return self.layer(x)
 
 
+def seen_in_training(model, data, **params):
+    bench = bench_of(model, data, weights="reset")
+    Watched.seen.clear()  # the checks before training run the model too
+    train(bench, **params)
+    return torch.cat(Watched.seen)
+
+
 def test_added_conv_dropout_takes_whole_channels_at_the_rate_asked():
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), Watched(nn.Conv2d(16, 3, 6)), nn.Flatten())
-    train(bench_of(model, zoo.images(), weights="reset"), dropout_conv=0.3)
-    zeros = (torch.cat(Watched.seen) == 0).float().mean((2, 3))
+    zeros = (seen_in_training(model, zoo.images(), dropout_conv=0.3) == 0).float().mean((2, 3))
     assert set(zeros.unique().tolist()) == {0, 1}
     assert zeros.mean() == pytest.approx(0.3, abs=0.04)
 
 
 def test_added_embedding_dropout_takes_whole_tokens():
     model = nn.Sequential(nn.Embedding(zoo.VOCABULARY, 4), nn.Flatten(), Watched(nn.Linear(4 * zoo.LENGTH, 3)))
-    train(bench_of(model, zoo.tokens(), weights="reset"), dropout_embedding=0.2)
-    zeros = (torch.cat(Watched.seen).view(-1, 4) == 0).float().mean(1)
+    zeros = (seen_in_training(model, zoo.tokens(), dropout_embedding=0.2).view(-1, 4) == 0).float().mean(1)
     assert set(zeros.unique().tolist()) == {0, 1}
     assert zeros.mean() == pytest.approx(0.2, abs=0.04)
 
@@ -145,8 +150,8 @@ def test_functional_dropout_gets_the_tuned_rate_in_place_of_its_own():
         def forward(self, x):
             return self.head(F.dropout(self.hidden(x), p=0.5, training=self.training))
 
-    train(bench_of(Model(), zoo.table(), weights="reset"), dropout_linear=0.1)
-    assert (torch.cat(Watched.seen) == 0).float().mean() == pytest.approx(0.1, abs=0.02)
+    seen = seen_in_training(Model(), zoo.table(), dropout_linear=0.1)
+    assert (seen == 0).float().mean() == pytest.approx(0.1, abs=0.02)
 
 
 @pytest.mark.parametrize("end", [(), (nn.LogSoftmax(1),)])
