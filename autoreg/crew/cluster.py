@@ -34,12 +34,12 @@ def is_configured() -> bool:
 class ClusterCrew:
     def __init__(self, trainer: Trainer, n_jobs: int | None) -> None:
         self.trainer, self.token = trainer, uuid.uuid4().hex
+        self._backend = get_active_backend()[0]
         self.trouble: str | None = None
         self.hands = self.cores = effective_n_jobs(n_jobs or -1)
         # An array, because Dask and Ray send an array that many tasks share to each worker only once.
         self._parcel = np.frombuffer(pack(trainer), np.uint8)
         self._delivered, self._closed, self._stack = False, False, ExitStack()
-        self._backend = get_active_backend()[0]
         self._dask: Any = self._backend.client if type(self._backend).__module__ == "joblib._dask" else None
         if self._dask is None:
             order = "generator_unordered" if self._backend.supports_return_generator else "list"

@@ -117,8 +117,8 @@ class LocalCrew:
                 self._ready.add(worker)
                 if not self._loading:
                     self._parcel.hide()
-            while bundle := self._next_bundle():
-                self._fill(worker, bundle)
+            while not self._closed:
+                self._fill_next(worker)
         except Exception as error:
             self.trouble = self.trouble or (None if self._closed else str(error))
             self._ready.discard(worker)
@@ -126,15 +126,12 @@ class LocalCrew:
             worker.call(remote.release)
         worker.lock.release()
 
-    def _next_bundle(self) -> list[Order] | None:
+    def _fill_next(self, worker: Worker) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:
-                return None
-            self._busy += 1
-            return self._queue.popleft()
-
-    def _fill(self, worker: Worker, bundle: list[Order]) -> None:
+                return
+            self._busy, bundle = self._busy + 1, self._queue.popleft()
         progress: list[dict[str, object]] = []
         try:
             progress = worker.call(remote.fill, bundle)

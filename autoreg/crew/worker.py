@@ -1,5 +1,6 @@
 """A worker process: it stays warm between calls, holds one call's data at a time, and dies with its parent."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -44,6 +45,7 @@ class Worker:
         if self.process is None or self.process.poll() is not None:
             self.modules, command = set(), [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
             self.process = Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | _ENVIRONMENT)
+            atexit.register(_end, self.process)
         self.call(_import, module)
         self.modules.add(module)
 
@@ -53,12 +55,16 @@ class Worker:
             _send(request, self.process.stdin)
             reply = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            self.process.kill()
-            self.process.wait()
+            _end(self.process)
             raise ChildProcessError("The worker process died, perhaps for lack of memory.") from error
         if isinstance(result := pickle.loads(reply), BaseException):
             raise result
         return result
+
+
+def _end(process: Popen[bytes]) -> None:
+    with suppress(OSError), process:
+        process.kill()
 
 
 def serve() -> None:
