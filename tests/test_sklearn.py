@@ -354,12 +354,14 @@ def test_xgboost_predicts_the_users_labels():
     assert result.best_params.items() <= result.model.estimators_[0].get_params().items()
 
 
-def test_a_class_that_training_never_saw_gets_no_probability():
+def test_a_class_that_training_never_saw_gets_a_small_probability():
     x, y = pets()
     y[-3:] = "ant"
     result = tune(LogisticRegression(), Data((x, y), time=np.arange(500)), refit=False)
     assert result.classes.tolist() == ["ant", "cat", "dog"]
-    np.testing.assert_allclose(result.predict_proba(x), np.c_[np.zeros(500), result.model.predict_proba(x)])
+    unseen, others = np.hsplit(result.predict_proba(x), [1])
+    assert 0 < unseen.min() == unseen.max() < 0.01
+    np.testing.assert_allclose(others, unseen + (1 - 3 * unseen) * result.model.predict_proba(x))
 
 
 def test_a_blend_is_a_stock_voting_estimator():

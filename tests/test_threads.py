@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib
 import numpy as np
 import pytest
+import torch
 from sklearn.linear_model import Ridge
+from torch import nn
 
 import autoreg
 from autoreg.exclusive import exclusive
@@ -26,6 +28,26 @@ def test_calls_in_threads_give_what_they_give_alone_and_leave_the_generators(rin
         together = list(pool.map(lambda call: call(), calls))
     assert random_state() == before
     assert all(map(np.array_equal, alone, together))
+
+
+class Sampling(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x))
+
+
+class Dithered(Ridge):
+    def predict(self, x):
+        return super().predict(x) + np.random.normal(0, 0.01, len(x))
+
+
+def test_a_prediction_that_draws_repeats_and_leaves_the_generators(rings, network):
+    for result in (
+        autoreg.tune(Sampling(*network), rings, n_trials=1, **QUICK),
+        autoreg.tune(Dithered(), rings, n_trials=1, n_jobs=1, progress=False),
+    ):
+        before = random_state()
+        assert np.array_equal(result.predictor.outputs(rings[0]), result.predictor.outputs(rings[0]))
+        assert random_state() == before
 
 
 def draw():

@@ -10,6 +10,7 @@ from typing import Any
 
 import joblib
 import numpy as np
+import pandas as pd
 from sklearn.base import clone
 
 from autoreg.data.hashing import mix
@@ -89,10 +90,9 @@ class Examples:
             return rows
         shuffled = np.argsort(mix(rows))
         if self.target.kind == "classes":
-            labels, place = self.y[rows[shuffled]], np.empty(len(rows))
-            for label in np.unique(labels):
-                rank = np.arange((members := labels == label).sum())
-                place[members] = np.where(rank < ROWS_OF_A_CLASS, rank - ROWS_OF_A_CLASS, rank / len(rank))
+            labels = self.y[rows[shuffled]]
+            rank = pd.Series(labels).groupby(labels).cumcount().to_numpy()
+            place = np.where(rank < ROWS_OF_A_CLASS, rank - ROWS_OF_A_CLASS, rank / np.bincount(labels)[labels])
             shuffled = shuffled[np.argsort(place, kind="stable")]
         return rows[np.sort(shuffled[:size])]
 

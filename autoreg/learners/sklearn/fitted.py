@@ -1,6 +1,7 @@
 """A trained estimator apart from any data, and how its predictions become outputs (see `Target`)."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from autoreg.data.inputs import as_inputs
 from autoreg.data.targets import Target
 from autoreg.errors import InputError
 from autoreg.learners.sklearn.anatomy import as_taken
+from autoreg.randomness import private_randomness
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,22 @@ class FittedEstimator:
     """Which of the target's classes were among its training rows."""
     sharpness: float | None
     """The factor that turns its margins into logits. None if it has probabilities of its own, or is a regressor."""
+    smoothing: float = 0.0
+    """The share of the probability that is spread evenly over all classes."""
+    draws: bool = False
+    """Whether predicting draws from the global random generators."""
 
     def outputs(self, inputs: Any) -> np.ndarray:
         try:
-            said = respond(self.model, as_taken(self.model, as_inputs(inputs)), self.target)
+            with private_randomness(0) if self.draws else nullcontext():
+                said = respond(self.model, as_taken(self.model, as_inputs(inputs)), self.target)
         except InputError:
             raise
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"The model cannot take these inputs: {str(error).rstrip('.')}. Give them as they were in training."
             ) from error
-        return as_outputs(said, self.target, self.seen, self.sharpness)
+        return smoothed(as_outputs(said, self.target, self.seen, self.sharpness), self.smoothing)
 
 
 def gives_margins(model: Any, target: Target) -> bool:
@@ -66,6 +73,22 @@ def as_outputs(said: np.ndarray, target: Target, seen: Sequence[int], sharpness:
     outputs = np.zeros((len(said), target.n_outputs))
     outputs[:, seen] = said
     return outputs
+
+
+def smoothed(probabilities: np.ndarray, smoothing: float) -> np.ndarray:
+    return probabilities * (1 - smoothing) + smoothing / probabilities.shape[1] if smoothing else probabilities
+
+
+def fit_smoothing(probabilities: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> float:
+    """The smoothing that minimises log loss. It is never 0, since other rows may hold a class that was ruled out."""
+    hits, even = probabilities[np.arange(len(y)), y], 1 / probabilities.shape[1]
+
+    def loss(log_share: float) -> float:
+        each = -np.log(hits + np.exp(log_share) * (even - hits))
+        return float(np.average(each, weights=weight if weight is None or weight.any() else None))
+
+    bounds = np.log([1 / (len(y) + 2), 0.99])
+    return float(np.exp(minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 0.01}).x))
 
 
 def fit_margin_sharpness(margins: np.ndarray, truth: np.ndarray, weight: np.ndarray | None, target: Target) -> float:

@@ -23,7 +23,7 @@ from autoreg.learners.sklearn.anatomy import THREADS, innermost, named, put_toge
 from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_stopping
 from autoreg.learners.sklearn.checkup import SklearnExaminer
 from autoreg.learners.sklearn.examples import Examples
-from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, vote
+from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
 from autoreg.learners.sklearn.probe import Probe
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
@@ -138,14 +138,14 @@ class SklearnLearner:
         elif state.pace.seconds_for(len(rows)) > seconds:
             return None
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
-        planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness)
+        planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness, smoothing=best.smoothing)
         return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]
         classes = None if self.target.classes is None else self.target.classes[first.seen]
         model = vote(models, classes) if len(models) > 1 or self.relabels else models[0]
-        return FittedEstimator(model, self.target, first.seen, first.sharpness)
+        return FittedEstimator(model, self.target, first.seen, first.sharpness, first.smoothing, self.probe.draws)
 
     def settled(self, run: Run) -> dict[str, Any]:
         """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
@@ -172,6 +172,7 @@ class SklearnLearner:
             f"fitted on only {best.rows:,} rows, for lack of time": best.rows < len(run.fold.train),
             "its solver did not converge, so scale the inputs or raise max_iter": not (best.converged or counted),
             f"its probabilities come from its margins times {best.sharpness or 1:.3g}": best.sharpness is not None,
+            f"predict_proba spreads {best.smoothing:.2%} of the probability over all classes": best.smoothing > 0,
         }
         return [text for text, holds in facts.items() if holds]
 
@@ -208,7 +209,7 @@ class SklearnLearner:
     def member_outputs(self, member: Member, rows: Rows) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
             said = respond(member.last, self.examples.features(member.head, rows), self.target)
-        return as_outputs(said, self.target, member.seen, member.sharpness)
+        return smoothed(as_outputs(said, self.target, member.seen, member.sharpness), member.smoothing)
 
     def _unless_given(self, of_core: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: each for name, each in of_core.items() if self.prefix + name not in self.given}

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from autoreg.learners.sklearn.boosters import count_name, patience_of, without_s
 from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.spaces import is_known
 from autoreg.learners.sklearn.timing import Pace
+from autoreg.randomness import random_state
 
 PROBE_ROWS = 300
 _ITERATIONS = 4
+_MOST_CLASSES = 200
 ROWS_OF_A_CLASS = 5
 """Enough for an estimator that cross-validates within its fit."""
 
@@ -40,6 +42,13 @@ class Probe:
     is_kernel: bool
     recalls_rows: bool
     """Whether predicting compares a row with the training rows."""
+    draws: bool
+    """Whether predicting draws from the global random generators."""
+
+    def for_more_classes(self, times: float) -> "Probe":
+        """A classifier's work on each row grows with the number of classes."""
+        names = ("fixed_seconds", "iteration_seconds", "predicting_seconds")
+        return replace(self, **{name: times * getattr(self, name) for name in names})
 
     def row_pace(self) -> Pace:
         """A cautious one: a kernel's fit is quadratic in the rows, and an unknown estimator's may be."""
@@ -75,6 +84,15 @@ def probe_rows(inputs: Any, rows: Rows, classes: np.ndarray | None = None, size:
     if classes is not None:
         chosen.append(rows[pd.Series(classes[rows]).groupby(classes[rows]).cumcount().to_numpy() < ROWS_OF_A_CLASS])
     return np.unique(np.concatenate(chosen))
+
+
+def rows_of_few_classes(inputs: Any, rows: Rows, classes: np.ndarray) -> Rows:
+    """Where a few rows of every class would make a large fit, those of the commonest classes. Otherwise all."""
+    counts = np.bincount(classes[rows])
+    if np.count_nonzero(counts) <= _MOST_CLASSES:
+        return rows
+    commonest = np.argsort(-counts, kind="stable")[: PROBE_ROWS // ROWS_OF_A_CLASS]
+    return rows[np.isin(classes[rows], np.r_[commonest, classes[odd_rows(inputs)]])]
 
 
 def odd_rows(inputs: Any) -> Rows:
@@ -116,7 +134,8 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
             one, several = fit(1), fit(1 + _ITERATIONS)
             each = max(several - one, 0.1 * several) / _ITERATIONS
             fixed = max(0.0, one - each)
-        predicting = _seconds(last.predict, features)
+        before, predicting = random_state(), _seconds(last.predict, features)
+        draws = random_state() != before
         if timed and hasattr(features, "shape"):
             one, predicting = _seconds(last.predict, take(features, np.arange(1))), _seconds(last.predict, features)
             predicting = max(predicting - one, 0.1 * predicting)
@@ -132,6 +151,7 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
         is_known=is_known(core),
         is_kernel=kind_of(core, ("BaseLibSVM", "KernelRidge")) is not None,
         recalls_rows=kind_of(core, ("BaseLibSVM", "KernelRidge", "KNeighborsMixin")) is not None,
+        draws=draws,
     )
 
 

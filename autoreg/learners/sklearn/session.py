@@ -18,7 +18,14 @@ from autoreg.learners.protocol import Run
 from autoreg.learners.sklearn.anatomy import take_apart, weight_argument
 from autoreg.learners.sklearn.boosters import patience_of, rounds_kept, validation_arguments
 from autoreg.learners.sklearn.examples import Prepared
-from autoreg.learners.sklearn.fitted import as_outputs, fit_margin_sharpness, gives_margins, respond
+from autoreg.learners.sklearn.fitted import (
+    as_outputs,
+    fit_margin_sharpness,
+    fit_smoothing,
+    gives_margins,
+    respond,
+    smoothed,
+)
 from autoreg.learners.sklearn.growth import Growth
 from autoreg.learners.sklearn.timing import Pace
 from autoreg.randomness import derive, seed_all
@@ -29,6 +36,7 @@ if TYPE_CHECKING:
 FEWEST_ROWS = 600
 """On fewer, a fit saves little time and says little about the settings that suit all rows."""
 _WORTHWHILE_GAIN = 0.002
+_FEWEST_TREES, _FEWEST_ROUNDS = 16, 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Member:
     """0 unless it was grown."""
     converged: bool = True
     sharpness: float | None = None
+    smoothing: float = 0.0
 
 
 @dataclass
@@ -53,7 +62,8 @@ class State:
     now: Member | None = None
     best: Member | None = None
     sharpness: float | None = None
-    """Handed down to a refit, which has no validation rows to find its own."""
+    smoothing: float = 0.0
+    """Both are handed down to a refit, which has no validation rows to find its own."""
     last_loss: float = math.inf
 
 
@@ -105,13 +115,18 @@ class Session:
 
     def _grow(self, growth: Growth, total: int, hurry: Callable[[], float]) -> tuple[Member, Prepared]:
         """In one call where that will surely end in time, and otherwise in pieces."""
-        progress, now, rows = self.progress, self.progress.now, self.run.fold.train
+        progress, now = self.progress, self.progress.now
+        size = now.rows if now else self._rows_to_grow_on(growth, total, hurry)
+        rows = self.examples.share_of(self.run.fold.train, size)
+        self.run.cut |= len(rows) < len(self.run.fold.train)
         have, last = (now.iterations, now.last) if now else (0, clone(self.last))
         if self.count_is_open and now and now is progress.best:
             last = growth.fork(last)
         data = self._prepare(rows)
         while have < total:
             pace, seconds = progress.pace or self.learner.probe.iteration_pace(len(rows)), self._seconds_left(hurry)
+            if progress.pace is None and not growth.overfits:  # the probe's trees may be far quicker than this trial's
+                seconds /= 5
             in_time = pace.seconds_for(total - have) <= seconds
             reach = total if in_time else min(total, have + max(1, int(pace.amount_in(0.7 * seconds))))
             start = time.monotonic()
@@ -124,9 +139,29 @@ class Session:
                 self.exhausted, have = True, reach if self.count_is_open else growth.own_count(self.last)
                 last.set_params(**{growth.count: have})
             elif hurry() >= 1:
+                self.run.cut |= have < total
                 break
             total = have if stopped else total
         return Member(data.head, last, data.seen, len(rows), have), data
+
+    def _rows_to_grow_on(self, growth: Growth, total: int, hurry: Callable[[], float]) -> int:
+        """All, unless too few iterations would then fit in the time. Single iterations on fewer rows show that."""
+        probe, rows = self.learner.probe, self.run.fold.train
+        # A forest of a few trees is worse than a larger one on fewer rows. Its trees grow side by side.
+        least = min(total, _FEWEST_ROUNDS if growth.overfits else max(2, _FEWEST_TREES // self.learner.threads))
+        pace = Pace(probe.rows, probe.iteration_pace(probe.rows).seconds, 1.0 if growth.overfits else 1.3)
+        size = 0
+        while len(rows) > max(FEWEST_ROWS, size):
+            if pace.seconds_for(len(rows)) <= (seconds := self._seconds_left(hurry) / least):
+                break
+            # The first size is always timed, since fixed costs make the probe's pace too slow.
+            wanted = int(min(len(rows), 4 * pace.amount, max(FEWEST_ROWS, pace.amount_in(seconds))))
+            if not seconds or wanted < 1.5 * size:
+                return wanted
+            data, start = self._prepare(self.examples.share_of(rows, size := wanted)), time.monotonic()
+            growth.grow(clone(self.last), 0, 1, data.x, data.y, self._fit_arguments(data))
+            pace = pace.then(size, time.monotonic() - start)
+        return len(rows)
 
     def _fit_share(self, wanted: int, hurry: Callable[[], float]) -> tuple[Member, Prepared] | None:
         """A fit cannot be interrupted, so where time is short, smaller fits first show whether it would end in time."""
@@ -175,6 +210,13 @@ class Session:
             )
             member = replace(member, sharpness=sharpness)
         outputs = as_outputs(said, target, member.seen, member.sharpness)
+        # One that lacked classes, rows or iterations rules out right answers, and would score worse than a guess.
+        if target.kind == "classes" and n_val and (self.run.cut or len(member.seen) < target.n_outputs):
+            val = rows[:n_val]
+            member = replace(member, smoothing=fit_smoothing(outputs[:n_val], examples.y[val], examples.weights(val)))
+        elif not n_val:
+            member = replace(member, smoothing=self.progress.smoothing)
+        outputs = smoothed(outputs, member.smoothing)
         self.progress.now, self._val_outputs = member, outputs[:n_val]
         return self.learner.loss.score(examples.y[rows[n_val:]], outputs[n_val:], examples.weights(rows[n_val:]))
 

@@ -23,7 +23,7 @@ from autoreg.learners.sklearn.boosters import aliases_of, patience_of
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import gives_margins
 from autoreg.learners.sklearn.learner import SklearnLearner
-from autoreg.learners.sklearn.probe import PROBE_ROWS, Probe, odd_rows, probe_rows, try_fit
+from autoreg.learners.sklearn.probe import PROBE_ROWS, Probe, odd_rows, probe_rows, rows_of_few_classes, try_fit
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.options import OFF, Options, Training
 
@@ -107,21 +107,27 @@ class SklearnSubject:
     def _probe(self, examples: Examples, train: Rows) -> Probe:
         inputs, target, timeout = examples.inputs, examples.target, self.options.timeout
 
-        def on(size: int) -> Probe:
-            rows = probe_rows(inputs, train, examples.y if target.kind == "classes" else None, size)
+        classes = examples.y if target.kind == "classes" else None
+
+        def on(size: int, among: Rows) -> Probe:
+            rows = probe_rows(inputs, among, classes, size)
             x, y, weight = take(inputs, rows), examples.labels(rows), examples.weights(rows)
-            return try_fit(self.estimator, x, y, weight, timed=timeout is not None)
+            probe = try_fit(self.estimator, x, y, weight, timed=timeout is not None)
+            return probe if among is train else probe.for_more_classes(target.n_outputs / len(np.unique(y)))
 
         more = min(len(train), 10 * PROBE_ROWS)
-        # A step such as PCA(500) or a vectoriser's min_df may need more rows than the first try has.
-        for size in sorted({min(PROBE_ROWS, more), more}):
+        few = train if classes is None else rows_of_few_classes(inputs, train, classes)
+        # A step such as PCA(500) or a vectoriser's min_df may need more rows, or classes, than the first try has.
+        first = min(PROBE_ROWS, more)
+        for size, among in [(first, few), (more, train)][: 1 + (more > first)]:
             try:
-                probe = on(size)
+                probe = on(size, among)
             except Exception as error:
                 failure = error
                 continue
-            if timeout and len(train) > more > size and probe.seconds_to_repeat(more) < _TIMING_SHARE * timeout:
-                return replace(on(more), n_features=probe.n_features, variance=probe.variance)  # these set the space
+            if timeout and len(among) > more > size and probe.seconds_to_repeat(more) < _TIMING_SHARE * timeout:
+                # The first try sets the space, which must not depend on the clock.
+                return replace(on(more, among), n_features=probe.n_features, variance=probe.variance)
             return probe
         cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
         if "NaN" in cause or "inf" in cause:
