@@ -42,14 +42,14 @@ class _Reviewer:
         assert result.bench is not None
         self.result, self.bench, self.current, self.history, self.roles = result, result.bench, current, history, roles
         self.export = Snapshot.of(self.bench.problem)
-        self.contest = current and Contest(self.bench, Incumbent.of(current), result.tested, result.scores)
+        self.contest = Contest(self.bench, Incumbent.of(current), result.tested, result.scores) if current else None
         entry = history.last_accepted()
         self.has_new_roles = entry is not None and entry["export"]["roles"] != roles
         self.accepted_note = entry["export"] if entry and not self.has_new_roles else {}
         self.kept = self._evidence(entry)
 
     def review(self) -> Review:
-        digest = hashlib.sha256(np.sort(self.export.labelled)).hexdigest()[:16]
+        digest = hashlib.sha256(np.sort(self.export.labelled).tobytes()).hexdigest()[:16]
         comparison = self.contest.comparison() if self.contest else None
         found = self._causes()
         usual = [cause.key for cause in found if cause.key in self.accepted_note.get("usual", ())]
@@ -172,7 +172,7 @@ class _Reviewer:
         incumbent, target, classes = self.contest.incumbent, bench.problem.target, class_names(bench.problem.target)
 
         def is_new_to(learned: np.ndarray, keys: np.ndarray) -> np.ndarray:
-            return ~np.isin(np.column_stack([keys, good.identities]), learned).any(1)
+            return np.isin(np.column_stack([keys, good.identities]), learned).sum(1) == 0
 
         usable = is_new_to(incumbent.provenance.learned, incumbent.keys_of(good.table, good.keys))
         usable &= np.isin(good.labelled, export.labelled) | ~np.isin(good.keys, export.keys)  # not corrected since

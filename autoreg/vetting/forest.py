@@ -35,7 +35,7 @@ class Forest:
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         x = _finite(x)
-        return sum(tree.predict(x).reshape(len(x), -1) for tree in self._trees) / len(self._trees)
+        return np.mean([tree.predict(x).reshape(len(x), -1) for tree in self._trees], axis=0)
 
 
 def _finite(x: np.ndarray) -> np.ndarray:
