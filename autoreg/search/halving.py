@@ -9,13 +9,11 @@ from autoreg.cohort import Order, afresh
 from autoreg.search import constants, schedule
 from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
-from autoreg.search.ledger import Ledger, Proposal, SearchError
+from autoreg.search.ledger import Ledger, Proposal
 from autoreg.search.preparation import budget_of, search_folds
 from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
 from autoreg.workbench import Workbench
-
-__all__ = ["Search", "SearchError"]
 
 
 class Search:
