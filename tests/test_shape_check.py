@@ -30,7 +30,7 @@ class Heads(zoo.Net):
         lambda model, logits, hidden: (logits, model.second(hidden)),
         lambda model, logits, hidden: {"logits": logits, "more": [model.second(hidden).exp()]},
         lambda model, logits, hidden: (logits, model.second(hidden)) if model.training else logits,
-        lambda model, logits, hidden: (logits, model.second(hidden).square().mean()),
+        lambda model, logits, hidden: setattr(model, "for_later", model.second(hidden)) or logits,
     ],
 )
 def test_a_second_head_keeps_its_outputs_while_the_body_widens(pack):

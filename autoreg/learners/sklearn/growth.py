@@ -93,7 +93,7 @@ _GROWTHS = {
     "XGBModel": _Booster("n_estimators", keyword="xgb_model"),
     "LGBMModel": _Booster("n_estimators", keyword="init_model"),
 }
-STEPWISE = {"solver": ("adam", "sgd"), "booster": (None, "gbtree")}
+STEPWISE: dict[str, tuple[str | None, ...]] = {"solver": ("adam", "sgd"), "booster": (None, "gbtree")}
 STEPWISE |= dict.fromkeys(("boosting_type", "boosting", "boost"), ("gbdt",))
 """Under other values of these parameters, an estimator cannot carry on where it stopped."""
 
