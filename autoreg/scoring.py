@@ -109,7 +109,9 @@ def score(
     other = companion_metric(metric)
 
     def beside(each: Tested, made_by: Sequence[Candidate]) -> Estimate | None:
-        return other and _estimate(bench, bench.scored(rows, each.outputs, other, each.threshold), each, made_by)
+        if other is None:
+            return None
+        return _estimate(bench, bench.scored(rows, each.outputs, other, each.threshold), each, made_by)
 
     ours = bench.scored(rows, tested.outputs, threshold=tested.threshold)
     guess = over_guess = None

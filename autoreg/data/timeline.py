@@ -65,7 +65,7 @@ def _holds_dates(values: pd.Series) -> bool:
 def _share_in_order(times: np.ndarray) -> float:
     """Of the steps from row to row, forwards or backwards. A table sorted by shop and then by date has most."""
     steps = np.diff(times.view(np.int64))
-    return max(np.sum(steps > 0), np.sum(steps < 0)) / max(1, np.count_nonzero(steps))
+    return max(int(np.sum(steps > 0)), int(np.sum(steps < 0))) / max(1, int(np.count_nonzero(steps)))
 
 
 def _target_moves_with(times: np.ndarray, frame: pd.DataFrame, y: np.ndarray) -> bool:
