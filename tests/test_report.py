@@ -21,7 +21,8 @@ from autoreg import Estimate, InputError
 from autoreg.data.targets import Target
 from autoreg.record import Curves
 from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import add_band, new_figure
+from autoreg.report.look import band
+from autoreg.report.plot import Plot
 from autoreg.report.plots.errors import errors, reliability
 from autoreg.report.plots.outcomes import Outcomes
 from autoreg.report.plots.parameters import explained_share, importance_shares
@@ -277,12 +278,10 @@ def test_anything_displayable_gets_a_page_that_carries_plotly_only_for_figures(t
         def document(self):
             return Document("Title", ["Yes."], [Section("Why", self.blocks), Section("Empty", [])])
 
-    figure = new_figure("a < b", "x", "y")
-    add_band(figure, [1, 2], [0, 1], [2, 3])
+    figure = Plot.single("a < b", "x", "y", [band([1, 2], [0, 1], [2, 3])])
     plain = Answer(Table(["<i>"], [[1.23456]])).report(tmp_path / "plain.html").read_text(encoding="utf-8")
     assert words(plain).endswith("Yes. Why <i> 1.235") and "<script" not in plain
-    for each in (figure, figure.to_dict()):
-        assert words(Answer(each).report(tmp_path / "r.html").read_text(encoding="utf-8")).endswith("Why a < b")
+    assert words(Answer(figure).report(tmp_path / "r.html").read_text(encoding="utf-8")).endswith("Why a < b")
 
 
 def test_mistakes_name_their_remedy(result, tmp_path):

@@ -18,12 +18,13 @@ from autoreg.experiments.treatments import NONE, Treatments
 from autoreg.full_runs import options_without_search
 from autoreg.options import check_number
 from autoreg.randomness import private_randomness
-from autoreg.report.look import BLUE, GREY, as_text, new_figure
+from autoreg.report.look import BLUE, GREY, as_text
+from autoreg.report.plot import Plot, upright
 from autoreg.report.progress import open_progress
 from autoreg.workbench import set_up
 
 if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+    pass
 
 _PAIRED = 3
 _STRENGTHS_SHARE = 0.6
@@ -88,14 +89,16 @@ class Ranking(Shown):
             "strength": row["strength"],
         }
 
-    def _plot_scores(self) -> "Figure":
-        table = self.table
-        figure = new_figure("Gain over no regulariser, with 95% intervals", f"gain in {self.metric}", "")
-        bars = {"array": (table.gain_high - table.gain).tolist()}
-        names = [as_text(label) for label in self._labels]
-        figure.add_scatter(x=table.gain.tolist(), y=names, error_x=bars, mode="markers", marker_color=BLUE)
-        figure.add_vline(0, line_color=GREY)
-        return figure.update_yaxes(type="category", autorange="reversed")
+    def _plot_scores(self) -> Plot:
+        gains = {
+            "x": self.table.gain.tolist(),
+            "y": [as_text(label) for label in self._labels],
+            "error_x": {"array": (self.table.gain_high - self.table.gain).tolist()},
+            "mode": "markers",
+            "marker": {"color": BLUE},
+        }
+        title, axis = "Gain over no regulariser, with 95% intervals", {"type": "category", "autorange": "reversed"}
+        return Plot.single(title, f"gain in {self.metric}", "", [gains], yaxis=axis, shapes=[upright(0, GREY)])
 
 
 @exclusive()

@@ -10,7 +10,8 @@ from autoreg.errors import InputError, did_you_mean
 from autoreg.estimate import Estimate
 from autoreg.record import Curves
 from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import COLORS, as_text, new_figure
+from autoreg.report.look import COLORS, as_text
+from autoreg.report.plot import Plot
 from autoreg.report.terminal import show, width
 
 if TYPE_CHECKING:
@@ -46,20 +47,20 @@ class Shown(Displayable):
         """What is printed of one row of the table, by heading."""
         raise NotImplementedError
 
-    def _plot_scores(self) -> "Figure":
+    def _plot_scores(self) -> Plot:
         raise NotImplementedError
 
     def plot(self, name: str = "scores") -> "Figure":
         """One of "scores", with intervals; "curves", the losses by epoch; and "gap", between those losses."""
         if name not in (names := ("scores", "curves", "gap")):
             raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")
-        return self._plot_scores() if name == "scores" else self._plot_curves(gap=name == "gap")
+        return (self._plot_scores() if name == "scores" else self._plot_curves(gap=name == "gap")).figure()
 
     def document(self) -> Document:
         has_curves = any(len(each.train_loss) > 1 for seeds in self.curves for each in seeds)
         sections = [
-            Section("Scores", [self.plot(), self._printed()]),
-            Section("Training", [self.plot("curves"), self.plot("gap")] if has_curves else []),
+            Section("Scores", [self._plot_scores(), self._printed()]),
+            Section("Training", [self._plot_curves(gap=False), self._plot_curves(gap=True)] if has_curves else []),
             Section("Notes", self.notes),
         ]
         return Document(self.title, self.lead(), sections)
@@ -80,19 +81,19 @@ class Shown(Displayable):
         rows = [self._cells(row) for row in self.table.to_dict("records")]
         return Table(list(rows[0]), [["-" if cell == "nan" else cell for cell in row.values()] for row in rows])
 
-    def _plot_curves(self, *, gap: bool) -> "Figure":
+    def _plot_curves(self, *, gap: bool) -> Plot:
         """The first seed's: curves that stop at different epochs have no mean."""
         title = "Validation less training loss" if gap else "Validation loss (solid) and training loss (dotted)"
-        figure = new_figure(title, "epoch", self.loss)
+        traces = []
         for number, (label, seeds) in enumerate(zip(self._labels, self.curves, strict=True)):
             for curves in seeds[:1]:
                 line = {"color": COLORS[number % len(COLORS)]}
                 style = {"x0": 1, "dx": 1, "mode": "lines", "name": as_text(label), "legendgroup": str(number)}
                 gaps = [val - train for val, train in zip(curves.val_loss, curves.train_loss, strict=False)]
-                figure.add_scatter(y=gaps if gap else curves.val_loss, line=line, **style)
+                traces.append(style | {"y": gaps if gap else curves.val_loss, "line": line})
                 if not gap:
-                    figure.add_scatter(y=curves.train_loss, line=line | {"dash": "dot"}, showlegend=False, **style)
-        return figure
+                    traces.append(style | {"y": curves.train_loss, "line": line | {"dash": "dot"}, "showlegend": False})
+        return Plot.single(title, "epoch", self.loss, traces)
 
 
 def estimate_in(row: dict[str, Any], value: str, prefix: str = "") -> str:

@@ -13,13 +13,14 @@ from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.shown import Shown, estimate_in
 from autoreg.full_runs import fixed_settings, options_without_search
 from autoreg.options import check_number
-from autoreg.report.look import BLUE, ORANGE, add_band, as_text, new_figure
+from autoreg.report.look import BLUE, ORANGE, as_text, band
+from autoreg.report.plot import Plot
 from autoreg.report.progress import open_progress
 from autoreg.report.terminal import show
 from autoreg.workbench import Workbench, set_up
 
 if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+    pass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -52,15 +53,15 @@ class Sweep(Shown):
             "verdict": row["verdict"],
         }
 
-    def _plot_scores(self) -> "Figure":
+    def _plot_scores(self) -> Plot:
         table, x = self.table, [as_text(label) for label in self._labels]
-        figure = new_figure(f"{self.metric} by {self.name}", self.name, self.metric)
-        figure.update_xaxes(type="category", categoryarray=x)  # a log axis has no place for 0
         scored = table[table.seeds > 0]
-        add_band(figure, [x[row] for row in scored.index], scored.low, scored.high, name="95% interval")
+        traces = [band([x[row] for row in scored.index], scored.low, scored.high, name="95% interval")]
         for column, name, color in (("score", "validation rows", BLUE), ("train_score", "training rows", ORANGE)):
-            figure.add_scatter(x=x, y=table[column].tolist(), name=name, mode="lines+markers", line_color=color)
-        return figure
+            style = {"name": name, "mode": "lines+markers", "line": {"color": color}}
+            traces.append({"x": x, "y": table[column].tolist()} | style)
+        axis = {"type": "category", "categoryarray": x}  # a log axis has no place for 0
+        return Plot.single(f"{self.metric} by {self.name}", self.name, self.metric, traces, xaxis=axis)
 
 
 @exclusive()

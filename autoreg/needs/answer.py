@@ -14,7 +14,8 @@ from autoreg.estimate import Estimate
 from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdict, extrapolate
 from autoreg.options import check_number
 from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, add_band, new_figure
+from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, band
+from autoreg.report.plot import Plot, line, points, upright
 from autoreg.report.terminal import width
 
 if TYPE_CHECKING:
@@ -144,22 +145,26 @@ class DataNeeds(Displayable):
 
     def plot(self) -> "Figure":
         """The runs, the forecast with its band, and the goal, on a log axis of rows."""
-        figure = new_figure("Learning curve", "rows supplied in all", self.metric, log_x=True)
+        return self.learning_curve().figure()
+
+    def learning_curve(self) -> Plot:
         if self._curve is None:
-            return figure
+            return Plot("Learning curve", "No learning curve was measured.")
         measured = [self._supplied_for(size) for size in self.sizes]
         reach = float(np.clip(self.multiple.high if self.multiple else 0, MULTIPLES[-1], 100))
         x = np.geomspace(min(measured), reach * self.supplied, 60).tolist()
         forecast = [self.score_at(n) for n in x]
-        add_band(figure, x, [e.low for e in forecast], [e.high for e in forecast], name=f"{LEVEL:.0%} interval")
-        figure.add_scatter(x=x, y=[e.value for e in forecast], name="forecast", mode="lines", line_color=BLUE)
-        figure.add_scatter(x=measured, y=self.scores, name="unseen rows", mode="markers", marker_color=BLUE)
-        figure.add_scatter(x=measured, y=self.train_scores, name="training rows", mode="markers", marker_color=ORANGE)
+        traces = [
+            band(x, [e.low for e in forecast], [e.high for e in forecast], name=f"{LEVEL:.0%} interval"),
+            line("forecast", x, [e.value for e in forecast], BLUE),
+            points("unseen rows", measured, self.scores, BLUE),
+            points("training rows", measured, self.train_scores, ORANGE),
+        ]
         if self.goal is not None:
-            line = {"color": GREEN, "dash": "dash"}
-            figure.add_scatter(x=[x[0], x[-1]], y=[self.goal] * 2, name="goal", mode="lines", line=line)
-        figure.add_vline(self.supplied, line={"color": GREY, "dash": "dot"}, name="today", showlegend=True)
-        return figure
+            traces.append(line("goal", [x[0], x[-1]], [self.goal] * 2, GREEN, dash="dash"))
+        today = upright(self.supplied, GREY, dash="dot") | {"name": "today", "showlegend": True}
+        axis = {"type": "log", "dtick": "D2"}
+        return Plot.single("Learning curve", "rows supplied in all", self.metric, traces, xaxis=axis, shapes=[today])
 
     def document(self) -> Document:
         counts = [k * self.supplied for k in (1, *MULTIPLES)] if self._curve else []
@@ -168,7 +173,7 @@ class DataNeeds(Displayable):
             ["rows trained on", f"{self.metric}, unseen rows", f"{self.metric}, training rows"],
             list(zip(self.sizes, self.scores, self.train_scores, strict=True)),
         )
-        sections = [Section("Forecast", [self.plot(), forecast]), Section("Runs", [runs])] if counts else []
+        sections = [Section("Forecast", [self.learning_curve(), forecast]), Section("Runs", [runs])] if counts else []
         return Document("How much data is needed", self.sentences(), sections)
 
     def __repr__(self) -> str:

@@ -4,14 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from autoreg.diagnosis.finding import Action, Finding
-from autoreg.report.look import Json
 from autoreg.report.plot import Plot
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 
 @dataclass(frozen=True)
@@ -26,8 +22,8 @@ class Code:
     text: str
 
 
-Block: TypeAlias = "str | list[str] | Table | Code | Finding | Plot | Figure | Json"
-"""A `str` is a paragraph, and a list is one of points. A plotly figure may be a plain dict."""
+Block: TypeAlias = "str | list[str] | Table | Code | Finding | Plot"
+"""A `str` is a paragraph, and a list is one of points."""
 
 
 @dataclass(frozen=True)

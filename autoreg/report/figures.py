@@ -30,12 +30,10 @@ _UNMEASURED = Plot(
 
 def plot_result(result: "Result", name: str) -> "Figure":
     """Where there is nothing to draw, such as importances after one trial, the figure says why."""
-    from plotly.graph_objects import Figure
-
     if name not in (names := [*PLOTS, "data_needs"]):
         raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")
     if name in PLOTS:
-        return Figure(PLOTS[name](result).as_one())
+        return PLOTS[name](result).figure()
     if result.needs is None and result.bench is None:
-        return Figure(_UNMEASURED.as_one())
+        return _UNMEASURED.figure()
     return (result.needs or result.data_needs()).plot()

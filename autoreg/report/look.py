@@ -1,15 +1,8 @@
-"""The look that all figures share.
-
-Figures can be built as plotly's objects (`new_figure`, `add_band`) or as plain dicts (`layout`, `band`), which need
-neither plotly's import nor its validation.
-"""
+"""The look that all figures share. They are plain dicts, which need neither plotly's import nor its validation."""
 
 import html
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
@@ -49,18 +42,18 @@ def as_text(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
-def layout(title: str, x: str, y: str, *, log_x: bool = False) -> Json:
+def layout(title: str, x: str, y: str) -> Json:
     """The title and the axes' labels are plain text: they are escaped here."""
     return {
         "template": _TEMPLATE,
         "title": {"text": as_text(title)},
-        "xaxis": {"title": {"text": as_text(x)}} | ({"type": "log", "dtick": "D2"} if log_x else {}),
+        "xaxis": {"title": {"text": as_text(x)}},
         "yaxis": {"title": {"text": as_text(y)}},
     }
 
 
 def band(
-    x: Iterable[float], low: Iterable[float], high: Iterable[float], *, name: str | None = None, color: str = BLUE
+    x: Iterable[Any], low: Iterable[float], high: Iterable[float], *, name: str | None = None, color: str = BLUE
 ) -> Json:
     """A trace that shades an interval. With a name, which is plain text, it appears in the legend."""
     x = list(x)
@@ -77,22 +70,3 @@ def band(
         "showlegend": name is not None,
         "hoverinfo": "skip",
     }
-
-
-def new_figure(title: str, x: str, y: str, *, log_x: bool = False) -> "Figure":
-    """An empty figure. The title and the axes' labels are plain text: they are escaped here."""
-    from plotly.graph_objects import Figure
-
-    return Figure(layout=layout(title, x, y, log_x=log_x))
-
-
-def add_band(
-    figure: "Figure",
-    x: Iterable[float],
-    low: Iterable[float],
-    high: Iterable[float],
-    *,
-    name: str | None = None,
-    color: str = BLUE,
-) -> None:
-    figure.add_trace(band(x, low, high, name=name, color=color))

@@ -4,7 +4,6 @@ import html
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -12,7 +11,7 @@ from autoreg.diagnosis.finding import Finding
 from autoreg.errors import InputError
 from autoreg.report.document import Block, Code, Document, Table, describe_action
 from autoreg.report.look import Json
-from autoreg.report.plot import PANEL_HEIGHT, Plot
+from autoreg.report.plot import PANEL_HEIGHT
 from autoreg.report.terminal import show
 
 _PHONE_CHARACTERS = 44
@@ -50,7 +49,7 @@ def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("autoreg.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"kind": _kind, "show": show, "as_plot": _as_plot, "for_page": _for_page}
+    environment.filters |= {"kind": _kind, "show": show, "for_page": _for_page}
     environment.filters["describe_action"] = describe_action
     environment.tests["wide"] = _is_wide
     return environment
@@ -65,14 +64,6 @@ def _is_wide(table: Table) -> bool:
     """Whether its columns would not fit side by side on a phone."""
     widths = [max(len(show(cell)) for cell in column) for column in zip(table.columns, *table.rows, strict=False)]
     return len(widths) > 2 and sum(widths) > _PHONE_CHARACTERS
-
-
-def _as_plot(figure: Any) -> Plot:
-    if isinstance(figure, Plot):
-        return figure
-    panel = figure if isinstance(figure, dict) else figure.to_plotly_json()
-    untitled = panel | {"layout": panel["layout"] | {"title": {}}}
-    return Plot(_plain(panel["layout"].get("title", {}).get("text", "")), "", [untitled])
 
 
 def _for_page(panel: Json) -> Json:

@@ -25,7 +25,7 @@ def write_report(result: "Result", path: str | os.PathLike[str]) -> Path:
     searched = plots("history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
     sections = [
         *summary.sections,
-        Section("How much data is needed", [" ".join(needs.document().lead), needs.plot()] if needs else []),
+        Section("How much data is needed", [" ".join(needs.document().lead), needs.learning_curve()] if needs else []),
         Section("The model", plots("curves", "errors", "patience")),
         Section("The search", searched),
         Section("To repeat this run", _repeating(result)),

@@ -4,9 +4,12 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autoreg.report.look import Json, as_text, layout
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 PANEL_HEIGHT = 320
 _UNITS = {"log loss": "nats", "RMSE": "target's units", "MAE": "target's units", "MSE": "target's units²"}
@@ -23,6 +26,16 @@ class Plot:
     @property
     def columns(self) -> int:
         return 3 if len(self.panels) > 4 else min(2, len(self.panels))
+
+    @classmethod
+    def single(cls, title: str, x: str, y: str, traces: Iterable[Json], **more: Any) -> "Plot":
+        """With one `panel`."""
+        return cls(title, "", [panel("", x, y, traces, **more)])
+
+    def figure(self) -> "Figure":
+        from plotly.graph_objects import Figure
+
+        return Figure(self.as_one())
 
     def as_one(self) -> Json:
         """The panels as the subplots of one figure, with one legend."""
@@ -69,6 +82,11 @@ def line(name: str, x: Iterable[float], y: Iterable[float], color: str, **style:
 
 def points(name: str, x: Iterable[float], y: Iterable[float], color: str, **style: Any) -> Json:
     return _scatter(name, x, y) | {"mode": "markers", "marker": {"color": color, **style}}
+
+
+def upright(x: float, color: str, **style: Any) -> Json:
+    """A vertical line, for a layout's `shapes`."""
+    return {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "y domain", "line": {"color": color, **style}}
 
 
 def compact(values: Iterable[float]) -> list[float | None]:
