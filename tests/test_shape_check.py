@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoreg.errors import InputError
-from autoreg.search.ledger import plan_search
+from autoreg.search.preparation import plan_search
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded
 
