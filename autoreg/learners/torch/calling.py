@@ -153,7 +153,7 @@ class Convention:
             return first_output(returned)
         if (output := find_output(returned)) is None:  # given the target, it returns only its loss
             return first_output(self.forward(model, inputs.inputs))
-        shape = getattr(inputs.target, "shape", ())
+        shape: tuple[int, ...] = getattr(inputs.target, "shape", ())
         is_flattened = len(shape) > 1 and output.ndim == 2 and len(output) == inputs.target.numel() != shape[0]
         return output.reshape(*shape, -1) if is_flattened else output
 

@@ -230,7 +230,7 @@ def _same_loss(trial: Trial, convention: Convention, own: LossFunction, done: Pa
     def equals(usual: UsualLoss, each: Pass) -> bool:
         assert each.output is not None
         value, output = own(each.returned, each.target), find_output(each.returned)
-        weights = [weight for weight in trial.model.parameters() if weight.requires_grad]
+        weights: list[Tensor] = [weight for weight in trial.model.parameters() if weight.requires_grad]
         sources = [output] if output is not None and depends_on(value, output) else weights
         return is_same(value, usual(each.output, each.target), sources)
 

@@ -174,8 +174,7 @@ class TorchSubject:
         """Whether small batches have the labels that the first reading found."""
         blocks = Feed(stream, self.convention, CPU, own_step=False).blocks(rows[:32], 4)
         return labels.ndim == 1 or all(
-            np.array_equal(block.labels, labels[block.rows, : block.target.shape[1]])
-            for block in blocks  # type: ignore[arg-type]
+            np.array_equal(as_array(block.target), labels[block.rows, : block.target.shape[1]]) for block in blocks
         )
 
     def _meet(self, inputs: Any, labels: np.ndarray, rows: Rows, n_outputs: int | None) -> Tensor:
