@@ -34,7 +34,7 @@ def snapshot(rows, in_order=False):
 def causes(old, new, in_order=False):
     """Whether each cause is fatal, by its key."""
     old, new = None if old is None else snapshot(old, in_order), snapshot(new, in_order)
-    found = checks.faults(new, old, model_signal=0) + (checks.changes(old, new) if old else [])
+    found = checks.faults(new, old, model_signal=0, cleared=True) + (checks.changes(old, new) if old else [])
     return {cause.key: cause.fatal for cause in found}
 
 
@@ -118,6 +118,15 @@ def test_classes_that_come_go_or_are_redefined_may_be_a_real_change():
     assert causes(old, rows.assign(y=swapped)) == {"relabelled": False, "new rows": False}
     found = causes(old, rows.assign(y=rows.y.mask(rows.index >= NEW - 50, "other")))
     assert "new class: other" in found and not any(found.values())
+
+
+def test_classes_redefined_by_an_unchanged_column_are_no_leak():
+    rows = table("classes")
+    rows = rows.assign(a=rows.a + rows.b)
+    new = rows.assign(y=np.where(rows.a > 10, "large", "small"))
+    found = causes(rows[:OLD], new[:NEW])
+    assert found and not any(found.values())
+    assert not causes(new[:OLD], new[:NEW])
 
 
 def test_a_whole_export_completes_one_that_was_sorted_and_cut():

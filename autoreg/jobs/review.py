@@ -120,7 +120,8 @@ class _Reviewer:
         ).sample()
 
     def _causes(self) -> list[Cause]:
-        causes = checks.faults(self.export, self.accepted, model_signal=_signal(self.result))
+        cleared = self.kept is not None and not self.accepted_note["flaws"]
+        causes = checks.faults(self.export, self.accepted, model_signal=_signal(self.result), cleared=cleared)
         if self.accepted:
             return causes + checks.changes(self.accepted, self.export)
         if self.contest and not self.has_new_roles:

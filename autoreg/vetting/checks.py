@@ -16,11 +16,12 @@ _STRONG_COLUMN = 0.4
 """A column that leaves more than this of the target is no leak by any rule."""
 
 
-def faults(export: Snapshot, accepted: Snapshot | None, *, model_signal: float) -> list[Cause]:
+def faults(export: Snapshot, accepted: Snapshot | None, *, model_signal: float, cleared: bool = False) -> list[Cause]:
     """What is wrong with an export in itself. `model_signal` is the tuned model's lead over a guess, in standard
-    errors: it can read text and the forest cannot, but it may have had no time to learn."""
+    errors: it can read text and the forest cannot, but it may have had no time to learn. `cleared` says that
+    `accepted` was checked and had no leak."""
     sample = export.sample()
-    found = [unfinished_labels(export), _leak(sample, accepted)]
+    found = [unfinished_labels(export), _leak(sample, accepted, cleared)]
     if model_signal < rules.CLEAR_SIGNAL and sample.inputs and len(sample.keys) >= 5 * MIN_ROWS:
         found.append(rules.noise(measures.signal(*_held_out(sample, list(sample.inputs)))))
     return [cause for cause in found if cause]
@@ -70,7 +71,7 @@ def strong_columns(export: Snapshot, names: list[str] | None = None) -> dict[str
     }
 
 
-def _leak(export: Snapshot, accepted: Snapshot | None) -> Cause | None:
+def _leak(export: Snapshot, accepted: Snapshot | None, cleared: bool) -> Cause | None:
     if not (strong := strong_columns(export)):
         return None
     before = {} if accepted is None else strong_columns(accepted)
@@ -78,6 +79,11 @@ def _leak(export: Snapshot, accepted: Snapshot | None) -> Cause | None:
     gone = [left for name, left in before.items() if name not in export.inputs]
     was = {name: before.get(name, min(gone, default=1.0)) for name in strong}
     news = [name for name in strong if accepted is not None and strong[name] < was[name] / 2]
+    if accepted is not None and cleared:
+        # Where the known rows' cells are as they were, it is the labels that have come to follow a column.
+        has_columns = export.outline.columns == accepted.outline.columns
+        if not news or (has_columns and np.isin(accepted.keys, export.all_keys).mean() > 0.9):
+            return None
     name = (news or list(strong))[0]
     # A leak may come with a twin, such as a status and its code.
     leaks = news or [each for each in strong if strong[each] <= 2 * strong[name] + 0.01][:2]
