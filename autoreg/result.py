@@ -13,7 +13,8 @@ from autoreg.estimate import Estimate
 from autoreg.incumbent import Comparison, Provenance
 from autoreg.predictor import Predictor
 from autoreg.record import Record
-from autoreg.report.terminal import describe_result
+from autoreg.report.summary import summarize
+from autoreg.report.terminal import to_text
 from autoreg.scoring import Scores, Tested
 from autoreg.workbench import Workbench
 
@@ -130,11 +131,4 @@ class Result:
         return vars(self) | {"bench": None}
 
     def __repr__(self) -> str:
-        return describe_result(
-            self.record,
-            self.scores,
-            self.findings,
-            seconds=self.seconds,
-            threshold=self.threshold,
-            comparison=self.comparison,
-        )
+        return to_text(summarize(self, timed=True))

@@ -3,7 +3,6 @@
 import shutil
 import textwrap
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from autoreg.diagnosis.finding import Finding
@@ -56,11 +55,3 @@ def describe_findings(findings: Sequence[Finding], *, actions: int | None = None
 def _wrapped(text: str, indent: int = 2) -> list[str]:
     printable = "".join(character if character.isprintable() else " " for character in text)
     return textwrap.wrap(printable, width(), initial_indent=" " * indent, subsequent_indent=" " * (indent + 2))
-
-
-def describe_result(record: Any, scores: Any, findings: Sequence[Finding], **others: Any) -> str:
-    """A result, given by its parts, in one screen of text."""
-    from autoreg.report.summary import summarize
-
-    parts: Any = SimpleNamespace(record=record, scores=scores, findings=findings, **others)
-    return to_text(summarize(parts, timed=True))
