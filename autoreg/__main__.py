@@ -2,7 +2,7 @@
 
 import sys
 
-from autoreg.jobs.cli import as_program
+from autoreg.cli.main import as_program
 
 if __name__ == "__main__":
     sys.exit(as_program())

@@ -11,10 +11,10 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from autoreg.core.data_spec import Data
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.options import Training
 from autoreg.data.inputs import is_frame, is_sparse
-from autoreg.data.spec import Data
-from autoreg.errors import InputError, did_you_mean
-from autoreg.options import Training
 from autoreg.tuning import tune
 
 _ROLES = {"sample_weight": "weight", "groups": "groups", "time": "time"}
@@ -89,7 +89,7 @@ class _Tuned(BaseEstimator):
             raise
         self.best_params_, self._predictor = self.result_.best_params, self.result_.predictor
         if isinstance(self.model, str):  # scikit-learn expects a row's prediction to be the same in any batch
-            from autoreg.learners.torch.doubled import in_double_precision
+            from autoreg.learners.torch.models.doubled import in_double_precision
 
             self._predictor = replace(self._predictor, fitted=in_double_precision(self._predictor.fitted))
         return self

@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from autoreg.cohort import Order
-from autoreg.errors import InputError
-from autoreg.exclusive import exclusive
-from autoreg.options import Options
-from autoreg.record import describe_split
+from autoreg.core.errors import InputError
+from autoreg.core.exclusive import exclusive
+from autoreg.core.options import Options
+from autoreg.finalize.record import describe_split
 from autoreg.search.constants import BRACKET
 from autoreg.search.preparation import budget_of, plan_search
-from autoreg.workbench import set_up
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 _TIMING_SECONDS = 2.0
 

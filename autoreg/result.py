@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import optuna
 
-from autoreg.diagnosis.finding import Finding
-from autoreg.estimate import Estimate
-from autoreg.incumbent import Comparison, Provenance
-from autoreg.predictor import Predictor
-from autoreg.record import Record
+from autoreg.core.estimate import Estimate
+from autoreg.core.finding import Finding
+from autoreg.finalize.incumbent import Comparison, Provenance
+from autoreg.finalize.predictor import Predictor
+from autoreg.finalize.record import Record
+from autoreg.finalize.scoring import Scores, Tested
 from autoreg.report.summary import summarize
 from autoreg.report.terminal import to_text
-from autoreg.scoring import Scores, Tested
-from autoreg.workbench import Workbench
+from autoreg.training.context import Workbench
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -118,7 +118,7 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this result to a folder, atomically. `autoreg.load` reads it."""
-        from autoreg.saving import save
+        from autoreg.io import save
 
         return save(self, path)
 

@@ -8,23 +8,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Never
 
+from autoreg.core.exclusive import exclusive
+from autoreg.core.options import Options, Training
 from autoreg.diagnosis.after_tuning import explain
-from autoreg.exclusive import exclusive
-from autoreg.finishing.finish import finish
-from autoreg.finishing.members import choose_members
-from autoreg.incumbent import Incumbent, Provenance, compare, open_incumbent
-from autoreg.learners.protocol import Run
-from autoreg.options import Options, Training
-from autoreg.predictor import Predictor
-from autoreg.record import make_record
+from autoreg.finalize.final_model import finish
+from autoreg.finalize.incumbent import Incumbent, Provenance, compare, open_incumbent
+from autoreg.finalize.members import choose_members
+from autoreg.finalize.predictor import Predictor
+from autoreg.finalize.record import make_record
+from autoreg.finalize.scoring import score, try_on_test_rows
+from autoreg.learners.runs import Run
 from autoreg.report.progress import Progress, open_progress
 from autoreg.result import Result
-from autoreg.scoring import score, try_on_test_rows
 from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
-from autoreg.search.halving import Search
+from autoreg.search.loop import Search
 from autoreg.search.preparation import ledger_of
-from autoreg.workbench import Workbench, set_up
+from autoreg.training.context import Workbench, set_up
 
 _FINDINGS_SHARE = 0.03
 _SHORT_SECONDS = 3

@@ -16,7 +16,7 @@ import optuna
 import torch
 
 import autoreg
-from autoreg.search.storage import open_storage, redact
+from autoreg.storage.locations import open_storage, redact
 
 X = np.random.default_rng(0).normal(size=(600, 6)).astype("f")
 

@@ -22,8 +22,8 @@ import pandas as pd
 from sklearn.ensemble import ExtraTreesRegressor
 
 import autoreg
-from autoreg.jobs.job import Job
-from autoreg.jobs.running import run_job
+from autoreg.cli.jobs.job import Job
+from autoreg.cli.jobs.running import run_job
 
 # Whether the target is a quantity, and the columns that the job names. Bike rentals keep their real order in time.
 TABLES = {

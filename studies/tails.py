@@ -7,10 +7,10 @@ The model is the true mean, so the truth is its RMSE on a million fresh rows. Of
 
 import numpy as np
 
-from autoreg.data.targets import Target
-from autoreg.intervals import Scored
-from autoreg.metrics import resolve_metric
-from autoreg.tails import Errors, allowing_for_tails
+from autoreg.core.intervals import Scored
+from autoreg.core.metrics import resolve_metric
+from autoreg.core.target import Target
+from autoreg.finalize.tails import Errors, allowing_for_tails
 
 RMSE = resolve_metric("rmse", Target("regression"))
 REPEATS = 400

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoreg import Data
-from autoreg.cohort import Order
+from autoreg.training.requests import Order
 from tests.torch_zoo import bench_of
 
 

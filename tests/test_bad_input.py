@@ -7,8 +7,8 @@ from torch import nn
 
 import autoreg
 from autoreg import Data
-from autoreg.data import encoding
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
+from autoreg.data.tables import encoding
 
 N = 60
 X = np.random.default_rng(0).normal(size=(N, 3))

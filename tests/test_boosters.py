@@ -11,9 +11,9 @@ from sklearn.preprocessing import StandardScaler
 
 import autoreg
 from autoreg import Data, InputError
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
 pytestmark = pytest.mark.filterwarnings("ignore:.*eval_set.*")

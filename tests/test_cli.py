@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import autoreg
-from autoreg.jobs.cli import main
-from autoreg.jobs.outcome import as_json
-from autoreg.jobs.predictions import as_csv
+from autoreg.cli.main import main
+from autoreg.cli.output import as_json
+from autoreg.cli.predictions import as_csv
 
 QUICK = ["--n-jobs", "1", "--max-epochs", "3"]
 

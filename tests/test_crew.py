@@ -12,9 +12,9 @@ from optuna.trial import TrialState
 from torch import nn
 
 import autoreg
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_trials": 8, "progress": False}
 

@@ -8,8 +8,9 @@ import pytest
 import skops.io
 from pandas.testing import assert_frame_equal
 
-from autoreg.data import encoding
-from autoreg.data.encoding import (
+from autoreg.core.errors import InputError
+from autoreg.data.tables import encoding
+from autoreg.data.tables.encoding import (
     TRUSTED_TYPES,
     column_notes,
     encode,
@@ -18,8 +19,7 @@ from autoreg.data.encoding import (
     source_columns,
     text_columns,
 )
-from autoreg.data.files import read_table
-from autoreg.errors import InputError
+from autoreg.data.tables.files import read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -10,15 +10,15 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import autoreg
-from autoreg.data.targets import Target
-from autoreg.estimate import Estimate
+from autoreg.core.estimate import Estimate
+from autoreg.core.intervals import Scored
+from autoreg.core.metrics import resolve_metric
+from autoreg.core.options import Options
+from autoreg.core.target import Target
 from autoreg.experiments.inputs import reconstructions
 from autoreg.experiments.regularizers import Pair
 from autoreg.experiments.uncertainty import mean_gain
-from autoreg.intervals import Scored
-from autoreg.metrics import resolve_metric
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.training.context import set_up
 
 QUIET = {"n_jobs": 1, "progress": False}
 QUICK = autoreg.Training(lr=2e-2, max_epochs=6, batch_size=128)

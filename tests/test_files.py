@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from autoreg.data.files import as_times, find_column, read_table
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
+from autoreg.data.tables.files import as_times, find_column, read_table
 
 CLEAN = """\
 city,price,rooms,sold,day

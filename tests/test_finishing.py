@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import autoreg
-from autoreg.finishing.teaching import rows_nearby
+from autoreg.finalize.distil import rows_nearby
 
 THOROUGH = {"training": autoreg.Training(max_epochs=15), "n_trials": 18, "n_jobs": 1, "progress": False}
 
@@ -42,7 +42,7 @@ def test_a_thorough_search_distils_its_finalists_into_one_model_of_the_winners_s
 def test_trees_teach_where_they_know_better(ensemble, cut_offs, network, monkeypatch):
     x, y = cut_offs
     taught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
-    monkeypatch.setattr("autoreg.finishing.trees._MOST_COLUMNS", 0)
+    monkeypatch.setattr("autoreg.finalize.trees._MOST_COLUMNS", 0)
     untaught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
     assert "boosted trees" in str(taught.record.recipe) and "boosted trees" not in str(untaught.record.recipe)
     assert taught.score == untaught.score
@@ -119,9 +119,9 @@ def test_new_rows_come_only_from_the_rows_allowed(dtype, for_trees, whole):
 @pytest.mark.parametrize(
     ("broken", "named"),
     [
-        ("autoreg.finishing.teaching.rows_nearby", "Distillation"),
+        ("autoreg.finalize.distil.rows_nearby", "Distillation"),
         ("autoreg.learners.torch.learner.lesson_recipe", "Distillation"),
-        ("autoreg.finishing.trees.grow", "Fitting trees"),
+        ("autoreg.finalize.trees.grow", "Fitting trees"),
     ],
 )
 def test_a_failure_in_distillation_is_named_and_the_tuned_model_is_kept(broken, named, rings, network, monkeypatch):

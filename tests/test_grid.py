@@ -7,7 +7,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import TrialState
 
 from autoreg import InputError, RefiningGrid
-from autoreg.search.studies import open_study
+from autoreg.storage.studies import open_study
 
 SPACE = {
     "fixed": FloatDistribution(0.5, 0.5),

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import autoreg
 from autoreg.learners.identity import describe_code, first_format
-from autoreg.search.studies import open_study
+from autoreg.storage.studies import open_study
 
 OUT, Y = torch.tensor([[0.0, 1.0], [2.0, 0.0]]), torch.tensor([0, 1])
 
@@ -163,6 +163,6 @@ def test_a_study_of_the_first_format_continues_and_then_notices_captured_values(
             return opened.study.study_name
 
     with monkeypatch.context() as patch, first_format():
-        patch.setattr("autoreg.search.studies.FORMAT_VERSION", 1)
+        patch.setattr("autoreg.storage.studies.FORMAT_VERSION", 1)
         old = study_name(2)
     assert old == study_name(2) != study_name(50)

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import autoreg
-from autoreg.jobs import history
-from autoreg.jobs.cli import main
+from autoreg.cli.jobs import history
+from autoreg.cli.main import main
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(RNG.normal(size=(3000, 4)).round(4), columns=list("abcd"))

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from autoreg.jobs import history
-from autoreg.jobs.cli import main
-from autoreg.saving import load_account
+from autoreg.cli.jobs import history
+from autoreg.cli.main import main
+from autoreg.io import load_account
 
 JOB = """
 data = "train.csv"

@@ -3,10 +3,10 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn import metrics
 
-from autoreg.data.targets import Target
-from autoreg.errors import InputError
-from autoreg.intervals import Scored, blocks_of
-from autoreg.metrics import check_metric, resolve_metric
+from autoreg.core.errors import InputError
+from autoreg.core.intervals import Scored, blocks_of
+from autoreg.core.metrics import check_metric, resolve_metric
+from autoreg.core.target import Target
 
 BINARY = Target("classes", np.array(["ill", "well"]), positive=0)
 THREE = Target("classes", np.array([5, 7, 9]))

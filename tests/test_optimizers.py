@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import autoreg
 from autoreg import Training
-from autoreg.cohort import Order
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
+from autoreg.training.requests import Order
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded, train, tune
 from tests.unusual_layers import Experts, LoraLinear

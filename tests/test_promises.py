@@ -17,9 +17,9 @@ from optuna.trial import TrialState
 from torch import nn
 
 import autoreg
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 LOG_RANGE = optuna.distributions.FloatDistribution(1e-3, 1e-1, log=True)
 QUICK = {"training": autoreg.Training(max_epochs=8), "n_trials": 6, "n_jobs": 1, "progress": False}

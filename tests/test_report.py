@@ -18,15 +18,15 @@ from torch import nn
 
 import autoreg
 from autoreg import Estimate, InputError
-from autoreg.data.targets import Target
-from autoreg.record import Curves
+from autoreg.core.target import Target
+from autoreg.finalize.record import Curves
+from autoreg.finalize.scoring import Tested as Held
 from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import band
 from autoreg.report.plot import Plot
 from autoreg.report.plots.errors import errors, reliability
 from autoreg.report.plots.outcomes import Outcomes
 from autoreg.report.plots.parameters import explained_share, importance_shares
-from autoreg.scoring import Tested as Held
 
 NAMES = ["curves", "trials", "effects", "importances", "history", "patience", "errors"]
 QUICK = {"n_jobs": 1, "progress": False}

@@ -15,7 +15,7 @@ import torch
 from optuna.trial import TrialState
 
 import autoreg
-from autoreg.search.storage import open_storage, study_lock
+from autoreg.storage.locations import open_storage, study_lock
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_jobs": 1, "progress": False}
 

@@ -21,8 +21,8 @@ from torch import nn
 
 import autoreg
 from autoreg import InputError
-from autoreg.saving import folder as folders
-from autoreg.saving.tags import CLASSES
+from autoreg.io import folder as folders
+from autoreg.io.tags import CLASSES
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(600, 6)).astype("float32")

@@ -12,10 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoreg import Data, Training
-from autoreg.cohort import Order
-from autoreg.errors import InputError
-from autoreg.learners.torch.schedule_interval import Duration
-from autoreg.learners.torch.schedules import Schedule
+from autoreg.core.errors import InputError
+from autoreg.learners.torch.train.schedule_interval import Duration
+from autoreg.learners.torch.train.schedules import Schedule
+from autoreg.training.requests import Order
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded, train
 

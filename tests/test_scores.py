@@ -8,13 +8,13 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import autoreg
 from autoreg import Data, Training
-from autoreg.data.targets import Target
-from autoreg.intervals import Scored
-from autoreg.jobs.outcome import facts_of, gates_of_result, plain
-from autoreg.metrics import resolve_metric
+from autoreg.cli.output import facts_of, gates_of_result, plain
+from autoreg.core.intervals import Scored
+from autoreg.core.metrics import resolve_metric
+from autoreg.core.target import Target
+from autoreg.finalize.tails import Errors, allowing_for_tails
 from autoreg.report.markdown import to_markdown
 from autoreg.report.summary import summarize
-from autoreg.tails import Errors, allowing_for_tails
 
 QUICK = {"n_jobs": 1, "progress": False}
 

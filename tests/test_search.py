@@ -9,8 +9,8 @@ from optuna.trial import TrialState
 from torch import nn
 
 import autoreg
-from autoreg.calibration import fit_sharpness, sharpened
-from autoreg.cohort import replay_patience
+from autoreg.learners.calibration import fit_sharpness, sharpened
+from autoreg.training.early_stopping import replay_patience
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_trials": 8, "n_jobs": 1, "progress": False}
 
@@ -253,7 +253,7 @@ def test_ctrl_c_while_concluding_still_returns_the_model(rings, network, monkeyp
 
 
 def test_large_trials_free_their_weights_once_they_are_beaten(rings, network, monkeypatch):
-    from autoreg.learners.torch.weights import FlatWeights
+    from autoreg.learners.torch.train.weights import FlatWeights
 
     def counted(self, make=FlatWeights.new_state):
         alive.add(state := make(self))

@@ -6,7 +6,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from torch import nn
 from torch.nn import functional as F
 
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from autoreg.search.preparation import plan_search
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded

@@ -38,9 +38,9 @@ from threadpoolctl import threadpool_info
 
 import autoreg
 from autoreg import Data, InputError
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 
 def tune(model, data, **options):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoreg import Data
+from autoreg.core.errors import InputError
 from autoreg.data.gather import gather
 from autoreg.data.hashing import row_keys
 from autoreg.data.splits import split_rows, with_every_class
-from autoreg.errors import InputError
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 seeds = st.integers(0, 2**32 - 1)

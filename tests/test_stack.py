@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import autoreg
-from autoreg.cohort import Order, bundled
-from autoreg.learners.torch import noise
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.learners.torch.regularizers import noise
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order, bundled
 
 SETTINGS = [
     {"lr": 0.02, "weight_decay": 0.5, "l1": 0.002},
@@ -87,7 +87,7 @@ def test_members_with_every_regulariser_train_as_they_would_alone(plain, rings, 
 
 @pytest.mark.parametrize("task", ["two logits", "one logit", "quantity", "labels"])
 def test_each_kind_of_target_with_weights(task, device, rings, monkeypatch):
-    from autoreg.learners.torch.step import Session
+    from autoreg.learners.torch.train.step import Session
 
     x, y = rings
     y = {"quantity": 500 + 100 * x[:, 0] * x[:, 1], "labels": (x[:, :3] > 0).astype(int)}.get(task, y)

@@ -10,11 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoreg import Training
-from autoreg.cohort import Order, replay_patience
-from autoreg.learners.torch.noise import Noise
-from autoreg.options import Options
-from autoreg.randomness import derive
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.core.randomness import derive
+from autoreg.learners.torch.regularizers.noise import Noise
+from autoreg.training.context import set_up
+from autoreg.training.early_stopping import replay_patience
+from autoreg.training.requests import Order
 
 EPOCHS = 3
 
@@ -124,7 +125,7 @@ def test_a_tuned_run_is_the_recipe_that_the_result_prints(rings):
 
 
 def test_mixed_precision_tracks_single_precision(rings, monkeypatch):
-    from autoreg.learners.torch import precision
+    from autoreg.learners.torch.train import precision
 
     if not precision.has_bfloat16("cpu"):
         pytest.skip("needs a CPU with bfloat16")

@@ -20,8 +20,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from autoreg import InputError
-from autoreg.search.storage import StorageError, dashboard_target, open_storage, redact
-from autoreg.search.studies import RECORD, open_study
+from autoreg.storage.locations import StorageError, dashboard_target, open_storage, redact
+from autoreg.storage.studies import RECORD, open_study
 
 SPACE = {"x": FloatDistribution(0, 10)}
 

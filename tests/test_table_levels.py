@@ -14,12 +14,12 @@ from torch import nn
 
 import autoreg
 from autoreg import Data
-from autoreg.data.encoding import fit_encoder
 from autoreg.data.gather import gather
-from autoreg.data.ids import find_ids
-from autoreg.data.level_means import Supervision
 from autoreg.data.splits import split_rows
-from autoreg.data.tables import encode_table
+from autoreg.data.tables.encoding import fit_encoder
+from autoreg.data.tables.features import encode_table
+from autoreg.data.tables.ids import find_ids
+from autoreg.data.tables.level_means import Supervision
 
 
 def tune(model, data, **options):

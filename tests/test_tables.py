@@ -12,8 +12,8 @@ from torch import nn
 
 import autoreg
 from autoreg import Data
-from autoreg.errors import InputError
-from autoreg.learners.torch.mlp import mlp
+from autoreg.core.errors import InputError
+from autoreg.learners.torch.models.mlp import mlp
 
 
 def tune(data, model="mlp", epochs=15, **options):

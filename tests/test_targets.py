@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from autoreg.core.errors import InputError
 from autoreg.data.targets import Hint, infer_target
-from autoreg.errors import InputError
 
 
 def infer(values, outputs=None, *, task=None, positive=None, **hint):

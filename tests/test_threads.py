@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 from torch import nn
 
 import autoreg
-from autoreg.exclusive import exclusive
-from autoreg.randomness import private_randomness, random_state
+from autoreg.core.exclusive import exclusive
+from autoreg.core.randomness import private_randomness, random_state
 
 QUICK = {"training": autoreg.Training(max_epochs=3), "n_jobs": 1, "progress": False}
 

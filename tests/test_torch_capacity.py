@@ -8,7 +8,7 @@ from optuna.distributions import CategoricalDistribution
 from torch import nn
 from torch.nn import functional as F
 
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded, train, tune
 

@@ -12,8 +12,8 @@ from torch.utils import data as loading
 from torch.utils.data import DataLoader, IterableDataset
 
 from autoreg import Data
+from autoreg.core.errors import InputError
 from autoreg.data import datasets
-from autoreg.errors import InputError
 from tests import torch_zoo as zoo
 from tests.torch_zoo import accuracy, bench_of, seeded, train, tune
 

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
 from autoreg import Data, Training
+from autoreg.core.errors import InputError
 from autoreg.data.collating import RowFinder
-from autoreg.errors import InputError
 from tests import torch_zoo as zoo
 from tests.plain_loop import assert_baseline_matches, loaders, plain_loop
 from tests.torch_zoo import bench_of, seeded, train

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autoreg
 from autoreg import Data, Training
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
 from tests.plain_loop import assert_baseline_matches, loaders
 from tests.torch_zoo import accuracy, bench_of, seeded, train, tune

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoreg
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
 from tests.torch_zoo import accuracy, seeded, tune
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import TensorDataset
 
 from autoreg import Data, Training
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
 from tests.torch_zoo import accuracy, bench_of, seeded, train, tune
 

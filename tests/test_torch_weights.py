@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoreg
-from autoreg.errors import InputError
-from autoreg.learners.torch.origin import looks_pretrained
+from autoreg.core.errors import InputError
+from autoreg.learners.torch.inspect.init import looks_pretrained
 from tests import torch_zoo as zoo
 from tests.torch_zoo import bench_of, seeded, train, tune
 

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from autoreg.cli.jobs.promotion import Night, count_sightings, decide, is_repair, recurring
 from autoreg.data.hashing import row_keys
-from autoreg.jobs.promotion import Night, count_sightings, decide, is_repair, recurring
-from autoreg.vetting import checks
-from autoreg.vetting.rules import Cause, Outline
-from autoreg.vetting.snapshot import Snapshot
+from autoreg.data.vetting import checks
+from autoreg.data.vetting.rules import Cause, Outline
+from autoreg.data.vetting.snapshot import Snapshot
 
 OLD, NEW = 800, 1100
 

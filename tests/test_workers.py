@@ -17,9 +17,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import autoreg
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 TABLE = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
 

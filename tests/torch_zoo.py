@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoreg
-from autoreg.cohort import Order
-from autoreg.options import Options
-from autoreg.workbench import set_up
+from autoreg.core.options import Options
+from autoreg.training.context import set_up
+from autoreg.training.requests import Order
 
 VOCABULARY, LENGTH = 12, 6
 

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.data import default_collate
 
+from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import as_array
-from autoreg.randomness import private_randomness
 
 _ROWS_TO_TRUST = 256
 """A collate_fn that has kept so many rows in order is no longer checked."""

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils import data as loading
 
+from autoreg.core.errors import InputError
+from autoreg.core.randomness import mix, seed_all
 from autoreg.data.collating import RowFinder
-from autoreg.data.hashing import mix
 from autoreg.data.inputs import LoaderSettings, as_array, count, each, has_several_targets, leaves, take
 from autoreg.data.near_copies import excerpt
 from autoreg.data.streams import (
@@ -26,8 +27,6 @@ from autoreg.data.streams import (
     private_sampler,
     split_batch,
 )
-from autoreg.errors import InputError
-from autoreg.randomness import seed_all
 
 MAX_CACHED_BYTES = 256 << 20
 MAX_STREAMED_ROWS = 20_000_000

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from autoreg.core.data_spec import Data
+from autoreg.core.errors import InputError
 from autoreg.data.hashing import row_keys, value_keys
 from autoreg.data.inputs import (
     LoaderSettings,
@@ -23,8 +25,6 @@ from autoreg.data.inputs import (
     take,
 )
 from autoreg.data.labels import unify_labels
-from autoreg.data.spec import Data
-from autoreg.errors import InputError
 
 PARTS = ("train", "val", "test")
 _ROLES = ("id", "groups", "time", "weight")
@@ -136,7 +136,7 @@ def is_dataset(part: Any) -> bool:
 
 def _read(name: str, part: Any, data: Data) -> Gathered:
     if isinstance(part, str | os.PathLike):
-        from autoreg.data.files import read_table
+        from autoreg.data.tables.files import read_table
 
         x, y = read_table(os.fspath(part), text_columns=[c for c in (data.id, data.groups) if isinstance(c, str)]), None
     elif isinstance(part, tuple | list) and len(part) == 2:
@@ -182,7 +182,7 @@ def _target_names(target: Any, frame: Any) -> list[Any]:
 
 def _take_named_columns(frame: Any, data: Data, *, with_target: bool) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """Split a table into its features, the columns that `data` names, which are never features, and their names."""
-    from autoreg.data.files import as_times, find_column
+    from autoreg.data.tables.files import as_times, find_column
 
     if frame.columns.has_duplicates:
         raise InputError(
@@ -263,7 +263,7 @@ def _join(parts: list[Gathered]) -> Gathered:
             )
     try:
         if is_frame(first.x):
-            from autoreg.data.encoding import join_tables
+            from autoreg.data.tables.encoding import join_tables
 
             x = join_tables([part.x for part in parts])
         else:
@@ -301,7 +301,7 @@ def _beside(role: str, value: Any, gathered: Gathered) -> np.ndarray:
     if role == "time":
         import pandas as pd
 
-        from autoreg.data.files import as_times
+        from autoreg.data.tables.files import as_times
 
         values = as_times(pd.Series(values), role)
     later = np.arange(1, total - len(values) + 1)

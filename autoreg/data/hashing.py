@@ -5,17 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from autoreg.core.randomness import mix
 from autoreg.data.inputs import count, is_frame, is_sparse, leaves
 
 _CELLS_AT_ONCE = 1 << 18
-
-
-def mix(keys: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser (Steele, Lea and Flood, 2014): spreads keys evenly over all 64 bits."""
-    keys = keys.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
 
 
 def row_keys(inputs: Any) -> np.ndarray:

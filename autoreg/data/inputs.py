@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 
 Rows = np.ndarray
 """Row numbers."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 
 _SHOWN = 3
 
@@ -13,7 +13,7 @@ def unify_labels(labels: np.ndarray, n_train: int) -> tuple[np.ndarray, list[str
         return labels, []
     import pandas as pd
 
-    from autoreg.data.spelling import usual_spellings
+    from autoreg.data.tables.spelling import usual_spellings
 
     codes, found = pd.factorize(labels)
     in_train = np.bincount(codes[:n_train], minlength=len(found))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.data.hashing import mix
+from autoreg.core.randomness import mix
 from autoreg.data.inputs import is_frame, leaves
 
 _FEWEST_ROWS, _PROBES, _NEIGHBOURS = 60, 64, 128

@@ -5,16 +5,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from autoreg.core.data_spec import Data
+from autoreg.core.errors import InputError
+from autoreg.core.target import Target
+from autoreg.data.folds import Split
 from autoreg.data.gather import Gathered, gather
 from autoreg.data.hashing import row_keys
 from autoreg.data.inputs import LoaderSettings, Rows, Storage, is_frame
-from autoreg.data.level_means import Supervision
 from autoreg.data.near_copies import describe_near_copies, excerpt
-from autoreg.data.ranges import Ranges, measure_ranges
-from autoreg.data.spec import Data
-from autoreg.data.splits import Split, split_rows, with_every_class
-from autoreg.data.targets import Hint, Target, infer_target
-from autoreg.errors import InputError
+from autoreg.data.splits import split_rows, with_every_class
+from autoreg.data.tables.level_means import Supervision
+from autoreg.data.tables.ranges import Ranges, measure_ranges
+from autoreg.data.targets import Hint, infer_target
 
 
 class Reader(Protocol):
@@ -84,8 +86,8 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
     refit_preprocessor = None
     if is_frame(inputs):
-        from autoreg.data.encoding import storage_of
-        from autoreg.data.tables import encode_table
+        from autoreg.data.tables.encoding import storage_of
+        from autoreg.data.tables.features import encode_table
 
         columns = {name: storage_of(values) for name, values in inputs.items()}
         supervision = Supervision(split, gathered.y, gathered.roles.get("weight"), data.task)
@@ -133,7 +135,7 @@ def _infer_time(gathered: Gathered) -> None:
     """Give a table the time of a date column, unless the user held out rows themselves. The column stays a feature."""
     if not is_frame(gathered.x) or len(gathered.sizes) > 1:
         return
-    from autoreg.data.timeline import find_time
+    from autoreg.data.tables.timeline import find_time
 
     roles = gathered.roles
     grouped = "groups" in roles or ("id" in roles and len(np.unique(roles["id"])) < len(gathered.y))
@@ -148,7 +150,7 @@ def _infer_time(gathered: Gathered) -> None:
 def _look_past_ids(gathered: Gathered) -> None:
     """Rows that differ only in an id, which the model never sees, are duplicates."""
     if is_frame(table := gathered.x) and "time" not in gathered.roles:
-        from autoreg.data.ids import find_ids
+        from autoreg.data.tables.ids import find_ids
 
         train = gathered.rows("train")
 

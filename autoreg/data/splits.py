@@ -6,54 +6,24 @@ settings never becomes a scoring row.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from autoreg.core.errors import InputError
+from autoreg.core.randomness import mix
+from autoreg.data.folds import N_FOLDS, Fold, Split
 from autoreg.data.gather import Gathered
-from autoreg.data.hashing import mix
 from autoreg.data.inputs import Rows
-from autoreg.errors import InputError
 
 TEST_SHARE = 0.15
-N_FOLDS = 5
 MAX_HELD_OUT = 20_000
 """More held-out rows than this would cost time and tell little more."""
 MIN_ROWS = 5
 _MIN_DISTINCT = 30
 """With fewer distinct rows, repeats are the nature of the data, and keeping them together would leave no split."""
-
-
-class Fold(NamedTuple):
-    train: Rows
-    val: Rows
-
-
-@dataclass(frozen=True)
-class Split:
-    folds: tuple[Fold, ...]
-    """The first is the main one. The others serve cross-validation, and none holds a test row."""
-    test: Rows
-    refit: Rows
-    """Every row that the returned model may learn from."""
-    units: np.ndarray
-    """Rows with the same value are not independent. With `in_order`, it is each row's rank in time."""
-    how: str
-    in_order: bool = False
-    gap_steps: int = 0
-
-    @property
-    def train(self) -> Rows:
-        return self.folds[0].train
-
-    @property
-    def val(self) -> Rows:
-        return self.folds[0].val
-
-    def __str__(self) -> str:
-        return f"{len(self.train):,} train, {len(self.val):,} validation, {len(self.test):,} test rows, {self.how}"
 
 
 def split_rows(gathered: Gathered, gap: Any = 0) -> Split:

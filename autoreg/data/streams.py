@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate
 
+from autoreg.core.errors import InputError
+from autoreg.core.randomness import private_randomness, seed_all
 from autoreg.data.collating import RowFinder
 from autoreg.data.inputs import Rows, as_array, each, take
-from autoreg.errors import InputError
-from autoreg.randomness import private_randomness, seed_all
 
 LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _SHUFFLE_BUFFER = 1024

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from autoreg.core.estimate import Estimate
+from autoreg.core.finding import Finding
+from autoreg.core.metrics import Metric
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis import evidence, fit_rules, model_rules
-from autoreg.diagnosis.finding import Finding
 from autoreg.diagnosis.verdicts import Remedy, Suspicion, conclude
-from autoreg.estimate import Estimate
-from autoreg.metrics import Metric
-from autoreg.record import Record
-from autoreg.scoring import Scores
+from autoreg.finalize.record import Record
+from autoreg.finalize.scoring import Scores
 from autoreg.search.candidate import Candidate
-from autoreg.search.halving import Search
+from autoreg.search.loop import Search
 from autoreg.search.space import Axis
-from autoreg.workbench import Workbench
+from autoreg.training.context import Workbench
 
 _SAMPLE_ROWS, _FEWEST_ROWS = 400, 50
 _DEFAULT_EDGES = ("weight_decay", "width", "lr", "C", "alpha", "dropout_linear")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoreg.data.targets import Target
-from autoreg.diagnosis.finding import listed
+from autoreg.core.finding import listed
+from autoreg.core.target import Target
 from autoreg.diagnosis.verdicts import LIKELY, Remedy, Suspicion
 
 _MOST_ROWS_LISTED = 1000

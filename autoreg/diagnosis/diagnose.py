@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.calibration import sharpened
-from autoreg.cohort import Order
-from autoreg.data.splits import Fold
+from autoreg.core.errors import InputError
+from autoreg.core.exclusive import exclusive
+from autoreg.core.metrics import default_metric
+from autoreg.core.options import Options
+from autoreg.data.folds import Fold
 from autoreg.diagnosis import data_rules, evidence, fit_rules, model_rules, remedies
 from autoreg.diagnosis.curves import curves_of
 from autoreg.diagnosis.data_rules import label_ranks
@@ -18,14 +20,13 @@ from autoreg.diagnosis.fit_rules import Fit, Network
 from autoreg.diagnosis.reference import reference_outputs
 from autoreg.diagnosis.trials import Trials
 from autoreg.diagnosis.verdicts import SETTINGS, SYMPTOMS, Suspicion, conclude
-from autoreg.errors import InputError
-from autoreg.exclusive import exclusive
-from autoreg.learners.examiner import Anatomy, Examiner, repairs_to_run
-from autoreg.learners.protocol import Run
-from autoreg.metrics import default_metric
-from autoreg.options import Options
+from autoreg.learners.calibration import sharpened
+from autoreg.learners.dispatch import repairs_to_run
+from autoreg.learners.inspector import Anatomy, Examiner
+from autoreg.learners.runs import Run
 from autoreg.report.progress import open_progress
-from autoreg.workbench import Workbench, set_up
+from autoreg.training.context import Workbench, set_up
+from autoreg.training.requests import Order
 
 _OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "seed", "progress")
 _SAMPLE_ROWS, _SAMPLING_SHARE = 2000, 0.02

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.data.hashing import mix
+from autoreg.core.metrics import Metric
+from autoreg.core.randomness import mix
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.diagnosis import data_rules
 from autoreg.diagnosis.data_rules import Columns
 from autoreg.diagnosis.fit_rules import Fit
 from autoreg.diagnosis.verdicts import Suspicion
-from autoreg.learners.examiner import Examiner
-from autoreg.learners.protocol import Run
-from autoreg.metrics import Metric
-from autoreg.workbench import Workbench
+from autoreg.learners.inspector import Examiner
+from autoreg.learners.runs import Run
+from autoreg.training.context import Workbench
 
 _MOST_VALUES = 4_000_000
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from autoreg.diagnosis.finding import Finding, listed
+from autoreg.core.finding import Finding, listed
 from autoreg.report.document import Displayable, Document, Section
 from autoreg.report.look import COLORS, Json, as_text, layout
 from autoreg.report.terminal import describe_findings, width

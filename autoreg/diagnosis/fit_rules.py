@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autoreg.core.estimate import Estimate
+from autoreg.core.finding import layers_named, listed
 from autoreg.diagnosis import curves, remedies
 from autoreg.diagnosis.curves import Curve
-from autoreg.diagnosis.finding import layers_named, listed
 from autoreg.diagnosis.remedies import setting
 from autoreg.diagnosis.verdicts import LIKELY, POSSIBLE, Bar, Outcome, Remedy, Suspicion
-from autoreg.estimate import Estimate
-from autoreg.learners.examiner import Anatomy
+from autoreg.learners.inspector import Anatomy
 
 _OVERFITTING = Bar(0.12, 0.05)
 

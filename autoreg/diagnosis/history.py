@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from autoreg.core.errors import InputError
 from autoreg.data.inputs import as_array
 from autoreg.diagnosis import curves, remedies
 from autoreg.diagnosis.curves import MIN_EPOCHS, Curve
 from autoreg.diagnosis.findings import Findings
 from autoreg.diagnosis.verdicts import Remedy, Suspicion, conclude
-from autoreg.errors import InputError
 
 
 def diagnose_history(train_loss: Any, val_loss: Any) -> Findings:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from autoreg.data.targets import Target
-from autoreg.diagnosis.finding import layers_named, listed
+from autoreg.core.finding import layers_named, listed
+from autoreg.core.target import Target
 from autoreg.diagnosis.verdicts import LIKELY, Outcome, Remedy, Suspicion
-from autoreg.learners.examiner import Anatomy
+from autoreg.learners.inspector import Anatomy
 
 _RANGES = {"relu": (0, np.inf), "softplus": (0, np.inf), "sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
 _SQUASHES = ("softmax", "sigmoid")

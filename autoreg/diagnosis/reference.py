@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autoreg.data.targets import Target
+from autoreg.core.target import Target
 
 _MOST_COLUMNS, _ROWS_AT_ONCE = 400, 1000
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.cohort import Order, afresh
+from autoreg.core.errors import InputError
+from autoreg.core.estimate import Estimate
+from autoreg.core.metrics import Metric
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis.verdicts import Outcome, Remedy
-from autoreg.errors import InputError
-from autoreg.estimate import Estimate
-from autoreg.full_runs import is_finished
-from autoreg.learners.examiner import Examiner, Repair
-from autoreg.learners.protocol import Run
-from autoreg.metrics import Metric
-from autoreg.workbench import Workbench, set_up
+from autoreg.learners.inspector import Examiner, Repair
+from autoreg.learners.runs import Run
+from autoreg.search.full_runs import is_finished
+from autoreg.training.context import Workbench, set_up
+from autoreg.training.requests import Order, afresh
 
 _BASELINE_SHARE = 0.5
 _LAST_ORDER_SHARE = 0.85

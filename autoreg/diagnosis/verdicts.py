@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from autoreg.diagnosis.finding import Action, Finding, Severity, listed
-from autoreg.estimate import Estimate
-from autoreg.learners.examiner import Repair
+from autoreg.core.estimate import Estimate
+from autoreg.core.finding import Action, Finding, Severity, listed
+from autoreg.learners.inspector import Repair
 
 
 class Bar(NamedTuple):

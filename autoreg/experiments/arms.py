@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.cohort import Order
+from autoreg.core.errors import InputError
+from autoreg.core.estimate import UNKNOWN, Estimate
+from autoreg.core.intervals import Scored
+from autoreg.core.metrics import companion_metric
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis.history import diagnose_history
-from autoreg.errors import InputError
-from autoreg.estimate import UNKNOWN, Estimate
 from autoreg.experiments.inputs import RunOnInputs
 from autoreg.experiments.uncertainty import mean_gain, mean_score
-from autoreg.full_runs import distinct_sample, has_model, is_finished, new_run, train_and_collect, why_no_model
-from autoreg.intervals import Scored
-from autoreg.learners.protocol import Run
-from autoreg.metrics import companion_metric
-from autoreg.record import Curves
+from autoreg.finalize.record import Curves
+from autoreg.learners.runs import Run
 from autoreg.report.progress import Progress
-from autoreg.workbench import Workbench
+from autoreg.search.full_runs import distinct_sample, has_model, is_finished, new_run, train_and_collect, why_no_model
+from autoreg.training.context import Workbench
+from autoreg.training.requests import Order
 
 _VERDICTS = {
     "overfitting": "overfits",

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.cohort import Order
+from autoreg.core.data_spec import Data
+from autoreg.core.errors import InputError
+from autoreg.core.options import Training
+from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows, as_inputs, count, take
-from autoreg.data.spec import Data
-from autoreg.errors import InputError
-from autoreg.full_runs import has_model, share_of_time
-from autoreg.learners import open_subject
-from autoreg.learners.protocol import Learner, Run, Session
-from autoreg.options import Training
-from autoreg.randomness import private_randomness
-from autoreg.workbench import Workbench, set_up
+from autoreg.learners.dispatch import open_subject
+from autoreg.learners.protocol import Learner, Session
+from autoreg.learners.runs import Run
+from autoreg.search.full_runs import has_model, share_of_time
+from autoreg.training.context import Workbench, set_up
+from autoreg.training.requests import Order
 
 CODES = (0.75, 0.5, 0.25)
 """The autoencoder's code as a share of the inputs, from the weakest regulariser to the strongest."""
@@ -90,7 +91,7 @@ def reconstructions(bench: Workbench) -> list[tuple[float, np.ndarray, float]]:
 
     The autoencoder stays frozen in front of the model, so one pass over the rows stands for it.
     """
-    from autoreg.learners.torch.autoencoder import autoencoder
+    from autoreg.learners.torch.models.autoencoder import autoencoder
 
     inputs, split = bench.problem.inputs, bench.problem.split
     flat = inputs.reshape(len(inputs), -1)

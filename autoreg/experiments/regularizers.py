@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from autoreg.estimate import Estimate
-from autoreg.exclusive import exclusive
+from autoreg.core.estimate import Estimate
+from autoreg.core.exclusive import exclusive
+from autoreg.core.options import check_number
+from autoreg.core.randomness import private_randomness
 from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.inputs import with_learners
 from autoreg.experiments.shown import Shown, estimate_in
 from autoreg.experiments.treatments import NONE, Treatments
-from autoreg.full_runs import options_without_search
-from autoreg.options import check_number
-from autoreg.randomness import private_randomness
 from autoreg.report.look import BLUE, GREY, as_text
 from autoreg.report.plot import Plot, upright
 from autoreg.report.progress import open_progress
-from autoreg.workbench import set_up
+from autoreg.search.full_runs import options_without_search
+from autoreg.training.context import set_up
 
 if TYPE_CHECKING:
     pass

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from autoreg.errors import InputError, did_you_mean
-from autoreg.estimate import Estimate
-from autoreg.record import Curves
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.estimate import Estimate
+from autoreg.finalize.record import Curves
 from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import COLORS, as_text
 from autoreg.report.plot import Plot

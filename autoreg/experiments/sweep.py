@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from autoreg.errors import InputError, did_you_mean
-from autoreg.exclusive import exclusive
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.exclusive import exclusive
+from autoreg.core.options import check_number
 from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.shown import Shown, estimate_in
-from autoreg.full_runs import fixed_settings, options_without_search
-from autoreg.options import check_number
 from autoreg.report.look import BLUE, ORANGE, as_text, band
 from autoreg.report.plot import Plot
 from autoreg.report.progress import open_progress
 from autoreg.report.terminal import show
-from autoreg.workbench import Workbench, set_up
+from autoreg.search.full_runs import fixed_settings, options_without_search
+from autoreg.training.context import Workbench, set_up
 
 if TYPE_CHECKING:
     pass

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from autoreg.core.errors import InputError, did_you_mean
 from autoreg.data.streams import Stream
-from autoreg.errors import InputError, did_you_mean
 from autoreg.experiments.arms import Arm
 from autoreg.experiments.inputs import learner_on, reconstructions, transformed, why_no_autoencoder
-from autoreg.full_runs import fixed_settings
 from autoreg.learners.protocol import Learner
 from autoreg.report.terminal import show
-from autoreg.workbench import Workbench
+from autoreg.search.full_runs import fixed_settings
+from autoreg.training.context import Workbench
 
 NONE = "none"
 REGULARIZERS = ("weight_decay", "l1", "dropout", "batch_norm", "input_noise", "augmentation", "autoencoder")

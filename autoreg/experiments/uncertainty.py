@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import stdtrit
 
-from autoreg.estimate import Estimate
-from autoreg.intervals import LEVEL, Scored
+from autoreg.core.estimate import Estimate
+from autoreg.core.intervals import LEVEL, Scored
 
 
 def mean_score(seeds: Sequence[Scored]) -> Estimate:

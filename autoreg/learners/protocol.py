@@ -1,139 +1,22 @@
 """What the rest of autoreg may know about a model. Nothing here depends on torch or scikit-learn."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
-from autoreg.data.splits import Fold
+from autoreg.learners.parameters import Parameter, Params
+from autoreg.learners.runs import Lesson, Run
 
 if TYPE_CHECKING:
+    from autoreg.core.options import Options
     from autoreg.data.problem import Problem, Reader
-    from autoreg.learners.examiner import Examiner
-    from autoreg.options import Options
+    from autoreg.learners.inspector import Examiner
 
-Params = Mapping[str, Any]
 OwnLoss = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
-Stop = Literal["plateau", "done", "diverged", "failed"]
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """One setting that acts on this model."""
-
-    own: Any
-    """The value that leaves the model as the user has it."""
-    values: tuple[Any, ...]
-    """Worth trying, in order of strength."""
-    log: bool = False
-    """Whether the values are spread by ratio."""
-    searched: bool = True
-    """False for one that is tuned only when `space` names it."""
-    bounds: tuple[float, float] | None = None
-    """The numbers that it can take at all."""
-    closed: bool = False
-    """Whether `values` are the only ones."""
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """What a blend of teachers says about some rows."""
-
-    inputs: np.ndarray
-    outputs: np.ndarray
-    weight: np.ndarray | None
-    networks: int
-    trees_share: float
-    kept: frozenset[str]
-    """The parameters that the user fixed, which hold in the lesson too."""
-
-    def __str__(self) -> str:
-        trees = f" and boosted trees ({self.trees_share:.0%} of the blend)" if self.trees_share else ""
-        return f"a blend of {self.networks} refit{'s' * (self.networks > 1)} of the finalists{trees}"
-
-
-@dataclass(kw_only=True, eq=False)
-class Run:
-    """One configuration on one set of rows, and how far its training has come."""
-
-    params: Params
-    """A parameter left out keeps the user's own value."""
-    fold: Fold
-    repeat: int = 0
-    """Runs with different numbers differ in their order of rows and, unless pretrained, their first weights."""
-    plain: bool = False
-    """Train exactly as the user does: no warm-up and no averaging of weights."""
-    calibrate: bool = False
-    """Scale the logits to fit the validation rows, if the learner can keep that in the model."""
-    patience: int | None = None
-    min_delta: float = 0.0
-    lenient: bool = False
-    """Outlast the patience while training still gains, and the validation rows are too few to say that it harms."""
-    anneal: tuple[float, float] | None = None
-    """The learning rate falls to zero between these epochs."""
-    carries_on: bool = False
-    """Whether it starts from another run's best weights, and so is a good model at any point."""
-    lesson: Lesson | None = field(default=None, repr=False)
-    """The run learns this in place of the data."""
-
-    state: Any = field(default=None, repr=False)
-    """The learner's own: enough to carry on, and to predict with the best weights so far."""
-    train_loss: list[float] = field(default_factory=list)
-    val_loss: list[float] = field(default_factory=list)
-    val_cost: list[float] = field(default_factory=list)
-    """The objective on the validation rows, negated if greater is better."""
-    sharpness: list[float] = field(default_factory=list)
-    """The factor on the logits at each epoch."""
-    watched: list[float] = field(default_factory=list)
-    """What a scheduler that watches the validation rows saw at each epoch. A refit, which has none, inherits it."""
-    best_epoch: int = 0
-    """Counted from 1. Without validation rows it is the last."""
-    outputs: np.ndarray | None = field(default=None, repr=False)
-    """For the validation rows, at the best epoch."""
-    noise: float = 0.0
-    """How far two epochs' validation losses may differ by the luck of the rows, once the patience has run out."""
-    seconds: float = 0.0
-    stop: Stop | None = None
-    error: str | None = None
-    traceback: str | None = field(default=None, repr=False)
-    """Of the error, as text, so that it can come back from a worker."""
-    cut: bool = False
-    """Whether a deadline broke into an epoch."""
-
-    def progress(self) -> dict[str, Any]:
-        """What a worker sends back: all but the rows, which the sender has."""
-        return {name: value for name, value in vars(self).items() if name not in ("fold", "lesson")}
-
-    @property
-    def epochs(self) -> int:
-        return len(self.train_loss)
-
-    @property
-    def may_stack(self) -> bool:
-        """The members of a stack share one pace, and a falling rate is a run's own."""
-        return not self.anneal
-
-    @property
-    def best_sharpness(self) -> float:
-        """A run with no validation rows may inherit one factor."""
-        return self.sharpness[min(self.best_epoch, len(self.sharpness)) - 1] if self.sharpness else 1.0
-
-    @property
-    def cost(self) -> float:
-        return self.val_cost[self.best_epoch - 1] if self.best_epoch and self.val_cost else math.inf
-
-
-def mean_curve(runs: Sequence[Run]) -> np.ndarray:
-    """The validation cost by epoch over several folds. A run that stopped early keeps its last value."""
-    if len(runs) == 1:
-        return np.array(runs[0].val_cost)
-    length = max(run.epochs for run in runs)
-    curves = [run.val_cost + run.val_cost[-1:] * (length - run.epochs) for run in runs]
-    return np.average(curves, axis=0, weights=[len(run.fold.val) for run in runs])
 
 
 class Session(Protocol):

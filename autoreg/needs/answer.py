@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from autoreg.errors import InputError
-from autoreg.estimate import Estimate
+from autoreg.core.errors import InputError
+from autoreg.core.estimate import Estimate
+from autoreg.core.options import check_number
 from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdict, extrapolate
-from autoreg.options import check_number
 from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, band
 from autoreg.report.plot import Plot, line, points, upright

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
-from autoreg.errors import InputError
-from autoreg.estimate import Estimate
+from autoreg.core.errors import InputError
+from autoreg.core.estimate import Estimate
 from autoreg.needs.forecaster import AHEAD, QUANTILES, Forecaster, describe, load
 from autoreg.needs.trend import Array, Trend
 

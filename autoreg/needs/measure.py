@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import ndtri
 
-from autoreg.cohort import Order
+from autoreg.core.errors import InputError
+from autoreg.core.exclusive import exclusive
+from autoreg.core.options import Options
+from autoreg.core.randomness import derive
+from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
-from autoreg.data.splits import MAX_HELD_OUT, Fold
-from autoreg.errors import InputError
-from autoreg.exclusive import exclusive
-from autoreg.full_runs import (
+from autoreg.data.splits import MAX_HELD_OUT
+from autoreg.learners.parameters import Params
+from autoreg.needs.answer import DataNeeds
+from autoreg.needs.extrapolation import LEVEL
+from autoreg.needs.subsets import ladder, nested_subsets
+from autoreg.report.progress import open_progress
+from autoreg.search.full_runs import (
     distinct_sample,
     fixed_settings,
     has_model,
@@ -25,14 +32,8 @@ from autoreg.full_runs import (
     train_and_collect,
     why_no_model,
 )
-from autoreg.learners.protocol import Params
-from autoreg.needs.answer import DataNeeds
-from autoreg.needs.extrapolation import LEVEL
-from autoreg.needs.subsets import ladder, nested_subsets
-from autoreg.options import Options
-from autoreg.randomness import derive
-from autoreg.report.progress import open_progress
-from autoreg.workbench import Workbench, set_up
+from autoreg.training.context import Workbench, set_up
+from autoreg.training.requests import Order
 
 if TYPE_CHECKING:
     from autoreg.result import Result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from autoreg.diagnosis.finding import Action, Finding
+from autoreg.core.finding import Action, Finding
 from autoreg.report.plot import Plot
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from autoreg.errors import InputError, did_you_mean
+from autoreg.core.errors import InputError, did_you_mean
 from autoreg.report.plot import Plot
 from autoreg.report.plots import errors, parameters, search, training
 from autoreg.report.plots.outcomes import Outcomes

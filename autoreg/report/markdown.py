@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from autoreg.diagnosis.finding import Finding
+from autoreg.core.finding import Finding
 from autoreg.report.document import Block, Document, Table, describe_action
 from autoreg.report.terminal import show
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from autoreg.diagnosis.finding import Finding
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
+from autoreg.core.finding import Finding
 from autoreg.report.document import Block, Code, Document, Table, describe_action
 from autoreg.report.look import Json
 from autoreg.report.plot import PANEL_HEIGHT

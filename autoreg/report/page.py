@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoreg.record import Record
+from autoreg.finalize.record import Record
 from autoreg.report.document import Block, Code, Section, Table
 from autoreg.report.figures import PLOTS
 from autoreg.report.markup import notebook_fragment, write_page

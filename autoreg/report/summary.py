@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from autoreg.estimate import figure
+from autoreg.core.estimate import figure
+from autoreg.finalize.scoring import Scores
 from autoreg.report.document import Block, Document, Section, Table
 from autoreg.report.terminal import show
-from autoreg.scoring import Scores
 
 if TYPE_CHECKING:
     from autoreg.result import Result

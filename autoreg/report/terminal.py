@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from autoreg.diagnosis.finding import Finding
-from autoreg.estimate import figure
+from autoreg.core.estimate import figure
+from autoreg.core.finding import Finding
 from autoreg.report.document import Block, Document, Table, describe_action
 
 _NARROWEST, _WIDEST = 60, 110

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.learners.protocol import Run, mean_curve
+from autoreg.learners.runs import Run, mean_curve
 from autoreg.search.schedule import Standing
 
 

@@ -17,9 +17,9 @@ from optuna.samplers import BaseSampler
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
 from autoreg.search.grid_axes import contains, count_values, first_axis, refined_axis
-from autoreg.search.studies import ORPHANED, ranked
+from autoreg.storage.studies import ORPHANED, ranked
 
 Space = Mapping[str, BaseDistribution]
 Point = dict[str, float]

@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager
 import numpy as np
 from optuna.samplers import BaseSampler
 
-from autoreg.data.splits import Fold
-from autoreg.errors import InputError
+from autoreg.core.errors import InputError
+from autoreg.data.folds import Fold
 from autoreg.learners.identity import digest_of
-from autoreg.learners.protocol import Parameter, Params
+from autoreg.learners.parameters import Parameter, Params
 from autoreg.search.budget import Budget
-from autoreg.search.ledger import Ledger, open_ledger
 from autoreg.search.samplers import plan_space
 from autoreg.search.space import PATIENCES, Space
-from autoreg.workbench import Workbench
+from autoreg.search.study import Ledger, open_ledger
+from autoreg.training.context import Workbench
 
 MIN_VALIDATION_ROWS = 75
 """With fewer, every trial is cross-validated."""

@@ -11,13 +11,13 @@ from optuna.distributions import CategoricalDistribution
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler, RandomSampler
 
-from autoreg.errors import InputError, did_you_mean
-from autoreg.learners.protocol import Parameter
-from autoreg.options import Options
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.options import Options
+from autoreg.learners.parameters import Parameter
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.grid_axes import count_values
 from autoreg.search.space import Axis, Space, build_space
-from autoreg.search.studies import open_study
+from autoreg.storage.studies import open_study
 
 GRIDS = (RefiningGrid, GridSampler, BruteForceSampler)
 _GRID_DEFAULT = ("weight_decay", "dropout_linear")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from autoreg.errors import InputError, did_you_mean
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.options import OFF
 from autoreg.learners.identity import without_addresses
-from autoreg.learners.protocol import Parameter, Params
-from autoreg.options import OFF
+from autoreg.learners.parameters import Parameter, Params
 from autoreg.search.grid_axes import contains
 
 PATIENCES = (3, 5, 10, 20, 50)

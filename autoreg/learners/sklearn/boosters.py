@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autoreg.learners.sklearn.anatomy import kind_of
+from autoreg.learners.sklearn.structure import kind_of
 
 _LIGHTGBM_ALIASES = {
     "n_estimators": "num_iterations n_iter nrounds max_iter num_tree num_round num_trees num_rounds num_iteration "

@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from autoreg.data.hashing import mix
+from autoreg.core.randomness import mix
+from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows, take
 from autoreg.data.problem import Problem
-from autoreg.data.splits import Fold
-from autoreg.learners.sklearn.anatomy import as_taken, needs_codes
-from autoreg.learners.sklearn.probe import ROWS_OF_A_CLASS
+from autoreg.learners.sklearn.structure import as_taken, needs_codes
+from autoreg.learners.sklearn.trial_fit import ROWS_OF_A_CLASS
 
 _LOSS_ROWS = 500
 """Of the training rows, for the training loss."""

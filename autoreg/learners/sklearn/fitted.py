@@ -12,11 +12,11 @@ from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils import Bunch
 
+from autoreg.core.errors import InputError
+from autoreg.core.randomness import private_randomness
+from autoreg.core.target import Target
 from autoreg.data.inputs import as_inputs
-from autoreg.data.targets import Target
-from autoreg.errors import InputError
-from autoreg.learners.sklearn.anatomy import as_taken
-from autoreg.randomness import private_randomness
+from autoreg.learners.sklearn.structure import as_taken
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autoreg.learners.sklearn.anatomy import kind_of
 from autoreg.learners.sklearn.boosters import aliases_of, patience_of, rounds_kept
+from autoreg.learners.sklearn.structure import kind_of
 
 OPEN_RUNGS = 7
 _RATIO = 1.6

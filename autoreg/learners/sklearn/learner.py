@@ -14,24 +14,26 @@ from sklearn import config_context, get_config
 from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
+from autoreg.core.metrics import resolve_metric
+from autoreg.core.options import OFF, Options
+from autoreg.core.randomness import derive
+from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
-from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker, mean_curve
-from autoreg.learners.sklearn.anatomy import THREADS, innermost, named, put_together, take_apart
+from autoreg.learners.parameters import Parameter, Params
+from autoreg.learners.protocol import Distiller, OwnLoss, Stacker
+from autoreg.learners.runs import Run, mean_curve
 from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_stopping
-from autoreg.learners.sklearn.checkup import SklearnExaminer
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
-from autoreg.learners.sklearn.probe import Probe
+from autoreg.learners.sklearn.inspector import SklearnExaminer
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
 from autoreg.learners.sklearn.spaces import BuiltInSpace, Facts, built_in_space, layer_sizes
+from autoreg.learners.sklearn.structure import THREADS, innermost, named, put_together, take_apart
 from autoreg.learners.sklearn.timing import Pace
-from autoreg.metrics import resolve_metric
-from autoreg.options import OFF, Options
-from autoreg.randomness import derive
+from autoreg.learners.sklearn.trial_fit import Probe
 
 _RELABELLED = (
     "XGBoost takes only the labels 0, 1, 2..., so result.model is a VotingClassifier that translates yours. "

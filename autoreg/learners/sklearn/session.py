@@ -11,11 +11,11 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
+from autoreg.core.randomness import derive, seed_all
+from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
-from autoreg.data.splits import Fold
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import Run
-from autoreg.learners.sklearn.anatomy import take_apart, weight_argument
+from autoreg.learners.runs import Run
 from autoreg.learners.sklearn.boosters import patience_of, rounds_kept, validation_arguments
 from autoreg.learners.sklearn.examples import Prepared
 from autoreg.learners.sklearn.fitted import (
@@ -27,8 +27,8 @@ from autoreg.learners.sklearn.fitted import (
     smoothed,
 )
 from autoreg.learners.sklearn.growth import Growth
+from autoreg.learners.sklearn.structure import take_apart, weight_argument
 from autoreg.learners.sklearn.timing import Pace
-from autoreg.randomness import derive, seed_all
 
 if TYPE_CHECKING:
     from autoreg.learners.sklearn.learner import SklearnLearner

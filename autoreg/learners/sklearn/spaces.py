@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.learners.protocol import Parameter
-from autoreg.learners.sklearn.anatomy import kind_of
+from autoreg.learners.parameters import Parameter
 from autoreg.learners.sklearn.boosters import aliases_of
+from autoreg.learners.sklearn.structure import kind_of
 
 Ladders = dict[str, tuple[Any, ...]]
 _TREES = ("BaseDecisionTree", "BaseEnsemble", "BaseHistGradientBoosting", "XGBModel", "LGBMModel")

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from autoreg.learners.protocol import Params
-from autoreg.learners.torch.blueprint import Blueprint
-from autoreg.learners.torch.capacity import size_out
-from autoreg.learners.torch.dropout import DropoutPlan, few
-from autoreg.learners.torch.mlp import Mlp
-from autoreg.learners.torch.optimization import Optimization
-from autoreg.learners.torch.survey import Survey
-from autoreg.learners.torch.weights import input_readers
+from autoreg.learners.parameters import Params
+from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.models.capacity import size_out
+from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.models.mlp import Mlp
+from autoreg.learners.torch.regularizers.dropout import DropoutPlan, few
+from autoreg.learners.torch.train.optimization import Optimization
+from autoreg.learners.torch.train.weights import input_readers
 
 _AUGMENTS = {"crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip about every axis"}
 

@@ -13,38 +13,40 @@ import numpy as np
 import torch
 from torch import nn
 
-from autoreg.calibration import sharpened
+from autoreg.core.errors import InputError
+from autoreg.core.options import Options, Training
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
-from autoreg.errors import InputError
+from autoreg.learners.calibration import sharpened
 from autoreg.learners.identity import describe_code
-from autoreg.learners.protocol import Distiller, OwnLoss, Parameter, Params, Run, Stacker
+from autoreg.learners.parameters import Parameter, Params
+from autoreg.learners.protocol import Distiller, OwnLoss, Stacker
+from autoreg.learners.runs import Run
 from autoreg.learners.torch.advice import advise
-from autoreg.learners.torch.augment import Augmentation, likely_augment
-from autoreg.learners.torch.blueprint import Blueprint, Builder
-from autoreg.learners.torch.capacity import Chain, size_out, stages
-from autoreg.learners.torch.checkup import TorchExaminer
-from autoreg.learners.torch.distillation import KEPT_IF_FIXED, TorchDistiller, lesson_recipe
-from autoreg.learners.torch.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.engine import Engine
-from autoreg.learners.torch.engines import Engines
-from autoreg.learners.torch.export import write_into
-from autoreg.learners.torch.feed import Feed
-from autoreg.learners.torch.fitted import FittedNetwork
-from autoreg.learners.torch.forward import Task
+from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, lesson_recipe
 from autoreg.learners.torch.guesses import Situation, first_guesses
-from autoreg.learners.torch.mlp import Mlp
-from autoreg.learners.torch.optimization import Optimization
-from autoreg.learners.torch.origin import gradient_hooks
+from autoreg.learners.torch.inspect.feed import Feed
+from autoreg.learners.torch.inspect.init import gradient_hooks
+from autoreg.learners.torch.inspect.probe import Probe, head_of
+from autoreg.learners.torch.inspector import TorchExaminer
+from autoreg.learners.torch.models.capacity import Chain, size_out, stages
+from autoreg.learners.torch.models.factory import Blueprint, Builder
+from autoreg.learners.torch.models.fitted import FittedNetwork
+from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam
-from autoreg.learners.torch.precision import choose_precision
-from autoreg.learners.torch.probe import Probe, head_of
-from autoreg.learners.torch.refit import plan_refit
-from autoreg.learners.torch.rehearsal import try_update
-from autoreg.learners.torch.stack import TorchStacker
-from autoreg.learners.torch.step import WARM_UP_STEPS, Recipe, Session
-from autoreg.learners.torch.updates import TUNED_BETAS
-from autoreg.options import Options, Training
+from autoreg.learners.torch.regularizers.augment import Augmentation, likely_augment
+from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
+from autoreg.learners.torch.stacker import TorchStacker
+from autoreg.learners.torch.train.agreement import try_update
+from autoreg.learners.torch.train.engine import Engine
+from autoreg.learners.torch.train.engines import Engines
+from autoreg.learners.torch.train.export import write_into
+from autoreg.learners.torch.train.forward import Task
+from autoreg.learners.torch.train.optimization import Optimization
+from autoreg.learners.torch.train.precision import choose_precision
+from autoreg.learners.torch.train.refit import plan_refit
+from autoreg.learners.torch.train.step import WARM_UP_STEPS, Recipe, Session
+from autoreg.learners.torch.train.updates import TUNED_BETAS
 
 _SHARED_UP_TO = 5_000_000
 """A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""

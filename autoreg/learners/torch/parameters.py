@@ -8,15 +8,15 @@ from typing import Any
 from optuna.distributions import CategoricalDistribution
 from torch import nn
 
+from autoreg.core.errors import InputError
+from autoreg.core.options import Options
 from autoreg.data.problem import Problem
-from autoreg.errors import InputError
-from autoreg.learners.protocol import Parameter, Params
-from autoreg.learners.torch.augment import AUGMENTS
-from autoreg.learners.torch.blueprint import Blueprint
-from autoreg.learners.torch.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.optimization import Optimization
-from autoreg.learners.torch.probe import Probe
-from autoreg.options import Options
+from autoreg.learners.parameters import Parameter, Params
+from autoreg.learners.torch.inspect.probe import Probe
+from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.regularizers.augment import AUGMENTS
+from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
+from autoreg.learners.torch.train.optimization import Optimization
 
 _ROUND = tuple(float(f"{digit}e{power}") for power in range(-9, 3) for digit in (1, 1.5, 2, 3, 5, 7))
 _RATES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)

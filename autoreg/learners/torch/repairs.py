@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autoreg.learners.examiner import Anatomy, Variant
-from autoreg.learners.torch.origin import clone
-from autoreg.options import Training
+from autoreg.core.options import Training
+from autoreg.learners.inspector import Anatomy, Variant
+from autoreg.learners.torch.inspect.init import clone
 
 _CONTAINERS: dict[type, Any] = {list: nn.ModuleList, tuple: nn.ModuleList, dict: nn.ModuleDict}
 _OF_EVERY_MODULE = set(vars(nn.Module()))

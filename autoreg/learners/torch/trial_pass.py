@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows
-from autoreg.learners.torch.alignment import NoBroadcasting
-from autoreg.learners.torch.calling import Convention, Labelled, copied
-from autoreg.learners.torch.origin import in_mode
-from autoreg.learners.torch.returned import find_output
-from autoreg.randomness import private_randomness
+from autoreg.learners.torch.inspect.alignment import NoBroadcasting
+from autoreg.learners.torch.inspect.call_spec import Convention, Labelled, copied
+from autoreg.learners.torch.inspect.init import in_mode
+from autoreg.learners.torch.inspect.returned import find_output
 
 LossFunction = Callable[[Any, Any], Tensor]
 

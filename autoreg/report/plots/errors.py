@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoreg.data.targets import Target
+from autoreg.core.target import Target
+from autoreg.finalize.scoring import Tested
 from autoreg.report.look import BLUE, GREY, VERMILION, Json, as_text
 from autoreg.report.plot import Plot, compact, line, panel, points
-from autoreg.scoring import Tested
 
 _TITLE = "Errors on the test rows"
 _MOST_CLASSES = 12

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
-from autoreg.record import Record
+from autoreg.finalize.record import Record
 from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json, as_text
 from autoreg.report.plot import Plot, compact, line, panel, points, with_unit
 from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autoreg.record import Record
+from autoreg.finalize.record import Record
 from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json
 from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
 from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from autoreg.record import Curves, Record
+from autoreg.finalize.record import Curves, Record
 from autoreg.report.look import BLUE, GREY, INK, ORANGE, Json
 from autoreg.report.plot import Plot, line, padded, panel, points, whole_ticks, with_unit
 

@@ -1,0 +1,202 @@
+"""Measure a night's export and model against the job's evidence, and reach the verdict."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from autoreg.cli.jobs import promotion
+from autoreg.cli.jobs.history import Entry, History
+from autoreg.core.errors import InputError
+from autoreg.core.estimate import Estimate
+from autoreg.core.intervals import Scored, blocks_of
+from autoreg.data.hashing import row_keys
+from autoreg.data.vetting import checks, rules
+from autoreg.data.vetting.rules import MIN_ROWS, Cause
+from autoreg.data.vetting.snapshot import Snapshot, class_names
+from autoreg.finalize.incumbent import Contest, Incumbent, outputs_for
+from autoreg.result import Result
+
+_MOST_GOOD_ROWS = 3000
+
+
+@dataclass(frozen=True)
+class Review:
+    verdict: promotion.Verdict
+    export: Snapshot
+    note: dict[str, Any]
+    """What later nights need to know of this one. It is the "export" of the run's entry in the history."""
+
+
+def review(result: Result, current: Result | None, history: History, roles: dict[str, Any]) -> Review:
+    """`roles` are the job's settings that say what the columns mean. Evidence from under other ones does not count."""
+    return _Reviewer(result, current, history, roles).review()
+
+
+class _Reviewer:
+    def __init__(self, result: Result, current: Result | None, history: History, roles: dict[str, Any]) -> None:
+        assert result.bench is not None
+        self.result, self.bench, self.current, self.history, self.roles = result, result.bench, current, history, roles
+        self.export = Snapshot.of(self.bench.problem)
+        self.contest = Contest(self.bench, Incumbent.of(current), result.tested, result.scores) if current else None
+        entry = history.last_accepted()
+        self.has_new_roles = entry is not None and entry["export"]["roles"] != roles
+        self.accepted_note = entry["export"] if entry and not self.has_new_roles else {}
+        self.kept = self._evidence(entry)
+
+    def review(self) -> Review:
+        digest = hashlib.sha256(np.sort(self.export.labelled).tobytes()).hexdigest()[:16]
+        comparison = self.contest.comparison() if self.contest else None
+        found = self._causes()
+        usual = [cause.key for cause in found if cause.key in self.accepted_note.get("usual", ())]
+        causes = [cause for cause in found if cause.key not in usual]
+        flaws = set(self._flaws()) - {cause.key for cause in found}
+        repairs = promotion.is_repair(flaws, causes) or self._completes(causes)
+
+        loss = self._loss_on_good_rows() if comparison and comparison.improved and not causes else None
+        if loss and loss.low > 0 and loss.value > 0.05:
+            text = f"the model that it makes is {loss.value:.0%} worse on rows of the last accepted export"
+            causes.append(Cause("worse on good rows", text))
+        last = self.history.last_reviewed()
+        before = last["export"]["sightings"] if last else {}
+        previous = self._evidence(last) if before and causes else None
+        since = [cause.key for cause in checks.changes(previous, self.export)] if previous else []
+        sightings = promotion.count_sightings(causes, digest, before, since)
+        night = promotion.Night(
+            causes=causes,
+            exports=min(map(len, sightings.values()), default=1),
+            repairs=repairs,
+            has_incumbent=self.current is not None,
+            unfit=self._unfit(),
+            wins=bool(comparison and comparison.improved),
+            comparison=comparison.reason if comparison else "",
+            loss_on_good_rows=loss.value if loss else 0.0,
+        )
+        verdict = promotion.decide(night)
+        fatal = [cause.key for cause in found if cause.fatal and not repairs]
+        note = {
+            "suspect": verdict.suspect,
+            "roles": self.roles,
+            "sightings": sightings if verdict.suspect else {},
+            # These two count only once the export is accepted, which with a fatal cause takes --promote.
+            "flaws": fatal,
+            "usual": list(dict.fromkeys([*usual, *fatal, *promotion.recurring(causes, since)])),
+        }
+        return Review(verdict, self.export.sample(), note)
+
+    def _evidence(self, entry: Entry | None) -> Snapshot | None:
+        if entry is None or entry["export"]["roles"] != self.roles:
+            return None
+        path = self.history.evidence_of(entry["run"])
+        try:
+            return Snapshot.read(path) if path.exists() else None
+        except (BadZipFile, EOFError, ValueError) as error:
+            raise InputError(f"{path} is damaged. Delete it, and the job will go by the current model.") from error
+
+    @cached_property
+    def accepted(self) -> Snapshot | None:
+        """The last accepted export. If none was kept, the rows of today's that the incumbent's had stand in for it."""
+        if self.kept or self.contest is None or self.has_new_roles:
+            return self.kept
+        problem, incumbent, outline = self.bench.problem, self.contest.incumbent, self.contest.incumbent.outline()
+        _, there, here = np.intersect1d(incumbent.provenance.labelled, self.contest.labelled, return_indices=True)
+        if len(here) < 0.9 * outline.distinct_rows or self.contest.failure:
+            return None
+        rows = here[np.argsort(there)]
+        if problem.split.in_order:  # the snapshot's rows are sorted by time
+            rows = np.flatnonzero(np.isin(np.argsort(problem.split.units, kind="stable"), rows))
+        known = self.export.take(rows)
+        names, counts = np.unique(known.labels, return_counts=True)
+        outline = replace(
+            outline, classes=dict(zip(names.tolist(), counts.tolist(), strict=True)) if outline.classes else {}
+        )
+        table = known.table[list(outline.columns)]
+        return replace(
+            known, outline=outline, table=table, keys=row_keys(table), all_keys=incumbent.provenance.rows
+        ).sample()
+
+    def _causes(self) -> list[Cause]:
+        cleared = self.kept is not None and not self.accepted_note["flaws"]
+        causes = checks.faults(self.export, self.accepted, model_signal=_signal(self.result), cleared=cleared)
+        if self.accepted:
+            return causes + checks.changes(self.accepted, self.export)
+        if self.contest and not self.has_new_roles:
+            causes += self.contest.causes(tolerance=0.8)  # stricter than `tune`, since a real change only has to wait
+        return list({cause.key: cause for cause in causes}.values())
+
+    def _flaws(self) -> list[str]:
+        """Of the export that made the incumbent. Where the history has no word on it, the result's findings do."""
+        if self.accepted_note or self.current is None:
+            return list(self.accepted_note.get("flaws", ()))
+        leaks = [each for each in self.current.findings if each.code == "leakage" and each.severity != "info"]
+        gone = {name for each in leaks for name in each.columns} - checks.strong_columns(self.export.sample()).keys()
+        return [f"leak: {name}" for name in gone] + ["noise"] * (_signal(self.current) < 2 < _signal(self.result) / 2)
+
+    def _completes(self, causes: list[Cause]) -> bool:
+        """The rest of a file that was sorted and cut brings other classes and values, but labels like the old ones."""
+        expected = ("new class", "shares", "far", "unseen", "larger", "smaller", "repeated")
+        is_explained = all(cause.kind in expected for cause in causes)
+        is_rescaled = any(cause.kind in expected[2:] for cause in causes) and not self.export.is_sorted
+        return bool(
+            causes
+            and is_explained
+            and not is_rescaled
+            and self.accepted
+            and checks.completes(self.accepted, self.export)
+        )
+
+    def _unfit(self) -> str | None:
+        if self.contest is None or self.current is None:
+            return None
+        if self.contest.failure:
+            return self.contest.failure
+        if self.has_new_roles and self.current.provenance.names.get("target") != self.result.provenance.names["target"]:
+            return "the job has another target now"
+        known = class_names(self.current.predictor.target).tolist()
+        unknown = [
+            name for name, count in self.export.outline.classes.items() if name not in known and count >= MIN_ROWS
+        ]
+        return f"the incumbent does not know the class {unknown[0]!r}" if unknown else None
+
+    def _loss_on_good_rows(self) -> Estimate | None:
+        """By what share the new model is worse on rows of the accepted export that neither model learned from.
+
+        Where there are too few, as in time order, the new model's own rows count too. That can only flatter it.
+        """
+        good, bench, export = self.accepted, self.bench, self.export
+        if good is None or self.contest is None or good.outline.columns != export.outline.columns:
+            return None
+        incumbent, target, classes = self.contest.incumbent, bench.problem.target, class_names(bench.problem.target)
+
+        def is_new_to(learned: np.ndarray, keys: np.ndarray) -> np.ndarray:
+            return np.isin(np.column_stack([keys, good.identities]), learned).sum(1) == 0
+
+        usable = is_new_to(incumbent.provenance.learned, incumbent.keys_of(good.table, good.keys))
+        usable &= np.isin(good.labelled, export.labelled) | ~np.isin(good.keys, export.keys)  # not corrected since
+        usable &= np.isin(good.labels[:, 0], classes) if len(classes) else True
+        fair = usable & is_new_to(self.result.provenance.learned, good.keys)
+        rows = np.flatnonzero(fair if fair.sum() >= MIN_ROWS else usable)[-_MOST_GOOD_ROWS:]
+        if len(rows) < MIN_ROWS:
+            return None
+        y = (good.labels[rows] == classes).argmax(1) if len(classes) else good.labels[rows].reshape(-1, *target.shape)
+        blocks = blocks_of(rows if good.in_order else good.keys[rows], in_order=good.in_order, most=12)
+        theirs, ours = (
+            Scored.of(bench.metric, y, outputs_for(target, model, good.table.iloc[rows]), blocks, None, model.threshold)
+            for model in (incumbent.predictor, self.result.before_refit)
+        )
+        # For a score such as accuracy, what counts is the distance from perfect.
+        best = bench.metric.bounds[bench.metric.greater_is_better]
+        size, loss = max(abs(theirs.value - (best if math.isfinite(best) else 0)), 1e-12), theirs.gain_over(ours)
+        return Estimate(loss.value / size, loss.low / size, loss.high / size)
+
+
+def _signal(result: Result) -> float:
+    """The model's lead over a guess, in standard errors. Under the user's own loss there is no guess to doubt it by."""
+    lead = result.scores.gain_over_guess
+    if lead is None:
+        return rules.CLEAR_SIGNAL
+    return 4 * lead.value / max(lead.high - lead.low, 1e-300) if math.isfinite(lead.value) else 0.0

@@ -1,0 +1,184 @@
+"""The `autoreg` command: its flags, its streams and its exit codes."""
+
+import argparse
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn
+
+from autoreg.cli import commands
+from autoreg.cli.output import Outcome, as_json
+from autoreg.cli.settings import GATES, SETTINGS, check_gates, parse_space
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.storage.durable import hide_passwords
+
+DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
+_EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a gate or a suspect export"
+_TITLES = {"data": "the data", "model": "the model", "training": "how you train today", "search": "the search"}
+
+
+def as_program() -> int:
+    """`main` for a process of its own. Walking all that torch and scikit-learn define takes a fifth of a short
+    command's time, once while they are imported and again at exit."""
+    gc.set_threshold(200_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    try:
+        args = _parse(argv)
+        # Whatever the user's model or a library prints must not spoil the JSON or CSV.
+        with _sigterm_as_interrupt(), redirect_stdout(sys.stderr):
+            outcome: Outcome = getattr(commands, args.command)(args)
+        _show(as_json(outcome.facts | {"tripped": outcome.tripped}) if args.json else outcome.text)
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else _complain(str(stop.code), FAILED)
+    except InputError as error:
+        return _complain(str(error), WRONG_CALL)
+    except KeyboardInterrupt:
+        return _complain("interrupted.", FAILED)
+    except Exception as error:
+        is_foreseen = isinstance(error, OSError | MemoryError) or type(error).__module__.startswith("autoreg.")
+        return _complain(str(error) or repr(error) if is_foreseen else traceback.format_exc(), FAILED)
+    if outcome.interrupted:
+        return _complain("interrupted before the search ended.", FAILED)
+    if outcome.refusal:
+        return _complain(f"nothing is promoted, since {outcome.refusal}.", GATE_TRIPPED)
+    return _complain(f"a gate tripped: {'; '.join(outcome.tripped)}.", GATE_TRIPPED) if outcome.tripped else DONE
+
+
+def _complain(message: str, code: int) -> int:
+    print("autoreg:", "\n".join(map(hide_passwords, message.splitlines())), file=sys.stderr)
+    return code
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, end="\n" if text and not text.endswith("\n") else "", flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """SIGTERM acts as one Ctrl-C. Repeats are ignored: `timeout` and some schedulers send it twice."""
+
+    def interrupt(*_: Any) -> NoReturn:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\nSee: {self.prog} --help")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print("autoreg", version("autoreg"))
+        parser.exit()
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        flags = [f"--{name.replace('_', '-')}" for name in vars(args)]
+        near = did_you_mean(unknown[0].partition("=")[0], flags)
+        remedy = near if near.startswith("Did") else f"See: autoreg {args.command} --help"
+        raise InputError(f"{args.command} does not take {unknown[0]}. {remedy}")
+    if getattr(args, "space", None):
+        args.space = dict(map(parse_space, args.space))
+    if hasattr(args, "gates"):
+        args.fail_on = [gate.strip() for given in args.fail_on for gate in given.split(",")]
+        check_gates(args.fail_on, args.gates, has_goal=getattr(args, "goal", "the job's") is not None)
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Tune the regularisation of a PyTorch or scikit-learn model, with a score you can trust."
+    root = _Parser(prog="autoreg", description=description, epilog=_EPILOG, allow_abbrev=False)
+    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    root.set_defaults(json=False)
+    subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, gates: Sequence[str] = (), json: bool = True) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False)
+        if json:
+            parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        if gates:
+            parser.set_defaults(gates=gates)
+            meaning = f"exit with 3 on any of: {', '.join(gates)}"
+            parser.add_argument("--fail-on", action="append", default=[], metavar="GATE", help=meaning)
+            parser.add_argument("--quiet", action="store_true", help="show no progress")
+        return parser
+
+    tune = command("tune", "find the best settings, and train the model", gates=GATES)
+    tune.add_argument("--out", metavar="FOLDER", help="save the result here")
+    tune.add_argument("--report", metavar="FILE", help="write an HTML report")
+    tune.add_argument("--incumbent", metavar="FOLDER", help="an earlier result to start from and compare with")
+    _add_settings(tune)
+
+    predict = command("predict", "predict new rows with a saved result", json=False)
+    predict.add_argument("result", help="the folder of a saved result")
+    predict.add_argument("--model", help="as given to tune, if its code cannot be imported from here")
+    predict.add_argument("--training", metavar="NAME", help="as given to tune, if it has a step")
+    predict.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")
+    predict.add_argument("data", help="a CSV or Parquet file")
+    predict.add_argument("--out", metavar="FILE", help="a CSV or Parquet file (default: CSV on standard output)")
+    predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="carry this column along too")
+
+    diagnose = command("diagnose", "find what holds the model back", gates=("error", "warning"))
+    needs = command("needs", "estimate how many rows a score needs", gates=("goal",))
+    for parser in (diagnose, needs):
+        parser.add_argument("--out", metavar="FILE", help="write an HTML report")
+        _add_settings(parser, without="search")
+
+    report = command("report", "write a saved result's HTML report")
+    report.add_argument("result", help="the folder of a saved result")
+    report.add_argument("--out", metavar="FILE", default="report.html", help="default: report.html")
+
+    dashboard = command("dashboard", "show studies in optuna-dashboard, on this machine only", json=False)
+    dashboard.add_argument("storage", help="the folder or database URL that was given to tune")
+    dashboard.add_argument("--port", type=int, default=8080, help="default: 8080; 0 takes any free one")
+
+    run = command("run", "run a job file if anything changed, and promote a better model", gates=GATES)
+    run.add_argument("job", help="a TOML file")
+    modes = run.add_mutually_exclusive_group()
+    modes.add_argument("--force", action="store_true", help="run even if nothing changed")
+    modes.add_argument("--history", action="store_true", help="show the score of every run so far")
+    modes.add_argument("--promote", type=int, metavar="RUN", help="make this run's model the current one")
+    return root
+
+
+def _add_settings(parser: argparse.ArgumentParser, without: str = "") -> None:
+    parser.usage = "%(prog)s DATA --target COLUMN [options]"
+    parser.add_argument("data", help="a CSV or Parquet file")
+    groups = {name: parser.add_argument_group(title) for name, title in _TITLES.items() if name != without}
+    for name, setting in SETTINGS.items():
+        how: dict[str, Any] = {"type": setting.kind, "metavar": setting.metavar}
+        if setting.kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif setting.kind in (list, dict):
+            how = {"action": "append", "metavar": setting.metavar, "required": name == "target"}
+        if setting.group in groups:
+            groups[setting.group].add_argument(f"--{name.replace('_', '-')}", help=setting.help, **how)

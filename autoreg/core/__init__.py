@@ -1,0 +1,1 @@
+"""Plain values and pure functions that every other layer uses."""

@@ -1,0 +1,308 @@
+"""Metrics in their natural units, computed from a model's outputs on all rows at once."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.target import LOSS, SHARE, Target
+
+_TINY = 1e-12
+_ALIASES = {"rmse": "root_mean_squared_error", "mse": "mean_squared_error", "mae": "mean_absolute_error"}
+_ALIASES |= {"auc": "roc_auc", "mcc": "matthews_corrcoef", "logloss": "log_loss"}
+_LABELS = {"root_mean_squared_error": "RMSE", "mean_squared_error": "MSE", "mean_absolute_error": "MAE", "r2": "R²"}
+_LABELS |= {"roc_auc": "ROC AUC", "f1": "F1"}
+_SHARES = ("accuracy", "precision", "recall", "f1", "fbeta", "jaccard", "auc")
+_AT_MOST_ONE = ("r2", "d2_", "explained_variance", "matthews", "kappa")
+_PIXEL = Target("classes", np.arange(2), positive=1)
+_FOR_REGRESSION = ("error", "r2", "deviance", "explained_variance", "pinball", "tweedie")
+
+
+def _mean(values: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+    return values.mean(0) if weight is None else np.tensordot(weight, values, 1) / max(weight.sum(), _TINY)
+
+
+def _log_loss(y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> Any:
+    hit = outputs[np.arange(len(y)), y] if y.ndim == 1 else np.where(y == 1, outputs, 1 - outputs)
+    return -_mean(np.log(np.maximum(hit, _TINY), dtype=np.float64), weight).mean()
+
+
+def _r2(y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> Any:
+    spread = _mean((y - _mean(y, weight)) ** 2, weight)
+    return np.where(spread > 0, 1 - _mean((y - outputs) ** 2, weight) / np.where(spread > 0, spread, 1), 0).mean()
+
+
+# scikit-learn spends about a millisecond checking its arguments, and these are computed after every epoch.
+_QUICK: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray | None], Any]] = {
+    "log_loss": _log_loss,
+    "accuracy": lambda y, said, weight: _mean((y == said).reshape(len(y), -1).all(1), weight),
+    "mean_squared_error": lambda y, said, weight: _mean((y - said) ** 2, weight).mean(),
+    "root_mean_squared_error": lambda y, said, weight: np.sqrt(_mean((y - said) ** 2, weight)).mean(),
+    "mean_absolute_error": lambda y, said, weight: _mean(np.abs(y - said), weight).mean(),
+    "r2": _r2,
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A way to score outputs. `name` is scikit-learn's, without `neg_`."""
+
+    name: str
+    greater_is_better: bool
+    target: Target
+    scorer: Any = None
+    """The scikit-learn scorer, for a metric with no quick form here."""
+    loss: Callable[[np.ndarray, np.ndarray, np.ndarray | None], float] | None = None
+    """The user's own loss of (y, outputs, weight), where that is the metric."""
+    on_labels: bool = False
+    """Whether it judges predicted labels, and not probabilities or values."""
+    nested: bool = False
+    """Whether `target` is the inner task of one that is scored by its loss, whose outputs hold more."""
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.name, self.name.replace("_", " "))
+
+    @property
+    def sign(self) -> int:
+        """Multiplies a score into something to minimise."""
+        return -1 if self.greater_is_better else 1
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        function = getattr(self.scorer, "_score_func", self.scorer)
+        if self.loss or (function and not getattr(function, "__module__", "").startswith("sklearn.")):
+            return (-math.inf, math.inf)
+        if not self.greater_is_better:
+            return (0.0, math.inf)
+        if any(word in self.name for word in _AT_MOST_ONE):
+            return (-math.inf, 1.0)
+        return (0.0, 1.0) if any(word in self.name for word in _SHARES) else (-math.inf, math.inf)
+
+    @property
+    def has_threshold(self) -> bool:
+        return self.on_labels and (self.target.positive is not None or self.target.kind == "multilabel")
+
+    def rows_that_count(self, y: np.ndarray) -> float:
+        """How many rows a share such as recall rests on: with a rare class, far fewer than there are."""
+        if self.target.kind != "classes" or self.scorer is None:
+            return len(y)
+        counts = np.bincount(y, minlength=self.target.n_outputs)
+        if self.target.positive is not None and "auc" not in self.name and self._is_about_one_class():
+            return max(1, counts[self.target.positive])
+        if self.name == "accuracy" or getattr(self.scorer, "_kwargs", {}).get("average") in ("micro", "weighted"):
+            return len(y)
+        return np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum()
+
+    def score(
+        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None = None, threshold: float | None = None
+    ) -> float:
+        """The score of `outputs` (see `Target`) against encoded targets; NaN where it is undefined."""
+        if self.loss:
+            return self.loss(y, outputs, weight)
+        if self.nested:
+            return replace(self, nested=False).score(y, self.target.predictions_in(outputs), weight, threshold)
+        if self.target.is_mask:
+            return replace(self, target=_PIXEL).score(*self._pixels(y, outputs, weight, threshold))
+        if self.target.kind == "tokens":
+            counted = y != self.target.ignore_index
+            weight = None if weight is None else weight[counted.nonzero()[0]]
+            y, outputs = y[counted], outputs[counted]
+        if len(y) == 0 or not np.isfinite(outputs).all():
+            return math.nan
+        if self.scorer is None:
+            return float(
+                _QUICK[self.name](y, self.target.decide(outputs, threshold) if self.on_labels else outputs, weight)
+            )
+        try:
+            return self._call_scorer(y, outputs, weight, threshold)
+        except ValueError:  # such as AUC on rows of one class
+            return math.nan
+
+    def best_threshold(
+        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None = None, *, tries: int = 24
+    ) -> float | None:
+        """The probability from which to predict the positive class, or None if the likeliest class does as well."""
+        if not self.has_threshold:
+            return None
+        if self.nested:
+            return replace(self, nested=False).best_threshold(
+                y, self.target.predictions_in(outputs), weight, tries=tries
+            )
+        chances, truth = (outputs, y) if y.ndim > 1 else (outputs[:, self.target.positive], y == self.target.positive)
+        # Candidates predict the positive class more and less often than it occurs, evenly in log odds. They reach
+        # further towards even odds, where a metric that weighs the classes alike is best.
+        share = np.clip(truth.mean(), 1e-3, 1 - 1e-3)
+        own = math.log(share / (1 - share))
+        odds = np.exp(np.linspace(min(own - 2.5, 0), max(own + 2.5, 0), tries) if tries > 1 else [own])
+        candidates = np.quantile(chances, 1 / (1 + odds))
+        costs = np.array([self.sign * self.score(y, outputs, weight, cut) for cut in candidates])
+        # Neighbours vote, so that one lucky row does not set the threshold.
+        smooth = np.convolve(np.pad(np.nan_to_num(costs, nan=np.inf), 1, "edge"), [0.25, 0.5, 0.25], "valid")
+        best = int(np.lexsort((np.abs(candidates - 0.5), smooth))[0])
+        return float(candidates[best]) if smooth[best] < self.sign * self.score(y, outputs, weight) else None
+
+    def check_goal(self, goal: float | None) -> None:
+        low, high = self.bounds
+        if goal is not None and not low <= goal <= high:
+            raise InputError(
+                f"goal={goal} is outside the range of {self.label}, {low:g} to {high:g}. "
+                "Give it in the metric's own units, such as 0.95 for 95%."
+            )
+
+    def _pixels(
+        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None, threshold: float | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, float | None]:
+        """Masks as rows of two classes."""
+        weight = None if weight is None else np.repeat(weight, self.target.n_outputs)
+        truth, chances = y.ravel().astype(np.int64), outputs.ravel()
+        is_stock = getattr(getattr(self.scorer, "_score_func", None), "__module__", "").startswith("sklearn.")
+        if self.on_labels and is_stock and np.isfinite(chances).all():
+            # Four weighted rows, one for each cell of the confusion matrix, stand for millions of pixels.
+            cells = np.bincount(2 * truth + self.target.decide(chances, threshold), weight, 4)
+            return np.array([0, 0, 1, 1]), np.eye(2)[[0, 1, 0, 1]], cells, None
+        return truth, np.column_stack([1 - chances, chances]), weight, threshold
+
+    def _call_scorer(self, y: np.ndarray, outputs: np.ndarray, weight: Any, threshold: float | None) -> float:
+        target, said = self.target, self.target.decide(outputs, threshold)
+        classes, scorer = target.classes, self.scorer
+        if target.kind == "multilabel":
+            classes = np.tile([0, 1], (target.n_outputs, 1))  # two labels would otherwise pass for two classes
+        elif target.positive is not None and self._is_about_one_class():
+            chance = outputs[:, target.positive]
+            y, said = (y == target.positive).astype(int), (said == target.positive).astype(int)
+            outputs, classes = np.column_stack([1 - chance, chance]), np.arange(2)
+        elif target.kind == "classes" and classes is not None:
+            seen, y, said = np.unique(y), classes[y], classes[said]
+            # Metrics of probabilities refuse columns for classes that these rows lack, unless told of them.
+            if len(seen) < len(classes) and not self.on_labels:
+                if "auc" not in self.name and "labels" in inspect.signature(scorer._score_func).parameters:
+                    scorer = copy.copy(scorer)
+                    scorer._kwargs = {"labels": classes} | scorer._kwargs
+                elif len(classes) > 2:
+                    kept = outputs[:, seen] + _TINY
+                    outputs, classes = kept / kept.sum(1, keepdims=True), classes[seen]
+        extra = {} if weight is None else {"sample_weight": weight}
+        with warnings.catch_warnings(action="ignore"):
+            value = scorer(_replay_class()(said, outputs, classes), np.arange(len(y))[:, None], y, **extra)
+        return -self.sign * float(value)
+
+    def _is_about_one_class(self) -> bool:
+        """Whether the scorer takes 1 for the class of interest, where the user has not named one in it."""
+        function, given = getattr(self.scorer, "_score_func", None), getattr(self.scorer, "_kwargs", {})
+        if function is None or given.get("pos_label") is not None or "labels" in given:
+            return False
+        if given.get("average", "binary") != "binary" or "multi_class" in given:
+            return False
+        return "pos_label" in inspect.signature(function).parameters or function.__name__ == "roc_auc_score"
+
+
+@cache
+def _replay_class() -> type:
+    from sklearn.base import BaseEstimator
+
+    class Replay(BaseEstimator):
+        """Stands in for the model before a scorer, and gives back outputs that were already computed."""
+
+        def __init__(self, said: np.ndarray, outputs: np.ndarray, classes: np.ndarray | None) -> None:
+            self.said, self.outputs, self.classes_ = said, outputs, classes
+
+        def predict(self, _: Any) -> np.ndarray:
+            return self.said
+
+        def predict_proba(self, _: Any) -> np.ndarray:
+            return self.outputs
+
+        def __sklearn_tags__(self) -> Any:
+            tags = super().__sklearn_tags__()
+            tags.estimator_type = "regressor" if self.classes_ is None else "classifier"
+            return tags
+
+    return Replay
+
+
+def loss_metric(target: Target, own_loss: Callable[..., float] | None) -> Metric:
+    """What training minimises."""
+    if not (target.by_loss or own_loss):
+        return resolve_metric("log_loss" if target.is_classification else "mse", target)
+    name = "loss_per_row" if target.summed else "loss"
+    return Metric(name, False, target, loss=_mean_loss if target.by_loss else own_loss)
+
+
+def _mean_loss(_: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
+    shares = outputs[:, SHARE] * (1.0 if weight is None else weight)
+    return float(_mean(outputs[:, LOSS].astype(np.float64), shares)) if shares.any() else math.nan
+
+
+def default_metric(target: Target) -> Metric:
+    return resolve_metric("log_loss" if target.is_classification else "rmse", target)
+
+
+def companion_metric(metric: Metric) -> Metric | None:
+    """The more familiar metric shown beside the chosen one."""
+    if metric.target.kind == "custom" and not metric.target.measurable:
+        return None
+    target = metric.target.predicted
+    other = resolve_metric("accuracy" if target.is_classification else "r2", target)
+    other = default_metric(target) if other.name == metric.name else other
+    return replace(other, nested=metric.nested or metric.target.by_loss)
+
+
+def resolve_metric(metric: Any, target: Target) -> Metric:
+    """A `Metric` from a scikit-learn scorer or its name."""
+    if target.measurable:
+        return replace(resolve_metric(metric, target.predicted), nested=True)
+    if target.kind == "custom":
+        raise InputError("The model's outputs do not match the target, so only your loss can score them. Drop metric=.")
+    if isinstance(metric, str):
+        name = metric.strip().lower().removeprefix("neg_")
+        name = _ALIASES.get(name, name)
+        scorer = None if name in _QUICK else _named_scorer(name)
+        higher = name in ("accuracy", "r2") if scorer is None else scorer._sign > 0
+        if any(word in name for word in _FOR_REGRESSION) == target.is_classification:
+            usual = "accuracy or log_loss" if target.is_classification else "rmse or r2"
+            raise InputError(f"The metric {metric!r} does not apply to {target}. Choose another, such as {usual}.")
+    elif callable(metric):
+        scorer, higher = metric, getattr(metric, "_sign", 1) > 0
+        function = getattr(metric, "_score_func", metric)
+        name = getattr(function, "__name__", "score").removesuffix("_score").replace("<lambda>", "score")
+        if function is metric and next(iter(inspect.signature(metric).parameters), "") in ("y_true", "y"):
+            raise InputError(f"metric must be a scorer. Wrap the function: sklearn.metrics.make_scorer({name}).")
+    else:
+        raise InputError(f"metric must be a scikit-learn scorer or its name, got {metric!r}.")
+    wants_labels = name == "accuracy" if scorer is None else getattr(scorer, "_response_method", "predict") == "predict"
+    return Metric(name, higher, target, scorer, on_labels=wants_labels and target.is_classification)
+
+
+def check_metric(metric: Metric, y: np.ndarray, weight: np.ndarray | None) -> None:
+    """Try the scorer on a guess, so that one that cannot score this task fails before any training."""
+    if metric.scorer is None or metric.target.kind == "tokens":
+        return
+    guess = metric.target.guess(y)
+    outputs = np.broadcast_to(guess, (len(y), *guess.shape)).copy()
+    try:
+        if metric.target.is_mask:
+            replace(metric, target=_PIXEL)._call_scorer(*metric._pixels(y[:8], outputs[:8], None, None))
+        else:
+            metric._call_scorer(y, outputs, weight, None)
+    except Exception as error:
+        remedy = "Use an average such as f1_macro." if metric.target.kind == "multilabel" else "Choose another."
+        if metric.target.kind == "classes" and metric.target.n_outputs > 2:
+            remedy = "Name a class with Data(positive=...), or use an average such as f1_macro or roc_auc_ovr."
+        raise InputError(f"The metric {metric.label} cannot score {metric.target}: {error} {remedy}") from error
+
+
+def _named_scorer(name: str) -> Any:
+    from sklearn.metrics import get_scorer, get_scorer_names
+
+    names = {known.removeprefix("neg_"): known for known in get_scorer_names()}
+    if name not in names:
+        raise InputError(f"There is no metric {name!r}. {did_you_mean(name, [*names, *_ALIASES])}")
+    return get_scorer(names[name])

@@ -1,0 +1,1 @@
+"""Tables: read one from a file, and turn its columns into numbers."""

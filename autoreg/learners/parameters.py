@@ -1,0 +1,25 @@
+"""A setting that acts on a model, and the values worth trying for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Params = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One setting that acts on this model."""
+
+    own: Any
+    """The value that leaves the model as the user has it."""
+    values: tuple[Any, ...]
+    """Worth trying, in order of strength."""
+    log: bool = False
+    """Whether the values are spread by ratio."""
+    searched: bool = True
+    """False for one that is tuned only when `space` names it."""
+    bounds: tuple[float, float] | None = None
+    """The numbers that it can take at all."""
+    closed: bool = False
+    """Whether `values` are the only ones."""

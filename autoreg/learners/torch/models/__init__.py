@@ -1,0 +1,1 @@
+"""Build, reshape and hold networks."""

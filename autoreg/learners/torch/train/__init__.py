@@ -1,0 +1,1 @@
+"""autoreg's own training loop for networks."""

@@ -1,0 +1,90 @@
+"""A model that is ready to train."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from autoreg.data.inputs import Rows
+from autoreg.learners.torch.inspect.init import BatchNorm
+from autoreg.learners.torch.inspect.probe import Example
+from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.regularizers.dropout import DropoutPlan, use_cheap_masks
+from autoreg.learners.torch.regularizers.noise import Noise
+from autoreg.learners.torch.train.forward import Task, evaluate
+from autoreg.learners.torch.train.weights import FlatWeights
+
+if TYPE_CHECKING:
+    from autoreg.learners.torch.train.agreement import Findings
+
+
+class Engine:
+    """One model, ready to train. Runs of the same structure take turns on it, each with its own `State`.
+
+    It is in training mode except while `evaluating`, since a layer may hold other weights in each mode.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        survey: Survey,
+        plan: DropoutPlan,
+        frozen_norms: list[nn.Module],
+        *,
+        aliased: bool,
+        findings: "Findings",
+    ) -> None:
+        self.stock = not findings.agrees
+        """With `stock`, the model runs as it would in any loop."""
+        self.model, self.survey, self.plan, self.frozen_norms = model, survey, plan, frozen_norms
+        self.noise = Noise()
+        self._takes_mixed: bool | None = None
+        self.modules = list(model.modules())
+        self.own_modes = self.stock or any(type(module).train is not nn.Module.train for module in self.modules)
+        self._set_training(True)
+        self.has_batch_norm = any(isinstance(module, BatchNorm) and module.training for module in self.modules)
+        self.weights = FlatWeights(model, survey, aliased=aliased, counters=findings.counters)
+        self.first = self.weights.values.clone(), self.weights.buffers()
+        # `train` cannot take merged weights out again once a run has made them NaN, and all runs share the frozen ones.
+        frozen = [p for p in model.parameters() if findings.eval_changes_frozen and not p.requires_grad]
+        self._frozen = [(p, p.to("cpu", copy=True)) for p in frozen]
+        if not self.stock:
+            use_cheap_masks(model, self.noise)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._set_training(False)
+        try:
+            yield
+        finally:
+            self._set_training(True)
+            for parameter, values in self._frozen:
+                parameter.data.copy_(values)
+
+    def _set_training(self, training: bool) -> None:
+        if self.own_modes:
+            self.model.train(training)
+        else:
+            for module in self.modules:
+                module.__dict__["training"] = training  # a tenth of the time that Module.train takes
+        for norm in self.frozen_norms:
+            norm.training = False
+        self.noise.training = training
+
+    def runs_under(self, precision: AbstractContextManager[Any], example: Example) -> bool:
+        """Whether the model's operations all accept mixed precision."""
+        if self._takes_mixed is None:
+            try:
+                with self.evaluating(), torch.no_grad(), precision:
+                    self._takes_mixed = bool(example.output(self.model).isfinite().all())
+            except RuntimeError:
+                self._takes_mixed = False
+        return self._takes_mixed
+
+    def outputs(self, task: Task, rows: Rows) -> np.ndarray:
+        """With the weights that are loaded."""
+        with self.evaluating():
+            return evaluate(self.model, task, rows)

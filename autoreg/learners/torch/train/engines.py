@@ -1,0 +1,108 @@
+"""An engine for each shape of model that a call trains, and the room that runs take on the device."""
+
+from collections import OrderedDict
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from autoreg.core.randomness import derive, seed_all
+from autoreg.learners.parameters import Params
+from autoreg.learners.runs import Run
+from autoreg.learners.torch.inspect.init import clone, frozen_norms, reshuffle
+from autoreg.learners.torch.inspect.probe import Probe
+from autoreg.learners.torch.models.capacity import freeze_below, stages
+from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.regularizers.dropout import DropoutPlan
+from autoreg.learners.torch.train.agreement import Findings, compare_paths
+from autoreg.learners.torch.train.engine import Engine
+from autoreg.learners.torch.train.weights import BEST, State
+
+_MOST_KEPT, _MOST_PARAMETERS = 24, 20_000_000
+
+
+class Engines:
+    def __init__(
+        self, probe: Probe, blueprint: Blueprint, plan: DropoutPlan, n_stages: int, device: torch.device
+    ) -> None:
+        self.probe, self.blueprint, self.plan, self.device = probe, blueprint, plan, device
+        self.n_stages = n_stages
+        self.channels_last = _takes_channels_last(probe)
+        size = sum(p.numel() for p in probe.model.parameters())
+        self._most = max(1, min(_MOST_KEPT, _MOST_PARAMETERS // size))
+        self._kept: OrderedDict[tuple[str, bool], Engine] = OrderedDict()
+        self._states: WeakSet[State] = WeakSet()
+        self._is_crowded = False
+        self.findings = Findings()  # to make the engine that is compared
+        self.findings = compare_paths(probe, plan, device, lambda: self.new({}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": OrderedDict(), "_states": WeakSet()}
+
+    def shape_of(self, params: Params) -> str:
+        return repr((self.blueprint.structure(params), params.get("trainable_layers", self.n_stages)))
+
+    def of(self, params: Params, *, for_stacks: bool = False) -> Engine:
+        """Stacks have their own: a tensor that a model keeps from a pass under `vmap` would break a later plain one."""
+        if (key := (self.shape_of(params), for_stacks)) not in self._kept:
+            while len(self._kept) >= self._most:
+                self._kept.popitem(last=False)
+            self._kept[key] = self.new(params)
+        self._kept.move_to_end(key)
+        return self._kept[key]
+
+    def at_best(self, run: Run) -> Engine:
+        engine = self.of(run.params)
+        engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
+        return engine
+
+    def state_to_train(self, run: Run) -> State:
+        """The run's own, or else its first."""
+        while self._is_crowded and self._states:
+            self._states.pop().park()
+        self._states.add(state := run.state or self._first_state(run))
+        return state
+
+    def make_room(self) -> bool:
+        """From now on the device holds only the run that is training. False if that was so already."""
+        was_crowded, self._is_crowded, self._most = self._is_crowded, True, 1
+        self._kept.clear()
+        return not was_crowded
+
+    def _first_state(self, run: Run) -> State:
+        engine = self.of(run.params)
+        engine.weights.load(*engine.first)
+        if run.repeat and not self.probe.pretrained:
+            seed_all(derive(self.blueprint.seed, run.repeat))
+            reshuffle(engine.model)
+            engine.weights.pull()
+        return engine.weights.new_state()
+
+    def new(self, params: Params) -> Engine:
+        """One that no run shares."""
+        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", self.n_stages)
+        model = self.blueprint.build(structure)
+        survey = self.probe.example.survey(model) if structure else self.probe.survey
+        if trainable < self.n_stages:
+            freeze_below(model, stages(model, survey), trainable)
+        frozen, stock = frozen_norms(model), not self.findings.agrees
+        model.to(self.device)
+        if self.channels_last and not stock:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
+        # cuDNN keeps a recurrent layer's weights in a buffer of its own.
+        aliased = not (stock or survey.moves_weights) and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
+        return Engine(model, survey, plan, frozen, aliased=aliased, findings=self.findings)
+
+
+def _takes_channels_last(probe: Probe) -> bool:
+    """Convolutions are faster with the channels last in memory, but a `view` in the model may forbid it."""
+    if not any(isinstance(module, nn.Conv2d) for module in probe.model.modules()):
+        return False
+    try:
+        with torch.no_grad():
+            probe.example.output(clone(probe.model).to(memory_format=torch.channels_last).eval())  # type: ignore[call-overload]
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,260 @@
+"""A search's dealings with its Optuna study: which trial comes next, and how each one ended.
+
+It knows nothing of models or rows. Settings go out, and curves of costs come in, where lower is better.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import optuna
+from optuna.pruners import NopPruner
+from optuna.samplers import BaseSampler, GridSampler, RandomSampler
+from optuna.trial import TrialState
+
+from autoreg.core.options import Options
+from autoreg.core.randomness import derive
+from autoreg.learners.identity import digest_of
+from autoreg.learners.parameters import Params
+from autoreg.search.default_sampler import Proposer
+from autoreg.search.grid import RefiningGrid
+from autoreg.search.samplers import GRIDS, values_of
+from autoreg.search.schedule import best_of
+from autoreg.search.space import Space
+from autoreg.storage.studies import ORPHANED, OpenedStudy, open_study, ranked
+
+_MAX_RETRIES = 3
+
+
+class SearchError(RuntimeError):
+    """No trial gave a usable model."""
+
+
+class Proposal(NamedTuple):
+    number: int
+    params: dict[str, Any]
+
+
+@dataclass
+class _Running:
+    trial: optuna.Trial
+    params: Params
+    """For the sampler to learn from. The baseline trains in another way than the rest, so it has none."""
+    reported: int = 0
+
+
+@contextmanager
+def open_ledger(
+    space: Space,
+    sampler: BaseSampler | None,
+    options: Options,
+    *,
+    metric: str,
+    sign: float,
+    identity: Callable[[], dict[str, str]],
+    fits: Callable[[Params], bool] = lambda params: True,
+) -> Iterator["Ledger"]:
+    """`sign` turns a cost into the metric. `identity` gives digests of all but the space that a score depends on."""
+    exact = space.fixed | {name: space.axes[name].ladder for name in space.labels}
+    limits = options.max_parameters, options.weights
+    with open_study(
+        options.storage,
+        options.study_name,
+        identity=lambda: identity() | {"space": digest_of([repr(space.distributions), exact, *limits])},
+        direction="maximize" if sign < 0 else "minimize",
+        sampler=sampler or RandomSampler(options.seed),
+        pruner=options.pruner or NopPruner(),
+    ) as opened:
+        opened.name_metric(metric)
+        yield Ledger(space, opened, sampler, sign=sign, seed=options.seed, fits=fits)
+
+
+class Ledger:
+    """Trials go by their numbers. One that is not running, such as an earlier call's, may be told to no effect."""
+
+    def __init__(
+        self,
+        space: Space,
+        opened: OpenedStudy,
+        sampler: BaseSampler | None,
+        *,
+        sign: float,
+        seed: int,
+        fits: Callable[[Params], bool],
+    ) -> None:
+        self.space, self.opened, self.sampler, self.sign, self._fits = space, opened, sampler, sign, fits
+        self.study, self.changed, self.waited = opened.study, opened.changed, opened.waited
+        self.inherited = [space.from_study(params) for params in opened.inherited]
+        trials = self.study.get_trials(deepcopy=False)
+        self.earlier = [trial for trial in trials if ORPHANED not in trial.system_attrs]
+        self.orphans = [t for t in opened.orphans if t.user_attrs.get("retries", 0) < _MAX_RETRIES or _is_baseline(t)]
+        self.count = self.told = len(self.earlier)
+        self.curves = {t.number: [sign * v for _, v in sorted(t.intermediate_values.items())] for t in self.earlier}
+        """Of the trials that have ended, in earlier calls too."""
+        self.failures: Counter[str] = Counter()
+        self.admits_baseline = space.admits_own() and self.fits({})
+        self.sampler_ends = isinstance(sampler, GRIDS)
+        self._running: dict[int, _Running] = {}
+        self._distributions, self._traceback, self._exhausted = space.distributions, "", False
+        self._points = math.inf if space.axes else 1
+        if isinstance(sampler, GridSampler):
+            self._points = math.prod(map(len, values_of(sampler).values()))
+        self._proposer = Proposer(space, derive(seed, len(trials)), self.fits)
+        for trial in (trial for trial in (*self.earlier, *self.orphans) if not _is_baseline(trial)):
+            cost = math.inf if trial.value is None else sign * trial.value
+            self._proposer.learn(space.from_study(trial.params), cost)
+        if sampler and trials:
+            sampler.reseed_rng()  # a seeded sampler would repeat its first trials
+
+    def fits(self, params: Params) -> bool:
+        try:
+            return self._fits({**params, **self.space.fixed})
+        except Exception:
+            return True  # its trial will fail, and say why
+
+    def baseline(self) -> Proposal:
+        """Trial 0, with the user's own settings. If an earlier call ran it, no new trial begins."""
+        space = self.space
+        if done := next(filter(_is_baseline, self.earlier), None):
+            return Proposal(done.number, space.own_params)
+        # A value outside the user's own range cannot be recorded under that range's name.
+        own = {name: v for name, v in space.own_params.items() if name in self._distributions and space.holds(name, v)}
+        attributes: dict[str, Any] = {"baseline": True}
+        if orphan := next(filter(_is_baseline, self.orphans), None):
+            self.orphans.remove(orphan)
+            attributes["retry_of"] = orphan.number
+        trial = self._ask(own, attributes, {name: self._distributions[name] for name in own})
+        if not self.admits_baseline:
+            trial.set_constraint("outside_space", 1.0)
+        self._running[trial.number] = _Running(trial, {})
+        return Proposal(trial.number, space.own_params)
+
+    def queue(self, guesses: Iterable[Params]) -> None:
+        """Have autoreg's own sampler try the inherited settings first, and then these."""
+        self._proposer.queue(self.inherited, guesses=False)
+        self._proposer.queue(guesses, guesses=True)
+
+    def revive(self, most: int) -> list[Proposal]:
+        """The best trials of earlier calls. A study keeps no weights, so they must be trained again."""
+        best = ranked([t for t in self.earlier if not _is_baseline(t) and not t.constraints], self.study.direction)
+        chosen = self.study.user_attrs.get("winners", [])
+        best.sort(key=lambda trial: chosen.index(trial.number) if trial.number in chosen else len(chosen))
+        return list(islice((each for each in map(self._proposal, best) if self.fits(each.params)), most))
+
+    def ask(self, most: int) -> list[Proposal]:
+        """Up to `most` new trials: first any that a killed process left unfinished."""
+        asked: list[Proposal] = []
+        only_retries = bool(self.orphans and self.sampler)
+        if isinstance(self.sampler, RefiningGrid) and not self.orphans:
+            most = min(most, len(self.sampler.remaining(self.study, self._distributions)))
+        while len(asked) < most and not self._exhausted and (self.orphans or not only_retries):
+            if (trial := self._next_trial()) is None:
+                self._exhausted = True
+            elif self.fits((proposal := self._proposal(trial)).params):
+                self._running[trial.number] = _Running(trial, proposal.params)
+                asked.append(proposal)
+            else:
+                trial.set_constraint("too_large", 1.0)
+                self._end(trial, None, TrialState.PRUNED)
+                most -= 1
+        return asked
+
+    def report(self, number: int, curve: Sequence[float]) -> None:
+        """Record the points of a trial's curve that are new."""
+        if (running := self._running.get(number)) and len(curve) > running.reported:
+            new = enumerate(curve[running.reported :], running.reported + 1)
+            self.opened.add_curve(number, {step: self.sign * float(cost) for step, cost in new})
+            running.reported = len(curve)
+
+    def should_prune(self, number: int, curve: Sequence[float]) -> bool:
+        """Record the new points, in place of `report`, and ask the user's pruner after each."""
+        running = self._running.get(number)
+        while running and running.reported < len(curve):
+            running.trial.report(self.sign * curve[running.reported], running.reported + 1)
+            running.reported += 1
+            if running.trial.should_prune():
+                return True
+        return False
+
+    def tell(
+        self,
+        number: int,
+        curve: Sequence[float],
+        *,
+        cut_short: bool = False,
+        error: str | None = None,
+        traceback: str | None = None,
+        diverged: bool = False,
+    ) -> None:
+        """End a trial. Its value is the best point of its curve."""
+        self.report(number, curve)
+        if (running := self._running.pop(number, None)) is None:
+            return
+        trial, cost, self.curves[number] = running.trial, math.inf if error else best_of(curve), list(curve)
+        trial.set_user_attr("best_epoch", self.curves[number].index(cost) + 1 if math.isfinite(cost) else 0)
+        if cause := error or (diverged and "The loss became NaN or infinite."):
+            self.failures[cause.splitlines()[0][:300]] += 1
+            trial.set_user_attr("error", cause[:2000])
+        if traceback:
+            self._traceback = self._traceback or traceback
+            trial.set_user_attr("traceback", traceback[-10_000:])
+        if error:
+            self._end(trial, None, TrialState.FAIL)
+        elif cut_short or diverged or not math.isfinite(cost):
+            if diverged:
+                trial.set_constraint("diverged", 1.0)  # so that samplers steer away from it
+            self._end(trial, None, TrialState.PRUNED)
+        else:
+            self._end(trial, self.sign * cost, TrialState.COMPLETE)
+        if running.params:
+            self._proposer.learn(running.params, math.inf if diverged else cost)
+
+    def failure(self) -> SearchError:
+        """The error for a search that has no model to return."""
+        causes = "".join(f"\n  {count} x {cause}" for cause, count in self.failures.most_common())
+        causes = causes or " they were all pruned. Pass a milder pruner, or more trials."
+        error = SearchError(f"None of the {self.count} trials gave a usable model:{causes}")
+        if self._traceback:
+            error.add_note(f"The first failure:\n{self._traceback}")
+        return error
+
+    def _next_trial(self) -> optuna.Trial | None:
+        space = self.space
+        if self.orphans:
+            orphan = self.orphans.pop(0)
+            attributes = {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1}
+            return self._ask(space.from_study(orphan.params), attributes)
+        if self.sampler is None:
+            params = self._proposer.propose()
+            return None if params is None else self._ask(params, {})
+        if self.inherited and not self.earlier and not isinstance(self.sampler, RefiningGrid):
+            given = self.inherited.pop(0).items()
+            return self._ask({name: v for name, v in given if name in space.axes and space.holds(name, v)}, {})
+        return self._ask(None, {}) if self.count <= self._points else None
+
+    def _ask(self, params: Params | None, attributes: Mapping[str, Any], distributions: Any = None) -> optuna.Trial:
+        if params is not None:
+            self.study.enqueue_trial(self.space.to_study(params), dict(attributes))
+        self.count += 1
+        return self.study.ask(self._distributions if distributions is None else distributions)
+
+    def _end(self, trial: optuna.Trial, value: float | None, state: TrialState) -> None:
+        self.told += 1
+        try:
+            self.study.tell(trial, value, state)
+        except RuntimeError as error:
+            # A sampler that has run out calls Study.stop, which works only within optimize. The trial is recorded.
+            if "Study.stop" not in str(error):
+                raise
+            self._exhausted = True
+
+    def _proposal(self, trial: optuna.trial.BaseTrial) -> Proposal:
+        return Proposal(trial.number, self.space.complete(self.space.from_study(trial.params)))
+
+
+def _is_baseline(trial: optuna.trial.FrozenTrial) -> bool:
+    return bool(trial.user_attrs.get("baseline"))

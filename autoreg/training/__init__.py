@@ -1,0 +1,1 @@
+"""Train runs: early stopping, and the executors that share out the work."""

@@ -1,0 +1,171 @@
+"""A model and its data, checked and ready to train cohorts. Every feature that trains starts here."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+from joblib import cpu_count, effective_n_jobs
+
+from autoreg.core.intervals import Scored, blocks_of
+from autoreg.core.metrics import Metric, check_metric, default_metric, loss_metric, resolve_metric
+from autoreg.core.options import Options
+from autoreg.core.randomness import private_randomness
+from autoreg.core.target import BLOCK
+from autoreg.data.folds import Fold
+from autoreg.data.inputs import Rows, thinned
+from autoreg.data.problem import Problem, prepare
+from autoreg.learners.dispatch import open_subject
+from autoreg.learners.protocol import Learner
+from autoreg.learners.runs import Run
+from autoreg.training.evaluator import Judge
+from autoreg.training.executors import cluster
+from autoreg.training.executors.local import LocalCrew
+from autoreg.training.requests import Order, bundled
+from autoreg.training.trainer import Trainer
+
+_READING_SHARE = 0.2
+"""Of the timeout, for the first pass over a Dataset."""
+_SCORING_SHARE = 0.03
+"""Of the timeout, for one prediction of the validation or the test rows."""
+_MAX_OUTPUT_VALUES = 50_000_000
+
+
+class Crew(Protocol):
+    trouble: str | None
+    cores: int
+    """That it will have once all its workers are ready."""
+
+    @property
+    def hands(self) -> int: ...
+
+    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = ...) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Workbench:
+    problem: Problem
+    learner: Learner
+    metric: Metric
+    """What is reported. The search steers by `judge.objective`, which differs only under the user's own loss."""
+    judge: Judge
+    options: Options
+    model_name: str
+    started: float
+    """On `time.monotonic`."""
+    crew: Crew = field(init=False, repr=False)
+    """Set while `staffed`."""
+
+    @property
+    def deadline(self) -> float:
+        return self.started + (self.options.timeout or math.inf)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
+    def cores(self) -> int:
+        if cluster.is_configured():
+            return effective_n_jobs(self.options.n_jobs or -1)
+        return cpu_count() if self.options.n_jobs in (None, -1) else self.options.n_jobs
+
+    @property
+    def gains_from_threads(self) -> bool:
+        """Whether a step is long enough for one run to use several cores here."""
+        return isinstance(self.crew, LocalCrew) and self.learner.has_epochs and self.learner.seconds_per_row() > 1.2e-5
+
+    @contextmanager
+    def staffed(self, *, alone: bool = False) -> Iterator["Workbench"]:
+        """Start the crew. Within this, the process is set up for training, and afterwards it is as it was."""
+        trainer = Trainer(self.learner, self.judge)
+        shared = self.learner.in_workers
+        with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
+            if cluster.is_configured() and not alone:
+                self.crew = cluster.ClusterCrew(trainer, self.options.n_jobs)
+            else:
+                self.crew = LocalCrew(trainer, self.cores if shared and not alone else 1)
+            try:
+                yield self
+            finally:
+                self.crew.close()
+
+    def train(self, orders: list[Order], filled: Callable[[], object] = lambda: None) -> None:
+        """Advance each order's run in place, on all cores. Give the longest first."""
+        self.crew.train(bundled(orders, self.learner.stacker, self.crew.cores), filled)
+
+    def baseline(self, fold: Fold | None = None, **changes: Any) -> Run:
+        """A run of the user's model as they train it, or with some `params` changed."""
+        training = self.options.training
+        patience = training.patience if self.learner.has_epochs else None
+        request: dict[str, Any] = {
+            "params": {},
+            "plain": True,
+            "patience": patience,
+            "min_delta": training.min_delta,
+        } | changes
+        return Run(fold=fold or self.problem.split.folds[0], **request)
+
+    def scored(
+        self, rows: Rows, outputs: np.ndarray, metric: Metric | None = None, threshold: float | None = None
+    ) -> Scored:
+        """A score that gives intervals, and paired gains over another on the same rows."""
+        metric, split = metric or self.metric, self.problem.split
+        blocks = blocks_of(split.units[rows], in_order=split.in_order, most=30 if metric.scorer is None else 12)
+        if metric.target.by_loss:  # the rows of a batch share one loss, so they must be left out together
+            blocks = np.unique(outputs[:, BLOCK], return_inverse=True)[1]
+        return Scored.of(metric, self.problem.y[rows], outputs, blocks, self.problem.weights(rows), threshold)
+
+    def guess(self, rows: Rows) -> np.ndarray:
+        """Outputs that ignore the inputs: the training rows' class shares, or their mean."""
+        train = self.problem.split.train
+        guess = self.problem.target.guess(self.problem.y[train], self.problem.weights(train))
+        return np.broadcast_to(guess, (len(rows), *guess.shape))
+
+
+def set_up(model: Any, data: Any, options: Options) -> Workbench:
+    """Check the call and prepare the data. Nothing is trained yet."""
+    started = time.monotonic()
+    subject = open_subject(model, options)
+    with ExitStack() as stack:
+        stack.enter_context(private_randomness(options.seed))
+        stack.enter_context(subject.scope(1))
+        problem = prepare(data, subject, deadline=started + _READING_SHARE * (options.timeout or math.inf))
+        learner = subject.learner(problem)
+    problem, target = _affordable(problem, learner, options), problem.target
+    loss = loss_metric(target, learner.own_loss)
+    if options.metric is not None:
+        objective = metric = resolve_metric(options.metric, target)
+        check_metric(metric, problem.y[problem.split.train[:500]], problem.weights(problem.split.train[:500]))
+    else:
+        metric = loss if target.kind == "custom" else default_metric(target)
+        objective = loss if learner.own_loss else metric
+    metric.check_goal(options.goal)
+    name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
+    return Workbench(
+        problem, learner, metric, Judge(problem.y, problem.weight, objective, loss), options, name, started
+    )
+
+
+def _affordable(problem: Problem, learner: Learner, options: Options) -> Problem:
+    """Score fewer rows where a slow model would spend its time, or huge outputs the memory, on scoring."""
+    split, target = problem.split, problem.target
+    values = target.n_values
+    seconds = max(0.05, _SCORING_SHARE * (options.timeout or math.inf))
+    most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.seconds_per_row(), 1e-12))))
+    # A stored study's scores must mean the same in every call, so the clock has no say in its validation rows.
+    most_val = most if options.storage is None else int(max(32, _MAX_OUTPUT_VALUES / values))
+    if len(split.val) <= most_val and len(split.test) <= most:
+        return problem
+
+    # Rows left out to save time must not pass for a shortage that cross-validation should make up for.
+    folds = split.folds if len(split.val) <= most_val else (Fold(split.train, thinned(split.val, most_val)),)
+    split = replace(split, folds=folds, test=thinned(split.test, most))
+    used = f"{len(split.val):,} validation and {len(split.test):,} test rows"
+    note = f"Scoring this model is costly, so only {used} were used."
+    return replace(problem, split=split, notes=(*problem.notes, note))

@@ -1,0 +1,172 @@
+"""Fill orders: train, validate and stop early. This is written once, for every kind of model and for stacks."""
+
+import itertools
+import math
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from autoreg.data.inputs import Rows
+from autoreg.learners.calibration import fit_sharpness, sharpened
+from autoreg.learners.protocol import Learner, Session, Stack
+from autoreg.learners.runs import Run, Stop
+from autoreg.training.early_stopping import last_gain
+from autoreg.training.evaluator import Judge
+from autoreg.training.requests import Order, bundled
+
+_PARTS = 12
+
+
+@dataclass(frozen=True)
+class _Check:
+    """One epoch of one run, on the validation rows."""
+
+    loss: float
+    cost: float
+    sharpness: float
+    outputs: np.ndarray
+    is_best: bool
+
+    def add_to(self, run: Run) -> None:
+        run.val_loss.append(self.loss)
+        run.val_cost.append(self.cost)
+        run.sharpness.append(self.sharpness)
+        run.outputs = self.outputs if self.is_best else run.outputs
+
+
+@dataclass(frozen=True)
+class _Alone:
+    """A session as a stack of one."""
+
+    session: Session
+
+    @property
+    def exhausted(self) -> bool:
+        return self.session.exhausted
+
+    def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> list[float]:
+        return [self.session.train_epoch(epoch, hurry)]
+
+    def outputs(self, rows: Rows) -> list[np.ndarray]:
+        return [self.session.outputs(rows)]
+
+    def end_epoch(self, val_losses: list[float], *, best: list[bool]) -> None:
+        self.session.end_epoch(val_losses[0], best=best[0])
+
+    def states(self) -> list[Any]:
+        return [self.session.state()]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Carries out orders. This is what a worker holds."""
+
+    learner: Learner
+    judge: Judge
+
+    def fill(self, bundle: list[Order], cancelled: Callable[[], bool] = lambda: False) -> None:
+        """Advance the orders' runs in place. A fault ends that run alone."""
+        until = time.monotonic() + sum(order.seconds for order in bundle)
+        rest = self._attempt(bundle, until, cancelled)
+        share = (until - time.monotonic()) / max(1, sum(map(len, rest)))
+        for smaller in rest:
+            self.fill([replace(order, seconds=share) for order in smaller], cancelled)
+
+    def _attempt(self, bundle: list[Order], until: float, cancelled: Callable[[], bool]) -> list[list[Order]]:
+        """Train as far as the bundle holds together. Returns the bundles that carry on from there."""
+        runs, start = [order.run for order in bundle], time.monotonic()
+        deadline = bundle[0].deadline - self.learner.seconds_per_row() * len(runs[0].fold.val)
+        if (start >= deadline or cancelled()) and not any(order.insist for order in bundle):
+            return []
+
+        def hurry() -> float:
+            return 1.0 if cancelled() else (time.monotonic() - start) / max(deadline - start, 1e-9)
+
+        stacker = self.learner.stacker if runs[1:] else None
+        try:
+            session = stacker.open(runs) if stacker else _Alone(self.learner.open(runs[0]))
+            return bundled(bundle, stacker, 1) if self._train(bundle, session, until, hurry) else []
+        except Exception as error:
+            if stacker:
+                return [bundle[::2], bundle[1::2]] if stacker.lacks_memory(error) else [[order] for order in bundle]
+            if self.learner.make_room(error):
+                return [bundle]
+            runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
+            runs[0].traceback = traceback.format_exc()
+            return []
+        finally:
+            # Plans are made for runs that train alone, so each is charged what it would have taken alone.
+            spent = (time.monotonic() - start) / (stacker.cost(runs[0], len(runs)) if stacker else 1)
+            for run in runs:
+                run.seconds += spent
+
+    def _train(self, bundle: list[Order], session: Stack, until: float, hurry: Callable[[], float]) -> bool:
+        """Train until one of the runs ends or the time does. Returns whether there is time for more."""
+        runs, start = [order.run for order in bundle], time.monotonic()
+        try:
+            for done in itertools.count(1):
+                train_losses = session.train_epoch(runs[0].epochs, hurry)
+                late, rows = hurry() >= 1, runs[0].fold.val
+                # All are judged before any is changed, so that a fault in one leaves the others' curves whole.
+                checks = (
+                    [self._check(*pair) for pair in zip(runs, session.outputs(rows), strict=True)] if len(rows) else []
+                )
+                losses = [check.loss for check in checks] or train_losses
+                best = [check.is_best for check in checks] or [math.isfinite(loss) for loss in losses]
+                session.end_epoch(losses, best=best)
+                for run, check in zip(runs, checks, strict=False):
+                    check.add_to(run)
+                for run, train_loss, loss, is_best in zip(runs, train_losses, losses, best, strict=True):
+                    run.cut |= late
+                    run.train_loss.append(train_loss)
+                    run.best_epoch = run.epochs if is_best else run.best_epoch
+                    run.stop = self._stop(run, loss, exhausted=session.exhausted)
+                now = time.monotonic()
+                if late or now + 0.5 * (now - start) / done > until:
+                    return False
+                if not all(order.is_open for order in bundle):
+                    break
+            return True
+        finally:
+            for run, state in zip(runs, session.states(), strict=True):
+                run.state = state
+
+    def _stop(self, run: Run, loss: float, *, exhausted: bool) -> Stop | None:
+        if not math.isfinite(loss):
+            return "diverged"
+        if exhausted:
+            return "done"
+        ran_out = run.patience and run.val_cost and run.epochs - last_gain(run) >= run.patience
+        return "plateau" if ran_out and not (run.lenient and self._deserves_longer(run)) else None
+
+    def _deserves_longer(self, run: Run) -> bool:
+        best, rows = run.best_epoch - 1, run.fold.val
+        if not run.noise and run.outputs is not None and len(rows) >= 2 * _PARTS:
+            parts = [self.judge.score(self.judge.loss, rows[i::_PARTS], run.outputs[i::_PARTS]) for i in range(_PARTS)]
+            # Two epochs err mostly on the same rows, so their difference is steadier than either loss.
+            run.noise = 0.6 * float(np.std(parts, ddof=1)) / math.sqrt(_PARTS)
+        still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(
+            run.train_loss[max(0, 2 * run.epochs // 3 - 2) :][:3]
+        )
+        return bool(
+            still_learning
+            and min(run.val_loss[-3:]) < run.val_loss[best] + run.noise
+            and run.epochs < 4 * run.best_epoch
+        )
+
+    def _check(self, run: Run, outputs: np.ndarray) -> _Check:
+        rows, judge = run.fold.val, self.judge
+        with np.errstate(all="ignore"):
+            sharpness = 1.0
+            if run.calibrate and self.learner.calibrates:
+                weight = None if judge.weight is None else judge.weight[rows]
+                sharpness = fit_sharpness(outputs, judge.y[rows], weight, run.sharpness[-1] if run.sharpness else 1.0)
+                outputs = sharpened(outputs, sharpness)
+            loss, cost = judge.loss_and_cost(rows, outputs)
+        # The loss breaks ties in a metric such as accuracy.
+        best = not run.best_epoch or (cost, loss) < (run.cost, run.val_loss[run.best_epoch - 1])
+        return _Check(loss, cost, sharpness, outputs, best and math.isfinite(loss))
