@@ -12,7 +12,7 @@ from autoreg.finalize.record import describe_split
 from autoreg.search.constants import BRACKET
 from autoreg.search.preparation import budget_of, plan_search
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 _TIMING_SECONDS = 2.0
 
@@ -41,29 +41,29 @@ class Plan:
 @exclusive()
 def plan(model: Any, data: Any, **options: Any) -> Plan:
     """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
-    bench = set_up(model, data, Options.of(options))
-    space, _ = plan_search(bench)
-    learner, budget, run = bench.learner, budget_of(bench), bench.baseline()
-    with bench.staffed(alone=True):
-        bench.train([Order(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
+    context = set_up(model, data, Options.of(options))
+    space, _ = plan_search(context)
+    learner, budget, run = context.learner, budget_of(context), context.baseline()
+    with context.workers(alone=True):
+        context.train([TrainRequest(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
     if run.error:
         error = InputError(f"The model fails in training: {run.error}")
         error.add_note(run.traceback or "")
         raise error
     epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.seconds_per_epoch())
-    trials = bench.options.n_trials or (math.inf if bench.options.timeout else 3 * BRACKET)
+    trials = context.options.n_trials or (math.inf if context.options.timeout else 3 * BRACKET)
     # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
     training = epoch * budget.usual_epochs if budget.has_epochs else epoch
-    seconds = training * (budget.folds * (1 + trials / 3) / bench.cores + 1)
+    seconds = training * (budget.folds * (1 + trials / 3) / context.cores + 1)
     replayed = {"patience": "3 to 50, replayed on the winner's curve"} if budget.has_epochs else {}
     found = Plan(
-        str(bench.problem.target),
-        bench.metric.label,
-        describe_split(bench, budget.folds),
+        str(context.problem.target),
+        context.metric.label,
+        describe_split(context, budget.folds),
         space.describe() | replayed | space.describe(),
         space.left_out,
-        (*bench.problem.notes, *learner.notes),
-        min(seconds, bench.options.timeout or math.inf),
+        (*context.problem.notes, *learner.notes),
+        min(seconds, context.options.timeout or math.inf),
     )
     print(found)
     return found

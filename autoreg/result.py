@@ -16,7 +16,7 @@ from autoreg.finalize.record import Record
 from autoreg.finalize.scoring import Scores, Tested
 from autoreg.report.summary import summarize
 from autoreg.report.terminal import to_text
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -43,7 +43,7 @@ class Result:
     """With the incumbent, if there was one."""
     needs: "DataNeeds | None" = None
     """The latest answer of `data_needs`, which the report then shows."""
-    bench: Workbench | None = None
+    context: Context | None = None
     """The model and data as they were prepared. A loaded or unpickled result has none."""
 
     @property
@@ -128,7 +128,7 @@ class Result:
         return notebook_html(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"bench": None}
+        return vars(self) | {"context": None}
 
     def __repr__(self) -> str:
         return to_text(summarize(self, timed=True))

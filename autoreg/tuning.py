@@ -11,7 +11,7 @@ from typing import Any, Literal, Never
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import Options, Training
 from autoreg.diagnosis.after_tuning import explain
-from autoreg.finalize.final_model import finish
+from autoreg.finalize.final_model import finalize
 from autoreg.finalize.incumbent import Incumbent, Provenance, compare, open_incumbent
 from autoreg.finalize.members import choose_members
 from autoreg.finalize.predictor import Predictor
@@ -23,8 +23,8 @@ from autoreg.result import Result
 from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.loop import Search
-from autoreg.search.preparation import ledger_of
-from autoreg.training.context import Workbench, set_up
+from autoreg.search.preparation import study_of
+from autoreg.training.context import Context, set_up
 
 _FINDINGS_SHARE = 0.03
 _SHORT_SECONDS = 3
@@ -89,98 +89,98 @@ def tune(
         if paused:
             gc.disable()
         with exclusive():  # before the clock starts
-            bench = set_up(model, data, options)
-            return _tune(bench, open_incumbent(bench, model))
+            context = set_up(model, data, options)
+            return _tune(context, open_incumbent(context, model))
     finally:
         if paused:
             gc.enable()
 
 
-def _tune(bench: Workbench, incumbent: Incumbent | None) -> Result:
+def _tune(context: Context, incumbent: Incumbent | None) -> Result:
     with (
-        ledger_of(bench) as ledger,
-        bench.staffed(),
-        open_progress("tune", shown=bench.options.progress) as bar,
+        study_of(context) as study,
+        context.workers(),
+        open_progress("tune", shown=context.options.progress) as bar,
     ):
-        bench.started += ledger.waited  # or a job that waited would have no time left to train
-        provenance = Provenance.of(bench.problem)
-        ledger.inherited = [incumbent.params, *ledger.inherited] if incumbent else ledger.inherited
-        search = Search(bench, ledger, bench.deadline - _closing_seconds(bench), partial(_show, bar))
+        context.started += study.waited  # or a job that waited would have no time left to train
+        provenance = Provenance.of(context.problem)
+        study.inherited = [incumbent.params, *study.inherited] if incumbent else study.inherited
+        search = Search(context, study, context.deadline - _closing_seconds(context), partial(_show, bar))
         search.run()
-        members = choose_members(bench, search.finalists, bench.options.ensemble)
-        final = finish(search, members)
+        members = choose_members(context, search.finalists, context.options.ensemble)
+        final = finalize(search, members)
         search.close(members)
-        conclude = partial(_conclude, bench, search, members, final, provenance, incumbent)
+        conclude = partial(_conclude, context, search, members, final, provenance, incumbent)
         try:
             result = conclude()
         except KeyboardInterrupt:  # the model is made, and one Ctrl-C must not lose it
             result = conclude()
-        if bench.options.storage is not None:
+        if context.options.storage is not None:
             from autoreg.report.dashboard import publish
 
             with suppress(KeyboardInterrupt):
-                publish(result, ledger.opened.storage, deadline=bench.deadline)
-    result.seconds = time.monotonic() - bench.started
+                publish(result, study.opened.storage, deadline=context.deadline)
+    result.seconds = time.monotonic() - context.started
     return result
 
 
 def _conclude(
-    bench: Workbench,
+    context: Context,
     search: Search,
     members: list[Candidate],
     final: list[Run] | None,
     provenance: Provenance,
     incumbent: Incumbent | None,
 ) -> Result:
-    problem, tested = bench.problem, try_on_test_rows(bench, members)
+    problem, tested = context.problem, try_on_test_rows(context, members)
     finished, interrupted = search.baseline_finished, search.interrupted
-    scores = score(bench, tested, search.baseline, finished=finished, interrupted=interrupted, members=members)
+    scores = score(context, tested, search.baseline, finished=finished, interrupted=interrupted, members=members)
 
     def predictor(runs: list[Run], *, refitted: bool) -> Predictor:
-        return Predictor.of(problem, bench.learner.export(runs), tested.threshold, refitted=refitted)
+        return Predictor.of(problem, context.learner.export(runs), tested.threshold, refitted=refitted)
 
     before_refit = predictor([each.run for each in members], refitted=False)
-    record, now = make_record(bench, search, members, final), time.monotonic()
+    record, now = make_record(context, search, members, final), time.monotonic()
     return Result(
         predictor=predictor(final, refitted=True) if final else before_refit,
         before_refit=before_refit,
         scores=scores,
         record=record,
         tested=tested,
-        findings=explain(bench, search, scores, record, deadline=now + _FINDINGS_SHARE * (now - bench.started)),
-        study=search.ledger.study,
-        seconds=now - bench.started,
+        findings=explain(context, search, scores, record, deadline=now + _FINDINGS_SHARE * (now - context.started)),
+        study=search.study.optuna_study,
+        seconds=now - context.started,
         provenance=provenance,
-        comparison=compare(bench, incumbent, tested, scores, provenance) if incumbent else None,
-        bench=bench,
+        comparison=compare(context, incumbent, tested, scores, provenance) if incumbent else None,
+        context=context,
     )
 
 
-def _closing_seconds(bench: Workbench) -> float:
+def _closing_seconds(context: Context) -> float:
     """What scoring, exporting and explaining will take."""
-    timeout, learner, members = bench.options.timeout, bench.learner, bench.options.ensemble
+    timeout, learner, members = context.options.timeout, context.learner, context.options.ensemble
     if timeout is None:
         return 0.0
     predicting = (
         1.3
-        * (members + 1 + 2 * (bench.options.incumbent is not None))
-        * len(bench.problem.split.test)
+        * (members + 1 + 2 * (context.options.incumbent is not None))
+        * len(context.problem.split.test)
         * learner.seconds_per_row()
     )
-    scoring = 0.006 if bench.metric.scorer is None else 0.15
+    scoring = 0.006 if context.metric.scorer is None else 0.15
     return min(0.5 * timeout, predicting + scoring + members * learner.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout)
 
 
 def _show(bar: Progress, search: Search) -> None:
     if bar.shown:
-        options, objective, count = search.options, search.bench.judge.objective, search.ledger.count
-        by_time = (time.monotonic() - search.bench.started) / (options.timeout or math.inf)
+        options, objective, count = search.options, search.context.evaluator.objective, search.study.count
+        by_time = (time.monotonic() - search.context.started) / (options.timeout or math.inf)
         by_trials = (
-            (search.ledger.told + count)
+            (search.study.told + count)
             / 2
             / (options.n_trials or (math.inf if options.timeout else count + MOST_ONE_BY_ONE))
         )
-        best = f", best {objective.label} {objective.sign * search.leading_cost:.4g}" * math.isfinite(
-            search.leading_cost
+        best = f", best {objective.label} {objective.sign * search.leading_objective:.4g}" * math.isfinite(
+            search.leading_objective
         )
         bar.update(max(by_time, by_trials), f"{count} trials{best}")

@@ -61,8 +61,8 @@ def synthetic_curve(rng: np.random.Generator) -> Curve:
     excess = 2 ** -(0.5 * np.exp(rng.normal(-0.85, 0.45) + drift)).cumsum()
     floor = excess[10] * np.exp(rng.normal(0, 1.5)) * (rng.random() < 0.85)
     if rng.random() < 0.5:  # near chance at first, then a knee
-        ceiling, sharpness = excess[rng.integers(1, 8)], np.exp(rng.uniform(0, 2.3))
-        excess = excess / (1 + (excess / ceiling) ** sharpness) ** (1 / sharpness)
+        ceiling, inverse_temperature = excess[rng.integers(1, 8)], np.exp(rng.uniform(0, 2.3))
+        excess = excess / (1 + (excess / ceiling) ** inverse_temperature) ** (1 / inverse_temperature)
         floor = ceiling * rng.beta(1.2, 2.5) / rng.uniform(0.3, 1)
     truth = floor + excess
     train = (floor * rng.choice([1, rng.random(), 0]) - rng.uniform(0, 1) * excess).clip(0)

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoreg import Data
-from autoreg.training.requests import Order
-from tests.torch_zoo import bench_of
+from autoreg.training.requests import TrainRequest
+from tests.torch_zoo import context_of
 
 
 def loaders(rows, *, batch_size=16, n_val=32, collate_fn=None):
@@ -68,14 +68,14 @@ def plain_loop(
 def assert_baseline_matches(model, data, training, make_optimizer, *, rel=2e-3, **loop):
     """`data` comes from `loaders`, and `loop` goes to `plain_loop`. The model must have no dropout or other noise.
 
-    Returns the bench and the baseline's run.
+    Returns the context and the baseline's run.
     """
     before = copy.deepcopy(model)
-    bench = bench_of(model, Data(data[0], val=data[1], test=data[2]), training=training)
-    run = bench.baseline(patience=None)
-    with bench.staffed():
+    context = context_of(model, Data(data[0], val=data[1], test=data[2]), training=training)
+    run = context.baseline(patience=None)
+    with context.workers():
         for stop in (1, training.max_epochs):  # a search pauses the baseline too
-            bench.train([Order(run, stop)])
+            context.train([TrainRequest(run, stop)])
     assert run.error is None, run.traceback
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
 
@@ -83,4 +83,4 @@ def assert_baseline_matches(model, data, training, make_optimizer, *, rel=2e-3, 
     assert abs(train_curve[-1] / train_curve[0] - 1) > 10 * rel, "too little is learned to tell two loops apart"
     assert run.train_loss == pytest.approx(train_curve, rel=rel)
     assert run.val_loss == pytest.approx(val_curve, rel=rel)
-    return bench, run
+    return context, run

@@ -13,7 +13,7 @@ import autoreg
 from autoreg import Data, InputError
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
 pytestmark = pytest.mark.filterwarnings("ignore:.*eval_set.*")
@@ -45,20 +45,20 @@ def test_the_number_of_trees_is_the_one_reported_under_any_name(alias):
 
 def test_a_setting_that_an_alias_overrides_is_not_searched():
     model = lightgbm.LGBMRegressor(min_data=9, sub_feature=0.8, bagging_freq=1, boosting="dart", num_threads=8)
-    learner = (bench := set_up(model, (X, Y), Options(n_jobs=1))).learner
+    learner = (context := set_up(model, (X, Y), Options(n_jobs=1))).learner
     assert learner.left_out.keys() == {"min_child_samples", "colsample_bytree"}
     assert learner.parameters["subsample"].searched and learner.growth is None
-    assert learner.configure(bench.baseline()).num_threads == 1
+    assert learner.configure(context.baseline()).num_threads == 1
 
 
 @pytest.mark.parametrize("make", STOPPING.values(), ids=STOPPING)
 def test_the_baseline_stops_where_the_users_own_fit_does(make):
     train, val = (X[:400], Y[:400]), (X[400:500], Y[400:500])
     own = make().fit(*train, eval_set=[val])
-    bench = set_up(make(), Data(train, val=val, test=(X[500:], Y[500:])), Options(n_jobs=1))
-    with bench.staffed():
-        bench.train([Order(run := bench.baseline(), 1)])
-        model = bench.learner.export([run]).model
+    context = set_up(make(), Data(train, val=val, test=(X[500:], Y[500:])), Options(n_jobs=1))
+    with context.workers():
+        context.train([TrainRequest(run := context.baseline(), 1)])
+        model = context.learner.export([run]).model
     np.testing.assert_allclose(model.predict(X), own.predict(X), rtol=1e-6)
     np.testing.assert_allclose(clone(model).fit(*train).predict(X), own.predict(X), rtol=1e-6)
 

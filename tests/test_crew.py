@@ -14,7 +14,7 @@ from torch import nn
 import autoreg
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_trials": 8, "progress": False}
 
@@ -49,13 +49,13 @@ class Tally:
 
 
 def test_a_lost_worker_costs_only_its_own_run(rings):
-    bench = set_up(Deadly(os.getpid(), deadly=True), rings, Options(n_jobs=2))
-    runs = [bench.baseline(repeat=repeat) for repeat in range(4)]
-    with bench.staffed():
+    context = set_up(Deadly(os.getpid(), deadly=True), rings, Options(n_jobs=2))
+    runs = [context.baseline(repeat=repeat) for repeat in range(4)]
+    with context.workers():
         give_up = time.monotonic() + 120
-        while bench.crew.hands < 2 and time.monotonic() < give_up:
+        while context.executor.n_workers < 2 and time.monotonic() < give_up:
             time.sleep(0.1)
-        bench.train([Order(run, 2) for run in runs])
+        context.train([TrainRequest(run, 2) for run in runs])
     assert sorted(run.epochs for run in runs) == [0, 2, 2, 2]
     assert ["died" in run.error for run in runs if run.error] == [True]
 

@@ -201,8 +201,8 @@ def test_the_autoencoder_keeps_the_structure_and_drops_noise():
     rng = np.random.default_rng(0)
     clean = 100 + rng.normal(size=(800, 2)) @ rng.normal(size=(2, 12))
     noisy = clean + 0.3 * rng.normal(size=clean.shape)
-    bench = set_up(network, (noisy, clean[:, 0]), Options(n_jobs=1))
-    _, rebuilt, _ = reconstructions(bench)[-1]
+    context = set_up(network, (noisy, clean[:, 0]), Options(n_jobs=1))
+    _, rebuilt, _ = reconstructions(context)[-1]
     assert np.std(rebuilt - clean) < 0.75 * np.std(noisy - clean)
 
 

@@ -1,4 +1,4 @@
-"""From the finalists to the returned model: the teachers, the lesson and the students."""
+"""From the finalists to the returned model: the teachers, the distillation and the students."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def test_a_thorough_search_distils_its_finalists_into_one_model_of_the_winners_s
     network[-1] = nn.Linear(24, 2 if task == "two logits" else 1)
     y = 1e6 + 1e4 * (x[:, 0] + x[:, 1] ** 2) if task == "large targets" else y
     result = autoreg.tune(network, (x[:500], y[:500]), **THOROUGH)
-    assert "distilled from a blend of 8" in " ".join(result.record.recipe)
+    assert "distilled from a blend of 8" in " ".join(result.record.techniques)
     assert repr(result.model) == repr(result.before_refit.fitted.model)
     if task == "large targets":
         assert np.std(result.predict(x[500:]) - y[500:]) < 0.25 * np.std(y)
@@ -44,7 +44,7 @@ def test_trees_teach_where_they_know_better(ensemble, cut_offs, network, monkeyp
     taught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
     monkeypatch.setattr("autoreg.finalize.trees._MOST_COLUMNS", 0)
     untaught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
-    assert "boosted trees" in str(taught.record.recipe) and "boosted trees" not in str(untaught.record.recipe)
+    assert "boosted trees" in str(taught.record.techniques) and "boosted trees" not in str(untaught.record.techniques)
     assert taught.score == untaught.score
     assert log_loss(taught.predict_proba(x[600:]), y[600:]) < 0.95 * log_loss(untaught.predict_proba(x[600:]), y[600:])
     assert all(type(module).__module__.startswith("torch.") for module in taught.model.modules())
@@ -56,19 +56,19 @@ def test_weighted_rows_reach_the_trees_with_few_enough_values_to_need_no_weighte
     monkeypatch.setattr("sklearn.ensemble._hist_gradient_boosting.binning._weighted_percentile", None)
     x, y = cut_offs
     result = autoreg.tune(network, autoreg.Data((x[:600], y[:600]), weight=np.linspace(0, 2, 600)), **THOROUGH)
-    assert "boosted trees" in str(result.record.recipe)
+    assert "boosted trees" in str(result.record.techniques)
 
 
 @pytest.mark.parametrize(("n_trials", "taught"), [(8, False), (9, True)])
 def test_on_a_table_half_a_wave_earns_a_lesson(n_trials, taught, cut_offs, network):
     result = autoreg.tune(network, tuple(part[:600] for part in cut_offs), **THOROUGH | {"n_trials": n_trials})
-    assert ("distilled from a blend of 3" in str(result.record.recipe)) == taught
+    assert ("distilled from a blend of 3" in str(result.record.techniques)) == taught
 
 
 def test_a_finished_study_is_taught_again(cut_offs, network, tmp_path):
     data = tuple(part[:600] for part in cut_offs)
     first, second = (autoreg.tune(network, data, storage=tmp_path, **THOROUGH) for _ in range(2))
-    assert first.score == second.score and "boosted trees" in str(second.record.recipe)
+    assert first.score == second.score and "boosted trees" in str(second.record.techniques)
 
 
 def test_a_fixed_penalty_holds_in_the_lesson(rings, network):
@@ -82,7 +82,7 @@ def test_a_fixed_penalty_holds_in_the_lesson(rings, network):
 def test_trees_have_no_say_where_they_know_less(rings, network):
     x = rings[0]
     network[-1] = nn.Linear(24, 1)
-    recipe = str(autoreg.tune(network, (x, x.sum(1)), **THOROUGH).record.recipe)
+    recipe = str(autoreg.tune(network, (x, x.sum(1)), **THOROUGH).record.techniques)
     assert "distilled" in recipe and "trees" not in recipe
 
 
@@ -92,7 +92,7 @@ def test_no_teacher_sees_the_rows_given_as_test(cut_offs, network):
         autoreg.tune(network, autoreg.Data((x[:500], y[:500]), test=(x[rows], labels[rows])), **THOROUGH)
         for rows, labels in ((slice(500, 700), y), (slice(700, 900), 1 - y))
     )
-    assert "boosted trees" in str(first.record.recipe)
+    assert "boosted trees" in str(first.record.techniques)
     assert np.array_equal(first.predict_proba(x), second.predict_proba(x))
 
 
@@ -103,7 +103,7 @@ def test_a_model_too_simple_to_follow_the_trees_is_not_harmed_by_them(cut_offs, 
     taught = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
     monkeypatch.setattr("autoreg.search.constants.TEACHERS", 1)
     plain = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
-    assert "distilled" not in str(plain.record.recipe)
+    assert "distilled" not in str(plain.record.techniques)
     assert log_loss(taught.predict_proba(x[1000:]), y[1000:]) < 1.02 * log_loss(plain.predict_proba(x[1000:]), y[1000:])
 
 

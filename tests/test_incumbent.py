@@ -36,7 +36,7 @@ def strong():
 
 def test_more_rows_improve_by_the_paired_gain_before_the_refits(weak):
     result = tune((X, Y), incumbent=weak)
-    test = result.bench.problem.split.test
+    test = result.context.problem.split.test
 
     def loss(predictor):
         return -np.log(predictor.outputs(X[test])[np.arange(len(test)), Y[test]]).mean()
@@ -80,7 +80,7 @@ def test_a_night_of_corrupted_labels_is_not_promoted(strong, corrupt, first, spo
 
 
 def test_rows_that_the_incumbent_learned_from_are_not_compared_on(strong):
-    learned = strong.bench.problem.split.train[:200]
+    learned = strong.context.problem.split.train[:200]
     data = autoreg.Data((X[3000:4000], Y[3000:4000]), test=(np.r_[X[learned], X[-10:]], np.r_[Y[learned], Y[-10:]]))
     result = tune(data, incumbent=strong)
     assert result.improved is False and "only 10 rows" in result.comparison.reason
@@ -123,7 +123,7 @@ def test_a_gained_column_does_not_get_the_incumbent_judged_on_its_own_rows():
     old = tune_table(rows.drop(columns="x0"), memoriser)
     new = tune_table(rows, memoriser, incumbent=old)
     assert new.improved
-    assert new.comparison.rows == len(np.intersect1d(old.bench.problem.split.test, new.bench.problem.split.test))
+    assert new.comparison.rows == len(np.intersect1d(old.context.problem.split.test, new.context.problem.split.test))
 
 
 @pytest.mark.parametrize(

@@ -12,18 +12,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import autoreg
 from autoreg import Training
 from autoreg.core.errors import InputError
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded, train, tune
+from tests.torch_zoo import context_of, seeded, train, tune
 from tests.unusual_layers import Experts, LoraLinear
 
 
-def groups_in(bench, **request):
+def groups_in(context, **fields):
     """The rate and decay of each group at a run's last update."""
     seen = []
     watching = register_optimizer_step_pre_hook(lambda each, *_: seen.append([dict(g) for g in each.param_groups]))
-    with watching, bench.staffed():
-        bench.train([Order(run := bench.baseline(**request), 2)])
+    with watching, context.workers():
+        context.train([TrainRequest(run := context.baseline(**fields), 2)])
     assert run.error is None, run.traceback
     return [value for group in seen[-1] for value in (group["lr"], group["weight_decay"])]
 
@@ -32,11 +32,11 @@ def test_a_factory_keeps_its_own_decay_unless_training_gives_one():
     def make(params, lr):
         return AdamW(params, lr, weight_decay=0.3)
 
-    bench = bench_of(seeded(zoo.mlp), zoo.table(), training=Training(make))
-    assert bench.learner.parameters["weight_decay"].own == 0.3
-    assert groups_in(bench) == [1e-3, 0.3]
-    assert groups_in(bench, params={"weight_decay": 1.0}, plain=False) == [1e-3, 1.0, 1e-3, 0.0]
-    assert groups_in(bench_of(seeded(zoo.mlp), zoo.table(), training=Training(make, weight_decay=0.1))) == [1e-3, 0.1]
+    context = context_of(seeded(zoo.mlp), zoo.table(), training=Training(make))
+    assert context.learner.parameters["weight_decay"].own == 0.3
+    assert groups_in(context) == [1e-3, 0.3]
+    assert groups_in(context, params={"weight_decay": 1.0}, plain=False) == [1e-3, 1.0, 1e-3, 0.0]
+    assert groups_in(context_of(seeded(zoo.mlp), zoo.table(), training=Training(make, weight_decay=0.1))) == [1e-3, 0.1]
 
 
 def test_groups_keep_their_proportions_in_a_trial():
@@ -44,8 +44,8 @@ def test_groups_keep_their_proportions_in_a_trial():
         first, *others = (p for _, p in named_parameters)
         return SGD([{"params": first, "lr": 0.01, "weight_decay": 0.0}, {"params": others}], 0.1, weight_decay=1e-3)
 
-    bench = bench_of(seeded(zoo.mlp), zoo.table(), training=Training(make))
-    assert groups_in(bench, params={"lr": 0.2, "weight_decay": 1e-4}) == pytest.approx([0.02, 0.0, 0.2, 1e-4])
+    context = context_of(seeded(zoo.mlp), zoo.table(), training=Training(make))
+    assert groups_in(context, params={"lr": 0.2, "weight_decay": 1e-4}) == pytest.approx([0.02, 0.0, 0.2, 1e-4])
 
 
 def test_an_optimiser_that_closes_over_the_model_trains_only_copies():
@@ -74,7 +74,7 @@ def test_an_optimiser_that_closes_over_the_model_trains_only_copies():
 )
 def test_what_cannot_work_is_refused_before_any_trial(settings, message):
     with pytest.raises(InputError, match=message):
-        bench_of(seeded(zoo.mlp), zoo.table(), training=Training(**settings))
+        context_of(seeded(zoo.mlp), zoo.table(), training=Training(**settings))
 
 
 def test_a_lightning_modules_own_training_code_is_never_ignored_in_silence():
@@ -92,9 +92,9 @@ def test_a_lightning_modules_own_training_code_is_never_ignored_in_silence():
             return SGD(self.parameters(), 0.1)
 
     with pytest.raises(InputError, match="its own configure_optimizers"):
-        bench_of(seeded(Lit), zoo.table())
-    bench = bench_of(seeded(Lit), zoo.table(), training=Training(Lit.configure_optimizers))
-    assert groups_in(bench) == [0.1, 0]
+        context_of(seeded(Lit), zoo.table())
+    context = context_of(seeded(Lit), zoo.table(), training=Training(Lit.configure_optimizers))
+    assert groups_in(context) == [0.1, 0]
 
 
 class LayerDrop(nn.Module):
@@ -122,11 +122,11 @@ def test_merging_layers_survive_a_diverged_run_scoring_export_and_saving(mode, t
     model = seeded(lambda: nn.Sequential(LoraLinear(5, 16), nn.ReLU(), LoraLinear(16, 3)))
     model[0].b.data += 0.1
     frozen, (x, y) = model[0].weight.clone(), zoo.table()
-    bench = bench_of(model.train(mode), (x, y), training=Training(lr=0.03), weights="keep")
-    with bench.staffed():
-        bench.train([Order(wild := bench.baseline(params={"lr": 1e30}), 1)])
+    context = context_of(model.train(mode), (x, y), training=Training(lr=0.03), weights="keep")
+    with context.workers():
+        context.train([TrainRequest(wild := context.baseline(params={"lr": 1e30}), 1)])
     assert wild.stop == "diverged"
-    run, trained = train(bench, 3)
+    run, trained = train(context, 3)
     rows = torch.tensor(x[run.fold.val])
     for training in (False, True):
         assert trained.train(training)(rows).softmax(1).detach().numpy() == pytest.approx(run.outputs, abs=1e-5)
@@ -141,7 +141,7 @@ def test_merging_layers_survive_a_diverged_run_scoring_export_and_saving(mode, t
 def test_weights_that_share_their_storage_stay_tied():
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 3)))
     model[2].weight = nn.Parameter(model[0].weight.t())
-    _, trained = train(bench_of(model, zoo.table()), 2)
+    _, trained = train(context_of(model, zoo.table()), 2)
     assert torch.equal(trained[2].weight, trained[0].weight.t()) and not torch.equal(trained[0].weight, model[0].weight)
 
 
@@ -164,14 +164,14 @@ class Annealed(nn.Module):
 
 
 def test_runs_that_take_turns_each_keep_the_numbers_that_the_model_changes():
-    bench = bench_of(seeded(Annealed), zoo.table(), training=Training(batch_size=1000))
-    runs = [bench.baseline(), bench.baseline()]
-    with bench.staffed():
+    context = context_of(seeded(Annealed), zoo.table(), training=Training(batch_size=1000))
+    runs = [context.baseline(), context.baseline()]
+    with context.workers():
         for stop in (1, 3):
-            bench.train([Order(run, stop) for run in runs])
-        model = bench.learner.export(runs[:1]).model
+            context.train([TrainRequest(run, stop) for run in runs])
+        model = context.learner.export(runs[:1]).model
     assert runs[0].train_loss == runs[1].train_loss
-    assert model.temperature == pytest.approx(bench.learner.probe.model.temperature * 0.9 ** runs[0].best_epoch)
+    assert model.temperature == pytest.approx(context.learner.probe.model.temperature * 0.9 ** runs[0].best_epoch)
 
 
 def test_a_failed_run_keeps_the_users_traceback():
@@ -180,7 +180,7 @@ def test_a_failed_run_keeps_the_users_traceback():
             raise KeyError("label")
         return nn.functional.cross_entropy(output, target)
 
-    bench = bench_of(seeded(zoo.mlp), zoo.table(), training=Training(loss=fails_later, batch_size=13))
-    with bench.staffed():
-        bench.train([Order(run := bench.baseline(), 1)])
+    context = context_of(seeded(zoo.mlp), zoo.table(), training=Training(loss=fails_later, batch_size=13))
+    with context.workers():
+        context.train([TrainRequest(run := context.baseline(), 1)])
     assert run.error == "KeyError: 'label'" and "in fails_later" in run.traceback

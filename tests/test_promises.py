@@ -19,7 +19,7 @@ from torch import nn
 import autoreg
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 LOG_RANGE = optuna.distributions.FloatDistribution(1e-3, 1e-1, log=True)
 QUICK = {"training": autoreg.Training(max_epochs=8), "n_trials": 6, "n_jobs": 1, "progress": False}
@@ -117,13 +117,13 @@ def test_5_the_timeout_covers_the_whole_call(timeout, rings, network, monkeypatc
 
 def test_6_the_same_seed_gives_the_same_result_whoever_trains(rings, network):
     options = QUICK | {"n_jobs": 2, "n_trials": 10}
-    bench = set_up(network, rings, Options(n_jobs=2))
+    context = set_up(network, rings, Options(n_jobs=2))
     first = autoreg.tune(network, rings, **options)
-    with bench.staffed():  # wait for the worker, which the first call may have finished without
+    with context.workers():  # wait for the worker, which the first call may have finished without
         give_up = time.monotonic() + 120
-        while bench.crew.hands < 2 and time.monotonic() < give_up:
+        while context.executor.n_workers < 2 and time.monotonic() < give_up:
             time.sleep(0.1)
-        assert bench.crew.hands == 2
+        assert context.executor.n_workers == 2
     time.sleep(0.2)
     second, other = (autoreg.tune(network, rings, seed=seed, **options) for seed in (0, 1))
     assert [(t.params, t.value) for t in first.study.trials] == [(t.params, t.value) for t in second.study.trials]
@@ -132,15 +132,15 @@ def test_6_the_same_seed_gives_the_same_result_whoever_trains(rings, network):
 
 
 def test_7_every_searched_parameter_acts(rings, network):
-    bench = set_up(network, rings, Options(n_jobs=1))
-    searched = {name: each for name, each in bench.learner.parameters.items() if each.searched}
+    context = set_up(network, rings, Options(n_jobs=1))
+    searched = {name: each for name, each in context.learner.parameters.items() if each.searched}
     assert {"weight_decay", "l1", "dropout_linear", "dropout_input", "width", "depth", "mixup"} <= searched.keys()
-    runs = {name: bench.baseline(params={name: each.values[-1]}) for name, each in searched.items()}
-    own = bench.baseline()
-    with bench.staffed():
-        bench.train([Order(run, 2) for run in (own, *runs.values())])
+    runs = {name: context.baseline(params={name: each.values[-1]}) for name, each in searched.items()}
+    own = context.baseline()
+    with context.workers():
+        context.train([TrainRequest(run, 2) for run in (own, *runs.values())])
     assert [name for name, run in runs.items() if run.error or run.val_loss == own.val_loss] == []
-    assert bench.learner.left_out["dropout_conv"] == "the model has no hidden conv layer"
+    assert context.learner.left_out["dropout_conv"] == "the model has no hidden conv layer"
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_a_resnet_with_one_cycle_sgd():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), Block(4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
     sgd = partial(SGD, lr=0.01, momentum=0.9, weight_decay=5e-4, nesterov=True)
     cycle = partial(schedulers.OneCycleLR, max_lr=0.1, epochs=EPOCHS, steps_per_epoch=STEPS)
-    bench, _ = assert_baseline_matches(
+    context, _ = assert_baseline_matches(
         model,
         tensors(zoo.images),
         training(sgd, scheduler=cycle),
@@ -56,7 +56,7 @@ def test_a_resnet_with_one_cycle_sgd():
         scheduler=cycle,
         after_step=True,
     )
-    assert bench.learner.engines.findings.agrees
+    assert context.learner.engines.findings.agrees
 
 
 class GPT(nn.Module):
@@ -173,8 +173,8 @@ def test_a_step_that_zeroes_the_gradients():
         model.zero_grad()
         return model(batch[0]), batch[1]
 
-    bench, _ = assert_baseline_matches(zoo.mlp(), tensors(zoo.table), training(lr=0.02, step=step), adamw(0.02))
-    assert bench.learner.engines.findings.agrees
+    context, _ = assert_baseline_matches(zoo.mlp(), tensors(zoo.table), training(lr=0.02, step=step), adamw(0.02))
+    assert context.learner.engines.findings.agrees
 
 
 def test_fine_tuning_with_a_rate_for_each_part_and_an_optimiser_that_closes_over_the_model():
@@ -288,5 +288,5 @@ class ViewsInTraining(nn.Module):
     ("make", "data"), [(Spectral, zoo.table), (ClampedInEval, zoo.table), (ViewsInTraining, zoo.images)]
 )
 def test_a_model_that_the_fast_path_would_get_wrong_trains_on_stock_pytorch(make, data):
-    bench, _ = assert_baseline_matches(make(), tensors(data), training(lr=0.02), adamw(0.02))
-    assert not bench.learner.engines.findings.agrees
+    context, _ = assert_baseline_matches(make(), tensors(data), training(lr=0.02), adamw(0.02))
+    assert not context.learner.engines.findings.agrees

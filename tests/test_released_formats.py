@@ -50,6 +50,7 @@ def test_the_record_and_the_data_needs_keep_every_field(stored):
     for part in ("record", "needs"):
         loaded = dataclasses.asdict(getattr(result, part))
         plain = {name: value for name, value in written[part]["fields"].items() if '"$"' not in json.dumps(value)}
+        plain = {"techniques" if name == "recipe" else name: value for name, value in plain.items()}
         assert len(plain) > 10
         assert plain == {name: loaded[name] for name in plain}
     assert "rows" in str(result.data_needs(0.9))

@@ -25,7 +25,7 @@ from autoreg.report.document import Displayable, Document, Section, Table
 from autoreg.report.look import band
 from autoreg.report.plot import Plot
 from autoreg.report.plots.errors import errors, reliability
-from autoreg.report.plots.outcomes import Outcomes
+from autoreg.report.plots.outcomes import TrialOutcomes
 from autoreg.report.plots.parameters import explained_share, importance_shares
 
 NAMES = ["curves", "trials", "effects", "importances", "history", "patience", "errors"]
@@ -39,7 +39,7 @@ def result(rings):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 2))
     return replace(
-        autoreg.tune(model, rings, n_trials=12, training=autoreg.Training(max_epochs=20), **QUICK), bench=None
+        autoreg.tune(model, rings, n_trials=12, training=autoreg.Training(max_epochs=20), **QUICK), context=None
     )
 
 
@@ -122,7 +122,7 @@ def test_importances_find_the_parameter_that_matters_among_pruned_trials(seed):
         )
         for rung in rng.integers(6, size=80)
     ]
-    shares = importance_shares(Outcomes.of(study_of(trials)))
+    shares = importance_shares(TrialOutcomes.of(study_of(trials)))
     assert list(shares) == ["decay", "idle"]
     assert shares["decay"] > 0.8 and shares["idle"] < 0.15
 

@@ -64,11 +64,11 @@ def result():
     return result
 
 
-def test_a_loaded_result_has_everything_but_the_bench(result, tmp_path):
+def test_a_loaded_result_has_everything_but_the_context(result, tmp_path):
     state = torch.get_rng_state()
     loaded = autoreg.load(result.save(tmp_path / "run"))
 
-    assert loaded.bench is None and result.bench is not None
+    assert loaded.context is None and result.context is not None
     assert str(loaded) == str(result)
     for name in ("scores", "record", "tested", "findings", "provenance", "comparison", "needs"):
         assert_same(getattr(result, name), getattr(loaded, name))
@@ -100,13 +100,13 @@ def notebook_class():
             self.body = nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Dropout(0.1))
             self.head = nn.Linear(hidden, 2)
             self.squash = lambda x: torch.tanh(x) ** power
-            self.finish = self._finish
+            self.finalize = self._finish
 
         def _finish(self, x):
             return self.head(x)
 
         def forward(self, x):
-            return self.finish(self.squash(self.body(x)))
+            return self.finalize(self.squash(self.body(x)))
 
     return Net
 

@@ -15,7 +15,7 @@ TIMED = replace(UNTIMED, seconds=100)
 
 
 def standing(number, curve, **more):
-    return Standing(number=number, curve=list(curve), cost=min(curve), **more)
+    return Standing(number=number, curve=list(curve), objective=min(curve), **more)
 
 
 def falling(floor, pace=8, epochs=100):
@@ -99,8 +99,8 @@ def test_the_search_leaves_the_refit_what_it_needs_and_no_more():
 @pytest.mark.parametrize(
     ("costs", "ends"), [([1], False), ([1, 0.9], False), ([1, 0.995], True), ([5, 4, 3, 2, 1], True)]
 )
-def test_without_a_budget_it_ends_when_a_bracket_gains_little(costs, ends):
-    assert schedule.has_converged(UNTIMED, costs) == ends
+def test_without_a_budget_it_ends_when_a_bracket_gains_little(objectives, ends):
+    assert schedule.has_converged(UNTIMED, objectives) == ends
 
 
 def test_a_further_fold_takes_as_many_finalists_as_fit_but_never_too_few():

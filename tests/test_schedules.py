@@ -15,9 +15,9 @@ from autoreg import Data, Training
 from autoreg.core.errors import InputError
 from autoreg.learners.torch.train.schedule_interval import Duration
 from autoreg.learners.torch.train.schedules import Schedule
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded, train
+from tests.torch_zoo import context_of, seeded, train
 
 EPOCHS, STEPS = 10, 20
 
@@ -122,31 +122,33 @@ def given_rows():
 
 def test_the_rate_multiplies_a_schedule_that_keeps_its_shape_at_any_batch_size(rates):
     cycle = partial(OneCycleLR, max_lr=0.02, total_steps=24)
-    bench = bench_of(seeded(zoo.mlp), given_rows(), training=Training(scheduler=cycle, batch_size=16, max_epochs=3))
+    context = context_of(seeded(zoo.mlp), given_rows(), training=Training(scheduler=cycle, batch_size=16, max_epochs=3))
 
     def rates_of(**params):
         rates.clear()
-        train(bench, 3, **params)
+        train(context, 3, **params)
         return np.array(rates)
 
     own = rates_of()
     assert (len(own), own[0], own.max()) == pytest.approx((24, 0.02 / 25, 0.02), rel=0.01)
     assert own[-1] < 1e-6
-    assert bench.learner.parameters["lr"].own == 0.02
+    assert context.learner.parameters["lr"].own == 0.02
     assert rates_of(lr=0.06) == pytest.approx(3 * own)
     assert rates_of(batch_size=32) == pytest.approx(own[::2])
     small = rates_of(batch_size=4)
     assert small[::4] == pytest.approx(own) and small[-1] == own[-1]
-    train(bench, 5)  # as a diagnosis may; OneCycleLR raises if it is stepped past its end
+    train(context, 5)  # as a diagnosis may; OneCycleLR raises if it is stepped past its end
     assert rates[-1] == own[-1]
-    assert bench.learner.describe({"lr": 0.06})["lr"].endswith("by 3")
+    assert context.learner.describe({"lr": 0.06})["lr"].endswith("by 3")
 
 
 def test_a_schedule_counted_on_all_rows_still_ends_when_some_are_held_out(rates):
     cosine = partial(CosineAnnealingLR, T_max=3 * 25)
-    bench = bench_of(seeded(zoo.mlp), zoo.table(400), training=Training(scheduler=cosine, batch_size=16, max_epochs=3))
+    context = context_of(
+        seeded(zoo.mlp), zoo.table(400), training=Training(scheduler=cosine, batch_size=16, max_epochs=3)
+    )
     rates.clear()
-    train(bench, 3)
+    train(context, 3)
     assert len(rates) < 65 and rates[-1] < 0.005 * rates[0]
 
 
@@ -158,21 +160,21 @@ def test_the_total_steps_leave_out_a_batch_that_the_loader_drops(rates):
         scheduler=lambda optimizer, total_steps: LambdaLR(optimizer, lambda n: 1 - n / total_steps),
         max_epochs=2,
     )
-    bench = bench_of(seeded(zoo.mlp), data, training=training)
+    context = context_of(seeded(zoo.mlp), data, training=training)
     rates.clear()
-    train(bench, 2)
+    train(context, 2)
     assert rates == pytest.approx(0.1 * (1 - np.arange(len(rates)) / len(rates)))
 
 
 def test_a_refit_follows_the_rates_that_the_validation_rows_gave(rates):
     stalls = partial(ReduceLROnPlateau, patience=0, threshold=0.15, factor=0.8)
-    bench = bench_of(seeded(zoo.mlp), given_rows(), training=Training(lr=0.05, scheduler=stalls, batch_size=256))
+    context = context_of(seeded(zoo.mlp), given_rows(), training=Training(lr=0.05, scheduler=stalls, batch_size=256))
     rates.clear()
-    run, _ = train(bench, 10)
+    run, _ = train(context, 10)
     chosen = rates.copy()
-    refit, epochs = bench.learner.refit([run], bench.problem.split.refit, seconds=math.inf, repeat=0)
-    with bench.staffed():
-        bench.train([Order(refit, epochs)])
+    refit, epochs = context.learner.refit([run], context.problem.split.refit, seconds=math.inf, repeat=0)
+    with context.workers():
+        context.train([TrainRequest(refit, epochs)])
     assert rates[10:] == chosen[:epochs] and rates[-1] < rates[0]
 
 

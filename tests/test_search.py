@@ -9,7 +9,7 @@ from optuna.trial import TrialState
 from torch import nn
 
 import autoreg
-from autoreg.learners.calibration import fit_sharpness, sharpened
+from autoreg.learners.calibration import fit_inverse_temperature, with_temperature
 from autoreg.training.early_stopping import replay_patience
 
 QUICK = {"training": autoreg.Training(max_epochs=6), "n_trials": 8, "n_jobs": 1, "progress": False}
@@ -210,7 +210,7 @@ def test_calibration_finds_the_factor_that_undoes_overconfidence():
     y = (rng.random((len(truth), 1)) > truth.cumsum(1)).sum(1)
     factor = 1.0
     for _ in range(8):
-        factor = fit_sharpness(sharpened(truth, 2), y, None, factor)
+        factor = fit_inverse_temperature(with_temperature(truth, 2), y, None, factor)
     assert factor == pytest.approx(0.5, abs=0.02)
 
 

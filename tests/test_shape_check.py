@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from autoreg.core.errors import InputError
 from autoreg.search.preparation import plan_search
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded
+from tests.torch_zoo import context_of, seeded
 
 RATES = FloatDistribution(0.0, 0.5)
 
@@ -34,19 +34,19 @@ class Heads(zoo.Net):
     ],
 )
 def test_a_second_head_keeps_its_outputs_while_the_body_widens(pack):
-    wider = bench_of(seeded(Heads, pack), zoo.table()).learner.blueprint.build({"width": 2.0})
+    wider = context_of(seeded(Heads, pack), zoo.table()).learner.factory.build({"width": 2.0})
     assert [layer.weight.shape for layer in wider.children()] == [(32, 5), (16, 32), (3, 16), (2, 16)]
 
 
 def test_a_layer_whose_output_is_returned_keeps_its_size():
     model = seeded(Heads, lambda model, logits, hidden: (logits, hidden, model.second(hidden)))
-    wider = bench_of(model, zoo.table()).learner.blueprint.build({"width": 2.0})
+    wider = context_of(model, zoo.table()).learner.factory.build({"width": 2.0})
     assert (wider.fc1.out_features, wider.fc2.out_features) == (32, 8)
 
 
 def test_an_output_of_eval_mode_alone_is_checked_too():
     model = seeded(Heads, lambda model, logits, hidden: (logits, model.second(hidden) if model.training else hidden))
-    assert "shapes of its outputs" in bench_of(model, zoo.table()).learner.left_out["width"]
+    assert "shapes of its outputs" in context_of(model, zoo.table()).learner.left_out["width"]
 
 
 def test_a_builders_width_may_not_change_an_output_unless_space_names_its_argument():
@@ -58,25 +58,25 @@ def test_a_builders_width_may_not_change_an_output_unless_space_names_its_argume
         def forward(self, x):
             return self.head(code := self.body(x).relu()), code
 
-    assert "shapes of its outputs" in bench_of(Coded, zoo.table()).learner.left_out["width"]
-    chosen = bench_of(Coded, zoo.table(), space={"hidden": CategoricalDistribution([4, 8])})
-    assert chosen.learner.blueprint.build({"hidden": 4}).body.out_features == 4
+    assert "shapes of its outputs" in context_of(Coded, zoo.table()).learner.left_out["width"]
+    chosen = context_of(Coded, zoo.table(), space={"hidden": CategoricalDistribution([4, 8])})
+    assert chosen.learner.factory.build({"hidden": 4}).body.out_features == 4
 
 
 def test_a_layer_that_forward_does_not_call_still_fits_every_model_on_offer():
     model = seeded(zoo.Net)
     model.decoder = nn.Linear(8, 5)
-    learner = bench_of(model, zoo.table()).learner
+    learner = context_of(model, zoo.table()).learner
     assert "decoder.weight" in learner.left_out["width"]
     assert learner.parameters["depth"].values == (0, 1, 2)
-    deeper = learner.blueprint.build({"depth": 2})
+    deeper = learner.factory.build({"depth": 2})
     assert deeper.decoder(deeper.fc2(deeper.fc1(torch.zeros(1, 5)))).shape == (1, 5)
 
 
 def test_no_layer_is_taken_out_of_a_residual_block():
-    assert -1 not in getattr(bench_of(seeded(zoo.ResNet), zoo.images()).learner.parameters.get("depth"), "values", ())
+    assert -1 not in getattr(context_of(seeded(zoo.ResNet), zoo.images()).learner.parameters.get("depth"), "values", ())
     with pytest.raises(ValueError, match="conv2 is part of a block"):
-        bench_of(seeded(zoo.ResNet), zoo.images()).learner.blueprint.build({"depth": -1})
+        context_of(seeded(zoo.ResNet), zoo.images()).learner.factory.build({"depth": -1})
 
 
 class Normed(zoo.Net):
@@ -90,9 +90,9 @@ class Normed(zoo.Net):
 
 
 def test_a_layer_goes_with_its_norm_or_not_at_all():
-    shallower = bench_of(seeded(Normed, True), zoo.table()).learner.blueprint.build({"depth": -1})
+    shallower = context_of(seeded(Normed, True), zoo.table()).learner.factory.build({"depth": -1})
     assert [name for name, layer in shallower.named_children() if type(layer) is nn.Identity] == ["fc2", "bn2"]
-    assert "norm" in bench_of(seeded(Normed, False), zoo.table()).learner.blueprint.objection_to({"depth": -1})
+    assert "norm" in context_of(seeded(Normed, False), zoo.table()).learner.factory.objection_to({"depth": -1})
 
 
 class Careless(zoo.Net):
@@ -111,10 +111,10 @@ class Careless(zoo.Net):
 @pytest.mark.parametrize("name", ["ignored", "stored", "uncalled", "spare", "rate"])
 def test_an_argument_that_nothing_reads_is_refused(name):
     space = {name: CategoricalDistribution([2, 6]) if name == "spare" else RATES}
-    bench = bench_of(Careless, zoo.table(), space=space)
-    assert "width" not in bench.learner.parameters
+    context = context_of(Careless, zoo.table(), space=space)
+    assert "width" not in context.learner.parameters
     with pytest.raises(InputError, match=f"'{name}', which cannot act"):
-        plan_search(bench)
+        plan_search(context)
 
 
 def test_an_argument_that_acts_rarely_or_on_the_first_weights_or_with_another_is_searched():
@@ -124,4 +124,4 @@ def test_an_argument_that_acts_rarely_or_on_the_first_weights_or_with_another_is
         "rate": RATES,
         "on": CategoricalDistribution([False, True]),
     }
-    assert space.keys() <= plan_search(bench_of(Careless, zoo.table(), space=space))[0].axes.keys()
+    assert space.keys() <= plan_search(context_of(Careless, zoo.table(), space=space))[0].axes.keys()

@@ -40,7 +40,7 @@ import autoreg
 from autoreg import Data, InputError
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 
 def tune(model, data, **options):
@@ -105,7 +105,7 @@ def test_the_model_is_what_best_params_make_and_the_baseline_is_the_users_own(fa
     again = clone(model).set_params(**result.best_params, **seeds).fit(x, y)
     np.testing.assert_allclose(result.predict(x), again.predict(x), rtol=1e-5)
 
-    split = result.bench.problem.split
+    split = result.context.problem.split
     own = clone(model).set_params(**seeds).fit(x[split.train], y[split.train])
     assert result.baseline.value == pytest.approx(root_mean_squared_error(y[split.test], own.predict(x[split.test])))
 
@@ -116,7 +116,7 @@ def test_a_booster_carries_on_from_rung_to_rung_and_returns_its_best(family):
     result = tune(REGRESSORS[family](), (x, y), refit=False, n_trials=2, space={"learning_rate": 0.2})
     count = "max_iter" if family == "histogram boosting" else "n_estimators"
     assert 1 < len(result.record.tuned.val_loss) < 7
-    model, split = result.model, result.bench.problem.split
+    model, split = result.model, result.context.problem.split
     grown = {
         "boosting": lambda: len(model.estimators_),
         "histogram boosting": lambda: model.n_iter_,
@@ -179,14 +179,14 @@ def test_trials_are_pruned_on_rows_but_no_smaller_rung_is_a_result():
     assert len(result.record.untuned.val_loss) == 1
     curve = result.record.tuned.val_loss
     assert len(curve) == 3 and curve[0] < curve[-1]
-    assert result.model.rows_ == len(result.bench.problem.split.train)
+    assert result.model.rows_ == len(result.context.problem.split.train)
 
 
 def test_a_small_share_of_the_rows_holds_every_class():
     x, y = pets(3000)
     y[:8] = "eel"
-    bench = set_up(LogisticRegression(), (x, y), Options())
-    examples, train = bench.learner.examples, bench.problem.split.train
+    context = set_up(LogisticRegression(), (x, y), Options())
+    examples, train = context.learner.examples, context.problem.split.train
     small, large = examples.share_of(train, 100), examples.share_of(train, 300)
     assert len(small) == 100 and set(y[small]) == {"cat", "dog", "eel"} and set(small) < set(large)
 
@@ -227,12 +227,12 @@ def test_a_slow_forest_stops_growing_at_the_deadline(spend):
             spend((self.n_estimators - len(getattr(self, "estimators_", ()))) * len(y) / 3000)
             return super().fit(x, y)
 
-    bench = set_up(Slow(1000), quantities(), Options(n_jobs=1))
-    run, start = bench.baseline(), spend()
-    with bench.staffed():
-        bench.train([Order(run, 1, deadline=start + 3)])
+    context = set_up(Slow(1000), quantities(), Options(n_jobs=1))
+    run, start = context.baseline(), spend()
+    with context.workers():
+        context.train([TrainRequest(run, 1, deadline=start + 3)])
     assert run.cut and 2.9 < spend() - start < 3.3
-    assert 20 < len(bench.learner.export([run]).model.estimators_) < 35
+    assert 20 < len(context.learner.export([run]).model.estimators_) < 35
 
 
 def test_a_pipeline_gets_the_table_itself_and_any_step_can_be_searched():

@@ -12,7 +12,7 @@ import autoreg
 from autoreg.core.options import Options
 from autoreg.learners.torch.regularizers import noise
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order, bundled
+from autoreg.training.requests import TrainRequest, grouped
 
 SETTINGS = [
     {"lr": 0.02, "weight_decay": 0.5, "l1": 0.002},
@@ -54,21 +54,21 @@ def passes(monkeypatch):
     return Watched.passes
 
 
-def train(model, data, settings, *, stacked, device="cpu", stops=(1, 3), **request):
+def train(model, data, settings, *, stacked, device="cpu", stops=(1, 3), **fields):
     with mock.patch.object(Watched, "passes", None):  # setting up takes a few steps of its own
-        bench = set_up(model, data, Options(n_jobs=1, device=device))
-    runs = [bench.baseline(params=each, repeat=place % 2, **request) for place, each in enumerate(settings)]
-    with bench.staffed():
+        context = set_up(model, data, Options(n_jobs=1, device=device))
+    runs = [context.baseline(params=each, repeat=place % 2, **fields) for place, each in enumerate(settings)]
+    with context.workers():
         for stop in stops:
-            orders = [Order(run, stop) for run in runs]
-            for bundle in [orders] if stacked else [[order] for order in orders]:
-                bench.crew.trainer.fill(bundle)
-        return runs, [bench.learner.export([run]).model if run.best_epoch else None for run in runs]
+            requests = [TrainRequest(run, stop) for run in runs]
+            for group in [requests] if stacked else [[request] for request in requests]:
+                context.executor.trainer.run_group(group)
+        return runs, [context.learner.export([run]).model if run.best_epoch else None for run in runs]
 
 
-def assert_as_alone(model, data, settings, **request):
+def assert_as_alone(model, data, settings, **fields):
     (runs, models), (lone_runs, lone_models) = (
-        train(model, data, settings, stacked=s, **request) for s in (True, False)
+        train(model, data, settings, stacked=s, **fields) for s in (True, False)
     )
     for run, lone, trained, expected in zip(runs, lone_runs, models, lone_models, strict=True):
         assert (run.error, run.stop, run.best_epoch) == (None, lone.stop, lone.best_epoch)
@@ -174,19 +174,19 @@ def test_a_lone_run_that_runs_out_of_memory_is_tried_once_more(shortages, stop, 
         if len(passes) <= shortages:
             raise torch.OutOfMemoryError
 
-    bench = set_up(Watched(*network), rings, Options(n_jobs=1))
+    context = set_up(Watched(*network), rings, Options(n_jobs=1))
     passes.clear()
     monkeypatch.setattr(Watched, "objection", short_at_first)
-    with bench.staffed():
-        bench.train([Order(run := bench.baseline(), 2)])
+    with context.workers():
+        context.train([TrainRequest(run := context.baseline(), 2)])
     assert (run.stop, run.epochs) == (stop, 0 if stop else 2)
 
 
 def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
     def sizes(model, count, cores=1, **params):
-        bench = set_up(model, rings, Options(n_jobs=1, device="cpu"))
-        orders = [Order(bench.baseline(params=params, repeat=repeat), 5) for repeat in range(count)]
-        return [len(bundle) for bundle in bundled(orders, bench.learner.stacker, cores)]
+        context = set_up(model, rings, Options(n_jobs=1, device="cpu"))
+        requests = [TrainRequest(context.baseline(params=params, repeat=repeat), 5) for repeat in range(count)]
+        return [len(group) for group in grouped(requests, context.learner.stacker, cores)]
 
     normalised = copy.deepcopy(network).insert(1, nn.BatchNorm1d(24))
     assert sizes(network, 16) == [16]
@@ -196,9 +196,9 @@ def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
 
 
 def test_the_order_of_the_orders_does_not_change_the_stacks(rings, network):
-    bench = set_up(network, rings, Options(n_jobs=1, device="cpu"))
-    orders = [Order(bench.baseline(params={"lr": 0.001 * n}), 5) for n in range(1, 17)]
-    stacks = [bundled(each, bench.learner.stacker, 2) for each in (orders, [*orders[3:], *orders[2::-1]])]
+    context = set_up(network, rings, Options(n_jobs=1, device="cpu"))
+    requests = [TrainRequest(context.baseline(params={"lr": 0.001 * n}), 5) for n in range(1, 17)]
+    stacks = [grouped(each, context.learner.stacker, 2) for each in (requests, [*requests[3:], *requests[2::-1]])]
     assert set(map(tuple, stacks[0])) == set(map(tuple, stacks[1]))
 
 
@@ -206,10 +206,10 @@ def test_settings_that_make_no_model_fail_as_trials(rings):
     def build(hidden=8):
         return nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Linear(hidden, 2))
 
-    bench = set_up(build, rings, Options(n_jobs=1))
-    runs = [bench.baseline(params={"hidden": -1}, repeat=repeat) for repeat in range(8)]
-    with bench.staffed():
-        bench.train([Order(run, 1) for run in runs])
+    context = set_up(build, rings, Options(n_jobs=1))
+    runs = [context.baseline(params={"hidden": -1}, repeat=repeat) for repeat in range(8)]
+    with context.workers():
+        context.train([TrainRequest(run, 1) for run in runs])
     assert all("The builder fails" in run.error for run in runs)
 
 

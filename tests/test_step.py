@@ -15,7 +15,7 @@ from autoreg.core.randomness import derive
 from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.training.context import set_up
 from autoreg.training.early_stopping import replay_patience
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 EPOCHS = 3
 
@@ -42,15 +42,15 @@ class MaxNorm(nn.Module):
         return self.head(self.hidden(x).tanh())
 
 
-def trained(model, data, training, stops=(EPOCHS,), device="cpu", **request):
-    bench = set_up(model, data, Options(training=training, n_jobs=1, device=device))
-    run = bench.baseline(**request)
+def trained(model, data, training, stops=(EPOCHS,), device="cpu", **fields):
+    context = set_up(model, data, Options(training=training, n_jobs=1, device=device))
+    run = context.baseline(**fields)
     run.fold = run.fold._replace(train=run.fold.train[:384], val=run.fold.val[:0])
-    with bench.staffed():
+    with context.workers():
         for stop in stops:
-            bench.train([Order(run, stop)])
+            context.train([TrainRequest(run, stop)])
         assert run.error is None
-        return run, bench.learner.export([run]).model
+        return run, context.learner.export([run]).model
 
 
 def textbook(model, data, rows, optimizer, *, scheduler=None, before_step=None, after_step=None, **loss):
@@ -152,15 +152,15 @@ def test_cheap_masks_follow_the_law_of_dropout(rate):
 @pytest.mark.parametrize(("patience", "min_delta"), [(3, 0.0), (3, 0.02), (None, 0.0)])
 def test_the_best_weights_come_back_however_training_ends(patience, min_delta, rings, network):
     training = Training(lr=0.1, patience=patience, min_delta=min_delta)
-    bench = set_up(network, rings, Options(training=training, n_jobs=1))
-    run = bench.baseline()
-    with bench.staffed():
-        bench.train([Order(run, 30)])
-        model = bench.learner.export([run]).model
+    context = set_up(network, rings, Options(training=training, n_jobs=1))
+    run = context.baseline()
+    with context.workers():
+        context.train([TrainRequest(run, 30)])
+        model = context.learner.export([run]).model
     x, y = (torch.tensor(part[run.fold.val]) for part in rings)
     assert run.best_epoch < run.epochs
     assert F.cross_entropy(model(x), y).item() == pytest.approx(min(run.val_loss), rel=1e-4)
-    assert run.epochs == (replay_patience([*run.val_cost, *[9] * 9], patience, min_delta)[0] if patience else 30)
+    assert run.epochs == (replay_patience([*run.val_objective, *[9] * 9], patience, min_delta)[0] if patience else 30)
 
 
 def test_min_delta_ignores_small_gains():

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded, train, tune
+from tests.torch_zoo import context_of, seeded, train, tune
 
 
 class Listed(nn.Module):
@@ -49,27 +49,27 @@ def count(model, kind):
     ],
 )
 def test_layers_get_the_sizes_asked_for_and_all_of_them_train(make, data, params, expected):
-    bench = bench_of(seeded(make), data(120))
-    assert all(value in bench.learner.parameters[name].values for name, value in params.items())
-    first, (_, model) = bench.learner.blueprint.build(params), train(bench, **params)
+    context = context_of(seeded(make), data(120))
+    assert all(value in context.learner.parameters[name].values for name, value in params.items())
+    first, (_, model) = context.learner.factory.build(params), train(context, **params)
     assert sizes(model) == expected
-    assert isinstance(model, type(bench.learner.probe.model))
+    assert isinstance(model, type(context.learner.probe.model))
     assert not any(torch.equal(a, b) for a, b in zip(first.parameters(), model.parameters(), strict=True) if a.ndim > 1)
 
 
 def test_a_layer_added_to_a_class_follows_that_classs_activation():
-    _, model = train(bench_of(seeded(zoo.Net), zoo.table()), depth=1)
+    _, model = train(context_of(seeded(zoo.Net), zoo.table()), depth=1)
     assert [type(module) for module in model.fc2] == [nn.Linear, nn.Tanh, nn.Linear]
 
 
 def test_named_layers_keep_their_names():
     named = nn.Sequential(OrderedDict(hidden=nn.Linear(5, 8), act=nn.ReLU(), head=nn.Linear(8, 3)))
-    _, model = train(bench_of(named, zoo.table(), weights="reset"), depth=1)
+    _, model = train(context_of(named, zoo.table(), weights="reset"), depth=1)
     assert (model.hidden, model.head, len(model)) == (model[0], model[-1], 5)
 
 
 def test_a_recurrent_layer_is_stacked_without_waking_its_idle_dropout():
-    _, model = train(bench_of(seeded(zoo.Recurrent, 1, 0.3), zoo.tokens()), width=2.0, depth=1)
+    _, model = train(context_of(seeded(zoo.Recurrent, 1, 0.3), zoo.tokens()), width=2.0, depth=1)
     assert (model.lstm.input_size, model.lstm.hidden_size, model.lstm.num_layers, model.lstm.dropout) == (16, 16, 2, 0)
 
 
@@ -88,17 +88,17 @@ def test_what_cannot_act_is_refused_with_the_reason():
         tune(seeded(Fixed), zoo.table(), space={"width": 2.0})
     with pytest.raises(InputError, match="would not change"):
         tune(seeded(Listed), zoo.table(), space={"batch_norm": True})
-    assert "builder" in bench_of(seeded(zoo.Transformer), zoo.tokens()).learner.left_out["width"]
+    assert "builder" in context_of(seeded(zoo.Transformer), zoo.tokens()).learner.left_out["width"]
 
 
 def test_a_transformers_builder_gets_width_and_depth_through_its_arguments():
-    bench = bench_of(zoo.Transformer, zoo.tokens())
+    context = context_of(zoo.Transformer, zoo.tokens())
     for params, arguments in [
         ({"width": 2.0, "depth": 1}, {"d_model": 16, "dim_feedforward": 32, "num_layers": 3}),
         ({"width": 0.25, "depth": -1}, {"d_model": 4, "dim_feedforward": 4, "num_layers": 1}),  # still four heads
     ]:
-        assert bench.learner.blueprint.structure(params) == arguments
-        zoo.Transformer(**arguments).load_state_dict(train(bench, **params)[1].state_dict())
+        assert context.learner.factory.structure(params) == arguments
+        zoo.Transformer(**arguments).load_state_dict(train(context, **params)[1].state_dict())
 
 
 def test_a_list_of_hidden_sizes_is_scaled_and_lengthened():
@@ -107,9 +107,9 @@ def test_a_list_of_hidden_sizes_is_scaled_and_lengthened():
         hidden = [m for pair in zip(widths, hidden_sizes, strict=False) for m in (nn.Linear(*pair), nn.ReLU())]
         return nn.Sequential(*hidden, nn.Linear(widths[-1], n_outputs))
 
-    bench = bench_of(build, zoo.table())
-    assert sizes(train(bench, width=2.0, depth=1)[1]) == [32, 16, 16, 3]
-    assert sizes(train(bench, depth=-1)[1]) == [16, 3]
+    context = context_of(build, zoo.table())
+    assert sizes(train(context, width=2.0, depth=1)[1]) == [32, 16, 16, 3]
+    assert sizes(train(context, depth=-1)[1]) == [16, 3]
 
 
 def test_a_builders_own_argument_is_searched_and_lazy_layers_are_fine():
@@ -126,15 +126,15 @@ def test_a_class_that_takes_lr_still_has_its_rate_tuned():
     def build(lr=1e-3):
         return zoo.mlp()
 
-    bench = bench_of(build, zoo.table())
-    assert train(bench, 3, lr=0.03)[0].train_loss[-1] < 0.7 * train(bench, 3)[0].train_loss[-1]
+    context = context_of(build, zoo.table())
+    assert train(context, 3, lr=0.03)[0].train_loss[-1] < 0.7 * train(context, 3)[0].train_loss[-1]
 
 
 def test_a_module_that_the_builder_closes_over_is_not_trained():
     body = seeded(nn.Linear, 5, 8)
     before = body.weight.clone()
     train(
-        bench_of(lambda hidden=4: nn.Sequential(body, nn.Linear(8, hidden), nn.Linear(hidden, 3)), zoo.table()),
+        context_of(lambda hidden=4: nn.Sequential(body, nn.Linear(8, hidden), nn.Linear(hidden, 3)), zoo.table()),
         hidden=6,
     )
     assert torch.equal(body.weight, before)
@@ -146,12 +146,12 @@ def test_a_depth_that_leaves_no_layer_is_refused_before_any_trial():
 
 
 def test_the_result_names_the_builders_arguments():
-    advice = bench_of(zoo.Transformer, zoo.tokens()).learner.describe({"width": 2.0, "depth": 1})
+    advice = context_of(zoo.Transformer, zoo.tokens()).learner.describe({"width": 2.0, "depth": 1})
     assert "d_model=16, dim_feedforward=32" in advice["width"]
     assert "num_layers=3" in advice["depth"]
 
 
 def test_recurrent_dropout_still_acts_when_one_layer_is_left():
-    bench = bench_of(seeded(zoo.Recurrent, 2, 0.3), zoo.tokens())
-    with_own, without = (train(bench, depth=-1, dropout_recurrent=rate)[0].train_loss for rate in (0.3, 0.0))
+    context = context_of(seeded(zoo.Recurrent, 2, 0.3), zoo.tokens())
+    with_own, without = (train(context, depth=-1, dropout_recurrent=rate)[0].train_loss for rate in (0.3, 0.0))
     assert with_own != without

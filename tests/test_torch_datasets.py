@@ -15,7 +15,7 @@ from autoreg import Data
 from autoreg.core.errors import InputError
 from autoreg.data import datasets
 from tests import torch_zoo as zoo
-from tests.torch_zoo import accuracy, bench_of, seeded, train, tune
+from tests.torch_zoo import accuracy, context_of, seeded, train, tune
 
 X, Y = map(torch.tensor, zoo.table(300))
 
@@ -39,9 +39,9 @@ class Flow(IterableDataset):
         return iter(self.start())
 
 
-def batches(bench, seed=0):
+def batches(context, seed=0):
     """One epoch of training, as (inputs, rows)."""
-    blocks = bench.learner.task.feed.blocks(bench.problem.split.train, 32, np.random.default_rng(seed))
+    blocks = context.learner.task.feed.blocks(context.problem.split.train, 32, np.random.default_rng(seed))
     return [(block.inputs, block.rows) for block in blocks]
 
 
@@ -84,23 +84,23 @@ def test_predictions_come_in_the_datasets_order_whatever_the_loader_does():
 
 
 def test_random_transforms_are_drawn_anew_in_training_and_fixed_for_scoring():
-    bench = bench_of(seeded(zoo.mlp), Items(lambda i: (X[i] + 0.1 * torch.randn(5), Y[i])))
-    first, second = (batches(bench)[0] for _ in range(2))
+    context = context_of(seeded(zoo.mlp), Items(lambda i: (X[i] + 0.1 * torch.randn(5), Y[i])))
+    first, second = (batches(context)[0] for _ in range(2))
     assert np.array_equal(first[1], second[1])
     assert 0.1 < (first[0] - second[0]).std() < 0.2
-    scored = [bench.learner.task.feed.sample(bench.problem.split.val).inputs for _ in range(2)]
+    scored = [context.learner.task.feed.sample(context.problem.split.val).inputs for _ in range(2)]
     assert torch.equal(*scored)
-    assert any("random transforms" in note for note in bench.problem.notes)
+    assert any("random transforms" in note for note in context.problem.notes)
 
 
 def test_a_weighted_sampler_shapes_training_but_never_draws_held_out_rows():
     generator = torch.Generator().manual_seed(0)
     sampler = loading.WeightedRandomSampler(1 + 9 * (Y == 0), 3000, generator=generator)
-    state, bench = generator.get_state(), bench_of(seeded(zoo.mlp), DataLoader(Items(), 16, sampler=sampler))
-    rows = np.concatenate([rows for _, rows in batches(bench)])
-    assert set(rows) <= set(bench.problem.split.train)
-    assert (bench.problem.y[rows] == 0).mean() == pytest.approx(10 / 12, abs=0.06)
-    assert bench.learner.parameters["batch_size"].own == 16
+    state, context = generator.get_state(), context_of(seeded(zoo.mlp), DataLoader(Items(), 16, sampler=sampler))
+    rows = np.concatenate([rows for _, rows in batches(context)])
+    assert set(rows) <= set(context.problem.split.train)
+    assert (context.problem.y[rows] == 0).mean() == pytest.approx(10 / 12, abs=0.06)
+    assert context.learner.parameters["batch_size"].own == 16
     assert torch.equal(generator.get_state(), state)
 
 
@@ -108,8 +108,8 @@ def test_subset_samplers_divide_one_dataset():
     train_rows, val_rows = (
         DataLoader(Items(), 32, sampler=loading.SubsetRandomSampler(rows)) for rows in (range(200), range(200, 300))
     )
-    bench = bench_of(seeded(zoo.mlp), Data(train_rows, val=val_rows))
-    seen = torch.cat([inputs for inputs, _ in batches(bench)])
+    context = context_of(seeded(zoo.mlp), Data(train_rows, val=val_rows))
+    seen = torch.cat([inputs for inputs, _ in batches(context)])
     assert sorted(seen[:, 0].tolist()) == sorted(X[:200, 0].tolist())
 
 
@@ -123,10 +123,10 @@ def test_a_batch_sampler_keeps_its_batches_and_shuffles_with_its_own_generator()
 
     sampler = ByClass()
     sampler.rng = np.random.default_rng(0)
-    bench = bench_of(seeded(zoo.mlp), DataLoader(Items(), batch_sampler=sampler))
-    assert [set(bench.problem.y[rows]) for _, rows in batches(bench)] == [{0}, {1}, {2}]
-    assert not np.array_equal(batches(bench, 0)[0][1], batches(bench, 1)[0][1])
-    assert "batch_sampler" in bench.learner.left_out["batch_size"]
+    context = context_of(seeded(zoo.mlp), DataLoader(Items(), batch_sampler=sampler))
+    assert [set(context.problem.y[rows]) for _, rows in batches(context)] == [{0}, {1}, {2}]
+    assert not np.array_equal(batches(context, 0)[0][1], batches(context, 1)[0][1])
+    assert "batch_sampler" in context.learner.left_out["batch_size"]
 
 
 def sequences():
@@ -183,7 +183,7 @@ def test_items_that_are_objects_are_not_taken_for_random():
             self.x, self.y = X[i], Y[i]
 
     loader = DataLoader(Items(Row), 32, collate_fn=lambda rows: loading.default_collate([(r.x, r.y) for r in rows]))
-    problem = bench_of(seeded(zoo.mlp), loader).problem
+    problem = context_of(seeded(zoo.mlp), loader).problem
     assert (len(set(problem.keys)), problem.notes) == (len(X), ())
 
 
@@ -195,11 +195,11 @@ def test_a_dataset_larger_than_memory_is_never_held(monkeypatch):
         return np.full(width, i % 2 + i / 1e4, np.float32), i % 2
 
     model = seeded(lambda: nn.Sequential(nn.AdaptiveAvgPool1d(2), nn.Linear(2, 2)))
-    bench = bench_of(model, Items(item, rows), weights="reset")
-    assert not isinstance(bench.problem.inputs, np.ndarray)
+    context = context_of(model, Items(item, rows), weights="reset")
+    assert not isinstance(context.problem.inputs, np.ndarray)
     tracemalloc.start()
     try:
-        run, _ = train(bench, 2, lr=0.1)
+        run, _ = train(context, 2, lr=0.1)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -239,7 +239,7 @@ def shuffle_labels(items):
 )
 def test_mistakes_are_named_before_any_trial(make, message):
     with pytest.raises(InputError, match=message):
-        bench_of(seeded(zoo.mlp), make())
+        context_of(seeded(zoo.mlp), make())
 
 
 def test_one_image_without_its_row_axis_is_explained():

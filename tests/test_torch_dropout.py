@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded, train
+from tests.torch_zoo import context_of, seeded, train
 
 
 class Functional(zoo.Net):
@@ -88,17 +88,17 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_is_found_at_its_own_rate_and_changes_training(name):
     make, data, expected = CASES[name]
-    bench = bench_of(seeded(make), data(120))
-    found = {name: each.own for name, each in bench.learner.parameters.items() if name.startswith("dropout_")}
+    context = context_of(seeded(make), data(120))
+    found = {name: each.own for name, each in context.learner.parameters.items() if name.startswith("dropout_")}
     assert found == {f"dropout_{kind}": rate for kind, rate in expected.items()}
 
     none = dict.fromkeys(found, 0.0)
-    without = train(bench, **none)[0].train_loss
+    without = train(context, **none)[0].train_loss
     for parameter in found:
-        run, model = train(bench, **none | {parameter: 0.45})
+        run, model = train(context, **none | {parameter: 0.45})
         assert run.train_loss != without, parameter
         assert not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules())
-    assert train(bench, **none)[0].train_loss == without
+    assert train(context, **none)[0].train_loss == without
 
 
 class Watched(nn.Module):
@@ -121,9 +121,9 @@ class Watched(nn.Module):
 
 
 def seen_in_training(model, data, **params):
-    bench = bench_of(model, data, weights="reset")
+    context = context_of(model, data, weights="reset")
     Watched.seen.clear()  # the checks before training run the model too
-    train(bench, **params)
+    train(context, **params)
     return torch.cat(Watched.seen)
 
 
@@ -156,16 +156,18 @@ def test_functional_dropout_gets_the_tuned_rate_in_place_of_its_own():
 
 @pytest.mark.parametrize("end", [(), (nn.LogSoftmax(1),)])
 def test_dropout_on_the_outputs_is_never_the_one_tuned(end):
-    _, model = train(bench_of(seeded(zoo.mlp, nn.Dropout(0.2), *end), zoo.table()), dropout_linear=0.4)
+    _, model = train(context_of(seeded(zoo.mlp, nn.Dropout(0.2), *end), zoo.table()), dropout_linear=0.4)
     assert model[5].p == 0
 
 
 def test_tuned_rates_go_back_into_a_hugging_face_config():
     given = seeded(bert)
-    _, model = train(bench_of(given, zoo.tokens(120)), dropout_attention=0.3, dropout_residual=0.2, dropout_linear=0.4)
+    _, model = train(
+        context_of(given, zoo.tokens(120)), dropout_attention=0.3, dropout_residual=0.2, dropout_linear=0.4
+    )
     rebuilt = type(model)(model.config)
     for each in (model, rebuilt):
         layer = each.bert.encoder.layer[0]
         assert (layer.attention.self.dropout.p, layer.output.dropout.p, each.dropout.p) == (0.3, 0.2, 0.4)
-    assert "width" in bench_of(given, zoo.tokens(120)).learner.left_out  # which the config would not follow
+    assert "width" in context_of(given, zoo.tokens(120)).learner.left_out  # which the config would not follow
     assert given.config.attention_probs_dropout_prob == 0.1

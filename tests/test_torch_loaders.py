@@ -14,7 +14,7 @@ from autoreg.core.errors import InputError
 from autoreg.data.collating import RowFinder
 from tests import torch_zoo as zoo
 from tests.plain_loop import assert_baseline_matches, loaders, plain_loop
-from tests.torch_zoo import bench_of, seeded, train
+from tests.torch_zoo import context_of, seeded, train
 
 
 def sequences(count=120):
@@ -80,16 +80,16 @@ def test_sorting_changes_no_weight_score_or_prediction():
     weight = np.random.default_rng(0).exponential(size=len(items))
     for collate in (packed, longest_first):
         loader = DataLoader(items, 16, shuffle=True, collate_fn=collate)
-        bench = bench_of(seeded(Reader), Data(loader, weight=weight), training=Training(lr=0.02))
-        run, _ = train(bench, 2)
-        found.append([run.train_loss, run.val_loss, bench.learner.export([run]).outputs(loader)])
+        context = context_of(seeded(Reader), Data(loader, weight=weight), training=Training(lr=0.02))
+        run, _ = train(context, 2)
+        found.append([run.train_loss, run.val_loss, context.learner.export([run]).outputs(loader)])
     for unsorted, sorted_ in zip(*found, strict=True):
         assert sorted_ == pytest.approx(unsorted, abs=1e-5)
 
 
 def test_a_collate_that_drops_items_is_refused():
     with pytest.raises(InputError, match="one row for each item"):
-        bench_of(seeded(Reader), DataLoader(sequences(), 16, collate_fn=lambda items: packed(items[1:])))
+        context_of(seeded(Reader), DataLoader(sequences(), 16, collate_fn=lambda items: packed(items[1:])))
 
 
 def test_packed_sequences_follow_the_users_loop():
@@ -107,15 +107,15 @@ def test_the_baseline_keeps_its_loaders_order_and_last_batch(form, drop_last):
     collate = (lambda items: default_collate(items)) if form == "collated" else None
     loader, model = DataLoader(items, 16, drop_last=drop_last, collate_fn=collate), seeded(zoo.mlp)
     val, test = (DataLoader(TensorDataset(x[part], y[part]), 32) for part in (slice(65, 97), slice(97, None)))
-    bench = bench_of(model, Data(loader, val=val, test=test), training=Training(lr=0.02))
-    run, _ = train(bench, 3)
+    context = context_of(model, Data(loader, val=val, test=test), training=Training(lr=0.02))
+    run, _ = train(context, 3)
     _, expected = plain_loop(model, (loader, val, test), 3, lambda model: torch.optim.AdamW(model.parameters(), 0.02))
     assert run.val_loss == pytest.approx(expected, rel=1e-4)
-    assert any("does not shuffle" in note for note in bench.learner.notes)
+    assert any("does not shuffle" in note for note in context.learner.notes)
 
 
 def test_a_random_sampler_keeps_its_number_of_samples():
     items = TensorDataset(*map(torch.tensor, zoo.table(100)))
     loader = DataLoader(items, 16, sampler=RandomSampler(items, replacement=True, num_samples=400))
-    bench = bench_of(seeded(zoo.mlp), Data(loader, val=zoo.table(40, seed=1), test=zoo.table(40, seed=2)))
-    assert bench.learner.task.feed.n_batches(bench.problem.split.train, 16) == 25
+    context = context_of(seeded(zoo.mlp), Data(loader, val=zoo.table(40, seed=1), test=zoo.table(40, seed=2)))
+    assert context.learner.task.feed.n_batches(context.problem.split.train, 16) == 25

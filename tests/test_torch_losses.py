@@ -16,7 +16,7 @@ from autoreg import Data, Training
 from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
 from tests.plain_loop import assert_baseline_matches, loaders
-from tests.torch_zoo import accuracy, bench_of, seeded, train, tune
+from tests.torch_zoo import accuracy, context_of, seeded, train, tune
 
 X, Y = map(torch.tensor, zoo.table(160))
 VALUES = X[:, 3] - X[:, 4]
@@ -31,15 +31,15 @@ def matches(model, data, loss_of, **training):
 
 
 class Returning(nn.Module):
-    """A body and two heads. `finish` makes the result from the logits, the value and the target."""
+    """A body and two heads. `finalize` makes the result from the logits, the value and the target."""
 
-    def __init__(self, finish):
+    def __init__(self, finalize):
         super().__init__()
-        self.body, self.one, self.two, self.finish = nn.Linear(5, 16), nn.Linear(16, 3), nn.Linear(16, 1), finish
+        self.body, self.one, self.two, self.finalize = nn.Linear(5, 16), nn.Linear(16, 3), nn.Linear(16, 1), finalize
 
     def forward(self, x, labels=None):
         hidden = self.body(x).relu()
-        return self.finish(self.one(hidden), self.two(hidden), labels)
+        return self.finalize(self.one(hidden), self.two(hidden), labels)
 
 
 def heads(logits, value, _):
@@ -102,9 +102,9 @@ class OnlyLoss(Vae):
 
 def test_nanogpt_is_trained_by_its_loss_and_predicts_every_position():
     targets = torch.where(torch.arange(7) < 2, -1, IDS[:, 1:])
-    bench, run = matches(seeded(Gpt), loaders((IDS[:, :-1], targets)), lambda model, batch: model(*batch)[1])
-    assert (bench.learner.export([run]).outputs(IDS[:, :3]).argmax(-1) == IDS[:, 1:4].numpy()).mean() > 0.8
-    assert "label_smoothing" in bench.learner.parameters
+    context, run = matches(seeded(Gpt), loaders((IDS[:, :-1], targets)), lambda model, batch: model(*batch)[1])
+    assert (context.learner.export([run]).outputs(IDS[:, :3]).argmax(-1) == IDS[:, 1:4].numpy()).mean() > 0.8
+    assert "label_smoothing" in context.learner.parameters
 
 
 def test_a_hugging_face_causal_model_learns_the_next_token():
@@ -112,8 +112,8 @@ def test_a_hugging_face_causal_model_learns_the_next_token():
     quiet = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2, **quiet)
     data = loaders([{"input_ids": row, "labels": row} for row in IDS])
-    bench, run = matches(seeded(transformers.GPT2LMHeadModel, config), data, lambda model, batch: model(**batch).loss)
-    said = bench.learner.export([run]).outputs({"input_ids": IDS}).argmax(-1)
+    context, run = matches(seeded(transformers.GPT2LMHeadModel, config), data, lambda model, batch: model(**batch).loss)
+    said = context.learner.export([run]).outputs({"input_ids": IDS}).argmax(-1)
     assert (said == (IDS.numpy() + 1) % 20).mean() > 0.8
 
 
@@ -123,8 +123,8 @@ def test_a_hugging_face_seq2seq_model_needs_its_labels_to_predict():
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
     data = loaders([{"input_ids": row, "labels": row[:3].flip(0)} for row in IDS])
     model = seeded(transformers.T5ForConditionalGeneration, config)
-    bench, run = matches(model, data, lambda model, batch: model(**batch).loss)
-    fitted = bench.learner.export([run])
+    context, run = matches(model, data, lambda model, batch: model(**batch).loss)
+    fitted = context.learner.export([run])
     assert fitted.outputs(data[1]).shape == (32, 3, 20)
     with pytest.raises(InputError, match="generate"):
         fitted.outputs({"input_ids": IDS})
@@ -163,10 +163,10 @@ def test_labels_drawn_anew_for_each_batch_are_scored_by_the_models_loss():
         lambda logits, _, labels: logits if labels is None else F.cross_entropy(logits, labels),
     ],
 )
-def test_an_own_loss_that_is_the_inferred_one_changes_nothing(finish):
-    found = [tune(seeded(Returning, each), (X, Y), epochs=2) for each in (finish, lambda logits, *_: logits)]
+def test_an_own_loss_that_is_the_inferred_one_changes_nothing(finalize):
+    found = [tune(seeded(Returning, each), (X, Y), epochs=2) for each in (finalize, lambda logits, *_: logits)]
     assert found[0].scores == found[1].scores
-    assert found[0].bench.learner.parameters.keys() == found[1].bench.learner.parameters.keys()
+    assert found[0].context.learner.parameters.keys() == found[1].context.learner.parameters.keys()
 
 
 def test_a_smoothed_loss_is_told_from_the_inferred_one_at_even_odds():
@@ -223,8 +223,8 @@ def test_an_auxiliary_term_reaches_the_loss():
 def test_a_vae_with_a_summed_loss_is_reported_for_one_row():
     training = Training(lr=0.01, max_epochs=3, loss=elbo)
     data = loaders((X, X))
-    bench = bench_of(model := seeded(Vae, noise=0.0), Data(data[0], val=data[1], test=data[2]), training=training)
-    run, _ = train(bench, 3)
+    context = context_of(model := seeded(Vae, noise=0.0), Data(data[0], val=data[1], test=data[2]), training=training)
+    run, _ = train(context, 3)
     optimizer, expected = torch.optim.AdamW(model.parameters(), 0.01), []
     for _ in range(3):
         total = 0
@@ -235,14 +235,14 @@ def test_a_vae_with_a_summed_loss_is_reported_for_one_row():
             total += loss.item()
         expected.append((total / 96, elbo(model(X[96:128]), X[96:128]).item() / 32))
     assert np.c_[run.train_loss, run.val_loss] == pytest.approx(np.array(expected), rel=1e-3)
-    assert bench.metric.label == "loss per row"
+    assert context.metric.label == "loss per row"
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_sum_is_told_from_a_mean_through_a_vaes_noise(seed):
     for loss, label in ((elbo, "loss per row"), (lambda output, x: elbo(output, x) / len(x), "loss")):
         torch.manual_seed(seed)
-        assert bench_of(Vae(noise=3.0), (X, X), training=Training(loss=loss), seed=seed).metric.label == label
+        assert context_of(Vae(noise=3.0), (X, X), training=Training(loss=loss), seed=seed).metric.label == label
 
 
 def test_a_builder_that_is_told_its_outputs_may_have_any_loss():
@@ -256,7 +256,7 @@ def test_a_builder_that_is_told_its_outputs_may_have_any_loss():
     matches_labels = tune(build, (X, Y), training={"loss": loss}).predict(X) == Y.numpy()
     assert matches_labels.mean() > 0.8
     summed = Training(loss=nn.CrossEntropyLoss(reduction="sum"))
-    assert bench_of("mlp", (X, Y), training=summed).judge.loss.label == "loss per row"
+    assert context_of("mlp", (X, Y), training=summed).evaluator.loss.label == "loss per row"
 
 
 def test_a_model_that_returns_only_its_loss_needs_no_target():
@@ -275,9 +275,9 @@ def test_a_loss_of_the_first_output_keeps_working():
     def loss_of(model, batch):
         return F.cross_entropy(model(batch[0])[0], batch[1])
 
-    bench, _ = matches(seeded(Returning, heads), loaders((X, Y)), loss_of, loss=nn.CrossEntropyLoss())
-    assert "mixup" in bench.learner.parameters
-    assert "first output" in bench_of(seeded(Returning, heads), (X, Y)).learner.notes[0]
+    context, _ = matches(seeded(Returning, heads), loaders((X, Y)), loss_of, loss=nn.CrossEntropyLoss())
+    assert "mixup" in context.learner.parameters
+    assert "first output" in context_of(seeded(Returning, heads), (X, Y)).learner.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -294,7 +294,7 @@ def test_a_target_is_never_broadcast_against_a_column(loss, shape):
 
 def frozen_curves(model, data, **training):
     """With the same rows for both curves and no learning, they must agree."""
-    run, _ = train(bench_of(model, Data(data, val=data, test=data), training=Training(lr=1e-12, **training)))
+    run, _ = train(context_of(model, Data(data, val=data, test=data), training=Training(lr=1e-12, **training)))
     return run.train_loss[0], run.val_loss[0]
 
 
@@ -345,7 +345,7 @@ class WhileTraining(Returning):
 def test_what_cannot_be_trained_faithfully_is_refused(make, data, options, message):
     options = dict(options)
     with pytest.raises(InputError, match=message):
-        bench_of(seeded(make), data, training=Training(loss=options.pop("loss", None)), **options)
+        context_of(seeded(make), data, training=Training(loss=options.pop("loss", None)), **options)
 
 
 def test_a_faulty_loss_of_two_heads_is_not_run_on_the_rows_of_the_first():
@@ -353,14 +353,14 @@ def test_a_faulty_loss_of_two_heads_is_not_run_on_the_rows_of_the_first():
         return (output[0] + output[1].view(3)).square().mean()
 
     with pytest.raises(InputError, match="fails on what the model returns"):
-        bench_of(seeded(Returning, heads), (X, Y), training=Training(loss=loss))
+        context_of(seeded(Returning, heads), (X, Y), training=Training(loss=loss))
 
 
 def test_a_loss_that_reads_the_users_own_model_is_refused():
     model = seeded(zoo.mlp)
     training = Training(loss=lambda output, y: F.cross_entropy(output, y) + model[0].weight.square().sum())
     with pytest.raises(InputError, match="trials train copies"):
-        bench_of(model, (X, Y), training=training)
+        context_of(model, (X, Y), training=training)
 
 
 def masks():

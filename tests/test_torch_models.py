@@ -282,7 +282,7 @@ def one_large_id():
 )
 def test_mistakes_are_named_before_any_trial(make, data, message):
     with pytest.raises(InputError, match=message):
-        zoo.bench_of(seeded(make), data())
+        zoo.context_of(seeded(make), data())
 
 
 def test_a_language_model_given_raw_text_asks_for_tokens():

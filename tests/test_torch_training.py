@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from autoreg import Data, Training
 from autoreg.core.errors import InputError
 from tests import torch_zoo as zoo
-from tests.torch_zoo import accuracy, bench_of, seeded, train, tune
+from tests.torch_zoo import accuracy, context_of, seeded, train, tune
 
 
 def focal(output, target):
@@ -36,8 +36,8 @@ def focal(output, target):
 )
 def test_the_baseline_is_the_users_own_loop(settings):
     model, (x, y) = seeded(zoo.mlp), zoo.table()
-    bench = bench_of(model, (x, y), training=Training(lr=0.01, batch_size=len(x), **settings))
-    run, _ = train(bench, 5)
+    context = context_of(model, (x, y), training=Training(lr=0.01, batch_size=len(x), **settings))
+    run, _ = train(context, 5)
 
     rows, model = run.fold.train, copy.deepcopy(model)
     optimizer = settings.get("optimizer", torch.optim.AdamW)(model.parameters(), lr=0.01)
@@ -89,7 +89,7 @@ def test_squared_error_on_a_classifier_is_not_swapped_for_cross_entropy():
     x, y = zoo.table()
     model, y = seeded(zoo.mlp, nn.Sigmoid(), outputs=1), y == 0
     training = Training(loss=nn.MSELoss(), batch_size=len(x))
-    run, _ = train(bench_of(model, Data((x, y), task="classification"), training=training))
+    run, _ = train(context_of(model, Data((x, y), task="classification"), training=training))
     output = model(torch.tensor(x)).detach().numpy()[:, 0]
     assert run.train_loss[0] == pytest.approx(((output - y) ** 2)[run.fold.train].mean(), rel=1e-4)
 
@@ -135,4 +135,4 @@ def test_a_step_over_a_dataset_never_takes_a_row_for_a_batch():
 )
 def test_mistakes_are_named_before_any_trial(settings, message):
     with pytest.raises(InputError, match=message):
-        bench_of(seeded(zoo.mlp), zoo.table(), training=Training(**settings))
+        context_of(seeded(zoo.mlp), zoo.table(), training=Training(**settings))

@@ -13,7 +13,7 @@ import autoreg
 from autoreg.core.errors import InputError
 from autoreg.learners.torch.inspect.init import looks_pretrained
 from tests import torch_zoo as zoo
-from tests.torch_zoo import bench_of, seeded, train, tune
+from tests.torch_zoo import context_of, seeded, train, tune
 
 
 def fitted(model, x, y, loss=F.cross_entropy, steps=80, lr=0.02):
@@ -58,7 +58,7 @@ def test_word_vectors_that_may_train_are_not_thrown_away():
     rng, model = np.random.default_rng(0), seeded(zoo.Recurrent)
     vectors = rng.normal(size=(500, 8)) + rng.normal(size=8)
     model.embed = nn.Embedding.from_pretrained(torch.tensor(vectors).float(), freeze=False)
-    assert "supplied weights are kept" in bench_of(model, zoo.tokens()).learner.left_out["width"]
+    assert "supplied weights are kept" in context_of(model, zoo.tokens()).learner.left_out["width"]
 
 
 def test_weights_that_predict_the_data_stop_the_call(trained):
@@ -72,8 +72,8 @@ def test_weights_that_predict_the_data_stop_the_call(trained):
 
 def test_keep_and_val_start_from_the_weights_and_reset_does_not(trained):
     def first_loss(data, **options):
-        learner = (bench := bench_of(trained, data, **options)).learner
-        return train(bench)[0].train_loss[0], "width" in learner.parameters, "trainable_layers" in learner.parameters
+        learner = (context := context_of(trained, data, **options)).learner
+        return train(context)[0].train_loss[0], "width" in learner.parameters, "trainable_layers" in learner.parameters
 
     for loss, *capacity in (
         first_loss(zoo.table(), weights="keep"),
@@ -88,17 +88,19 @@ def test_keep_and_val_start_from_the_weights_and_reset_does_not(trained):
 
 def test_weights_from_another_task_are_fine_tuned_gently_and_in_part(trained):
     x, y = zoo.table()
-    bench = bench_of(trained, (x, (y + 1) % 3))
-    _, model = train(bench, trainable_layers=1)
+    context = context_of(trained, (x, (y + 1) % 3))
+    _, model = train(context, trainable_layers=1)
     assert [torch.equal(model[i].weight, trained[i].weight) for i in (0, 2, 4)] == [True, True, False]
     assert all(parameter.requires_grad for parameter in model.parameters())
-    assert max(bench.learner.parameters["lr"].values) < max(bench_of(zoo.mlp, (x, y)).learner.parameters["lr"].values)
+    assert max(context.learner.parameters["lr"].values) < max(
+        context_of(zoo.mlp, (x, y)).learner.parameters["lr"].values
+    )
 
 
 def test_reset_reaches_attention_and_bare_parameters():
     model = seeded(zoo.Transformer)
     nn.init.normal_(model.places)
-    fresh = bench_of(model, zoo.tokens(), weights="reset").learner.probe.model
+    fresh = context_of(model, zoo.tokens(), weights="reset").learner.probe.model
     same = [name for name, p in fresh.named_parameters() if p.ndim > 1 and torch.equal(p, model.get_parameter(name))]
     assert same == []
 
@@ -119,8 +121,8 @@ def test_frozen_layers_and_their_statistics_stay(weights, affine):
 def test_a_batch_norm_put_in_eval_mode_keeps_its_statistics():
     model = seeded(zoo.cnn)
     model[1].eval()
-    assert train(bench_of(model, zoo.images()))[1][1].running_mean.tolist() == [0] * 4
-    assert train(bench_of(seeded(zoo.cnn), zoo.images()))[1][1].running_mean.all()
+    assert train(context_of(model, zoo.images()))[1][1].running_mean.tolist() == [0] * 4
+    assert train(context_of(seeded(zoo.cnn), zoo.images()))[1][1].running_mean.all()
 
 
 def test_a_lucky_fresh_head_does_not_stop_the_call():
@@ -129,11 +131,11 @@ def test_a_lucky_fresh_head_does_not_stop_the_call():
         return nn.Sequential(body, nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
 
     x, y = load_digits(return_X_y=True)
-    assert "trainable_layers" in bench_of(seeded(build), (x[:1000] / 16, y[:1000])).learner.parameters
+    assert "trainable_layers" in context_of(seeded(build), (x[:1000] / 16, y[:1000])).learner.parameters
 
 
 def test_an_overconfident_model_that_is_mostly_right_does(trained):
     model, (x, y) = copy.deepcopy(trained), zoo.table()
     model[4].weight.data *= 20
     with pytest.raises(InputError, match="already predict"):
-        bench_of(model, (x, np.where(np.arange(len(y)) % 3, y, (y + 1) % 3)))
+        context_of(model, (x, np.where(np.arange(len(y)) % 3, y, (y + 1) % 3)))

@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 import autoreg
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 TABLE = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
 
@@ -35,13 +35,13 @@ class Signed(Ridge):
 
 
 def runs_on_two_cores(model):
-    bench = set_up(model, (TABLE, TABLE["a"] * 2), Options(n_jobs=2))
-    runs = [bench.baseline() for _ in range(4)]
-    with bench.staffed():
+    context = set_up(model, (TABLE, TABLE["a"] * 2), Options(n_jobs=2))
+    runs = [context.baseline() for _ in range(4)]
+    with context.workers():
         give_up = time.monotonic() + 120
-        while not bench.crew.trouble and bench.crew.hands < 2 and time.monotonic() < give_up:
+        while not context.executor.trouble and context.executor.n_workers < 2 and time.monotonic() < give_up:
             time.sleep(0.05)
-        bench.train([Order(run, 1) for run in runs])
+        context.train([TrainRequest(run, 1) for run in runs])
     assert [run.error for run in runs] == [None] * 4
     return runs, {run.state.best.last.process_ for run in runs}
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import autoreg
 from autoreg.core.options import Options
 from autoreg.training.context import set_up
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 VOCABULARY, LENGTH = 12, 6
 
@@ -105,17 +105,17 @@ def tune(model, data, *, epochs=8, training=None, **options):
     return autoreg.tune(model, data, training=training, **{"n_trials": 2, "n_jobs": 1, "progress": False} | options)
 
 
-def bench_of(model, data, **options):
+def context_of(model, data, **options):
     return set_up(model, data, Options.of({"n_jobs": 1} | options))
 
 
-def train(bench, epochs=1, **params):
+def train(context, epochs=1, **params):
     """A run with these parameters and otherwise as the user trains, and its exported model."""
-    run = bench.baseline(params=params)
-    with bench.staffed():
-        bench.train([Order(run, epochs)])
+    run = context.baseline(params=params)
+    with context.workers():
+        context.train([TrainRequest(run, epochs)])
         assert run.error is None, run.error
-        return run, bench.learner.export([run]).model
+        return run, context.learner.export([run]).model
 
 
 def accuracy(result, x, y):

@@ -1,18 +1,18 @@
-"""One function for each command, from its parsed arguments to its `Outcome`."""
+"""One function for each command, from its parsed arguments to its `CommandOutput`."""
 
 from argparse import Namespace
 from pathlib import Path
 
 import autoreg
 from autoreg.cli.imports import find_model, search_in
-from autoreg.cli.output import Outcome, facts_of, gates_of_findings, gates_of_result
+from autoreg.cli.output import CommandOutput, facts_of, gates_of_findings, gates_of_result
 from autoreg.cli.settings import Call, find_training
 from autoreg.core.errors import InputError
 from autoreg.io import load_account
 from autoreg.io.folder import check_destination, check_folder
 
 
-def tune(args: Namespace) -> Outcome:
+def tune(args: Namespace) -> CommandOutput:
     if args.out:
         check_destination(args.out)
     _check_file(args.report, args.data)
@@ -29,19 +29,19 @@ def tune(args: Namespace) -> Outcome:
         saved, ending = None, "The model was not saved: pass --out FOLDER to keep it."
     if args.report:
         result.report(args.report)
-    return Outcome(f"{result}\n\n{ending}", facts_of(result) | {"out": saved}, tripped, interrupted)
+    return CommandOutput(f"{result}\n\n{ending}", facts_of(result) | {"out": saved}, tripped, interrupted)
 
 
-def diagnose(args: Namespace) -> Outcome:
+def diagnose(args: Namespace) -> CommandOutput:
     _check_file(args.out, args.data)
     call = Call.of(args.data, vars(args))
     findings = autoreg.diagnose(call.model, call.data, **call.options, progress=not args.quiet)
     if args.out:
         findings.report(args.out)
-    return Outcome(str(findings), {"findings": list(findings)}, gates_of_findings(findings, args.fail_on))
+    return CommandOutput(str(findings), {"findings": list(findings)}, gates_of_findings(findings, args.fail_on))
 
 
-def needs(args: Namespace) -> Outcome:
+def needs(args: Namespace) -> CommandOutput:
     _check_file(args.out, args.data)
     call = Call.of(args.data, vars(args))
     answer = autoreg.data_needs(call.model, call.data, **call.options, progress=not args.quiet)
@@ -52,10 +52,10 @@ def needs(args: Namespace) -> Outcome:
     forecast = [{"rows": count, "score": answer.score_at(count)} for count in counts]
     facts = {name: getattr(answer, name) for name in names} | {"forecast": forecast, "notes": answer.notes}
     missed = "goal" in args.fail_on and answer.verdict != "reachable"
-    return Outcome(str(answer), facts, [f"the verdict on the goal is {answer.verdict}"] * missed)
+    return CommandOutput(str(answer), facts, [f"the verdict on the goal is {answer.verdict}"] * missed)
 
 
-def predict(args: Namespace) -> Outcome:
+def predict(args: Namespace) -> CommandOutput:
     from autoreg.cli.predictions import as_csv, predict_table, write_table
 
     _check_file(args.out, args.data)
@@ -67,26 +67,26 @@ def predict(args: Namespace) -> Outcome:
     result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
     table = predict_table(result, args.data, args.keep)
     if not args.out:
-        return Outcome(as_csv(table))
+        return CommandOutput(as_csv(table))
     write_table(table, Path(args.out).expanduser())
-    return Outcome(f"Wrote {len(table):,} prediction{'s' * (len(table) != 1)} to {args.out}.")
+    return CommandOutput(f"Wrote {len(table):,} prediction{'s' * (len(table) != 1)} to {args.out}.")
 
 
-def report(args: Namespace) -> Outcome:
+def report(args: Namespace) -> CommandOutput:
     _check_file(args.out)
     result = load_account(args.result)
     page = result.report(args.out)
-    return Outcome(f"{result}\n\nWrote {page}.", facts_of(result) | {"out": str(page)})
+    return CommandOutput(f"{result}\n\nWrote {page}.", facts_of(result) | {"out": str(page)})
 
 
-def dashboard(args: Namespace) -> Outcome:
+def dashboard(args: Namespace) -> CommandOutput:
     from autoreg.cli.dashboard import serve
 
     serve(args.storage, args.port)
-    return Outcome()
+    return CommandOutput()
 
 
-def run(args: Namespace) -> Outcome:
+def run(args: Namespace) -> CommandOutput:
     from autoreg.cli.jobs.job import Job
     from autoreg.cli.jobs.running import promote_run, run_job, show_history
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from autoreg.cli import commands
-from autoreg.cli.output import Outcome, as_json
+from autoreg.cli.output import CommandOutput, as_json
 from autoreg.cli.settings import GATES, SETTINGS, check_gates, parse_space
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.storage.durable import hide_passwords
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parse(argv)
         # Whatever the user's model or a library prints must not spoil the JSON or CSV.
         with _sigterm_as_interrupt(), redirect_stdout(sys.stderr):
-            outcome: Outcome = getattr(commands, args.command)(args)
+            outcome: CommandOutput = getattr(commands, args.command)(args)
         _show(as_json(outcome.facts | {"tripped": outcome.tripped}) if args.json else outcome.text)
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else _complain(str(stop.code), FAILED)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandOutput:
     text: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     tripped: Sequence[str] = ()

@@ -11,7 +11,7 @@ from autoreg.core.errors import InputError
 Rows = np.ndarray
 """Row numbers."""
 
-Storage = str | list[Any]
+ColumnType = str | list[Any]
 """How a table's column was kept: its categories, "text" for strings, or else the name of its type."""
 
 MAX_DENSE_BYTES = 8 << 30

@@ -11,7 +11,7 @@ from autoreg.core.target import Target
 from autoreg.data.folds import Split
 from autoreg.data.gather import Gathered, gather
 from autoreg.data.hashing import row_keys
-from autoreg.data.inputs import LoaderSettings, Rows, Storage, is_frame
+from autoreg.data.inputs import ColumnType, LoaderSettings, Rows, is_frame
 from autoreg.data.near_copies import describe_near_copies, excerpt
 from autoreg.data.splits import split_rows, with_every_class
 from autoreg.data.tables.level_means import Supervision
@@ -53,7 +53,7 @@ class Problem:
     table: Any
     """The feature columns as given, if the data is a table."""
     preprocessor: Any
-    columns: dict[Any, Storage] | None
+    columns: dict[Any, ColumnType] | None
     """The table's feature columns before encoding."""
     names: dict[str, tuple[str, ...]]
     """The table's columns for "target", "id", "groups", "time" and "weight". With no id, those that look like one."""
@@ -86,10 +86,10 @@ def prepare(data: Any, reader: Reader, *, deadline: float) -> Problem:
     inputs, preprocessor, columns, notes = gathered.x, None, None, gathered.notes
     refit_preprocessor = None
     if is_frame(inputs):
-        from autoreg.data.tables.encoding import storage_of
+        from autoreg.data.tables.encoding import column_type_of
         from autoreg.data.tables.features import encode_table
 
-        columns = {name: storage_of(values) for name, values in inputs.items()}
+        columns = {name: column_type_of(values) for name, values in inputs.items()}
         supervision = Supervision(split, gathered.y, gathered.roles.get("weight"), data.task)
         table = encode_table(inputs, reader.fit_preprocessor, supervision)
         inputs, preprocessor, refit_preprocessor = table.inputs, table.preprocessor, table.refit_preprocessor

@@ -20,18 +20,18 @@ from autoreg.finalize.scoring import Scores
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
 from autoreg.search.space import Axis
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 _SAMPLE_ROWS, _FEWEST_ROWS = 400, 50
 _DEFAULT_EDGES = ("weight_decay", "width", "lr", "C", "alpha", "dropout_linear")
 
 
-def explain(bench: Workbench, search: Search, scores: Scores, record: Record, *, deadline: float) -> list[Finding]:
+def explain(context: Context, search: Search, scores: Scores, record: Record, *, deadline: float) -> list[Finding]:
     """`deadline` counts only under a timeout: without one, the same call must give the same findings."""
-    deadline = math.inf if bench.options.timeout is None else deadline
+    deadline = math.inf if context.options.timeout is None else deadline
     winner = next(each for each in search.finalists if each.number == record.winner)
-    suspicions = [no_gain(scores), *_boundaries(bench, search, winner)]
-    checks = _checks(bench, winner, scores, deadline)
+    suspicions = [no_gain(scores), *_boundaries(context, search, winner)]
+    checks = _checks(context, winner, scores, deadline)
     try:
         while time.monotonic() < deadline and (found := next(checks, None)) is not None:
             suspicions += found
@@ -41,54 +41,54 @@ def explain(bench: Workbench, search: Search, scores: Scores, record: Record, *,
 
 
 def _checks(
-    bench: Workbench, winner: Candidate, scores: Scores, deadline: float
+    context: Context, winner: Candidate, scores: Scores, deadline: float
 ) -> Iterator[Sequence[Suspicion | None]]:
     """The cheapest and weightiest first."""
-    problem, run, judge = bench.problem, winner.run, bench.judge
+    problem, run, evaluator = context.problem, winner.run, context.evaluator
     yield list(evidence.copies(problem))
     runs = [each for each in winner.runs if each.outputs is not None]
     if run.outputs is None:
         return
     rows, outputs = np.concatenate([each.fold.val for each in runs]), np.concatenate([each.outputs for each in runs])
-    loss = judge.score(judge.loss, rows, outputs)
-    guess = math.inf if problem.target.kind == "custom" else judge.score(judge.loss, rows, bench.guess(rows))
-    if 0 < 0.95 * guess < loss and not _is_rushed(bench, winner):
-        yield [_no_signal(bench, rows, outputs, guess)]
-    yield evidence.class_suspicions(bench, rows, outputs, len(rows))
+    loss = evaluator.score(evaluator.loss, rows, outputs)
+    guess = math.inf if problem.target.kind == "custom" else evaluator.score(evaluator.loss, rows, context.guess(rows))
+    if 0 < 0.95 * guess < loss and not _is_rushed(context, winner):
+        yield [_no_signal(context, rows, outputs, guess)]
+    yield evidence.class_suspicions(context, rows, outputs, len(rows))
     # What follows reads rows and runs the model, and neither can be interrupted.
-    affordable = (deadline - time.monotonic()) / max(3 * bench.learner.seconds_per_row(), 1e-12)
+    affordable = (deadline - time.monotonic()) / max(3 * context.learner.seconds_per_row(), 1e-12)
     if affordable < _FEWEST_ROWS:
         return
-    examiner, most = bench.learner.examiner(problem, bench.options), int(min(_SAMPLE_ROWS, affordable))
-    sampler = evidence.Sampler(problem, examiner, most)
+    inspector, most = context.learner.inspector(problem, context.options), int(min(_SAMPLE_ROWS, affordable))
+    sampler = evidence.RowSamples(problem, inspector, most)
     if loss < 0.6 * guess:  # with a leak, it would do better than that
         yield [evidence.leak(sampler)]
-    yield model_rules.model_suspicions(examiner.anatomy(), problem.target, problem.y[sampler.train])
+    yield model_rules.model_suspicions(inspector.model_info(), problem.target, problem.y[sampler.train])
     yield [evidence.scale(sampler)]
     trained = evidence.some(run.fold.train, min(most, max(_FEWEST_ROWS, len(run.fold.val))))
-    fit = evidence.fit_of(bench, judge.loss, run, trained, bench.learner.outputs(run, trained))
-    goal, score = bench.options.goal, scores.score
+    fit = evidence.fit_of(context, evaluator.loss, run, trained, context.learner.outputs(run, trained))
+    goal, score = context.options.goal, scores.score
     short = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
     yield [fit_rules.needs_more_data(fit, short_of_goal=short)]
     yield [evidence.shift(sampler, fit, run)]
 
 
-def _no_signal(bench: Workbench, rows: Rows, outputs: np.ndarray, guess: float) -> Suspicion | None:
+def _no_signal(context: Context, rows: Rows, outputs: np.ndarray, guess: float) -> Suspicion | None:
     def gain(metric: Metric) -> Estimate:
-        return bench.scored(rows, outputs, metric).gain_over(bench.scored(rows, bench.guess(rows), metric))
+        return context.scored(rows, outputs, metric).gain_over(context.scored(rows, context.guess(rows), metric))
 
-    objective = bench.judge.objective
-    if evidence.labels_beat_chance(bench.problem, rows, outputs) or (objective.scorer and gain(objective).low > 0):
+    objective = context.evaluator.objective
+    if evidence.labels_beat_chance(context.problem, rows, outputs) or (objective.scorer and gain(objective).low > 0):
         return None
-    found = gain(bench.judge.loss)
+    found = gain(context.evaluator.loss)
     sure = len(rows) >= 100 and found.high < 0.04 * guess
     return fit_rules.no_signal([found], guess, len(rows), "not even the best trial", sure=sure)
 
 
-def _is_rushed(bench: Workbench, winner: Candidate) -> bool:
+def _is_rushed(context: Context, winner: Candidate) -> bool:
     """A model that had no time to learn says nothing about the data."""
     run = winner.run
-    return run.cut or (bench.learner.has_epochs and not run.stop and run.best_epoch >= run.epochs and run.epochs < 10)
+    return run.cut or (context.learner.has_epochs and not run.stop and run.best_epoch >= run.epochs and run.epochs < 10)
 
 
 def no_gain(scores: Scores) -> Suspicion | None:
@@ -106,14 +106,14 @@ def no_gain(scores: Scores) -> Suspicion | None:
     return Suspicion("no_gain", evidence, [either if gain.value > 0 else keep, longer], "info")
 
 
-def _boundaries(bench: Workbench, search: Search, winner: Candidate) -> Iterator[Suspicion]:
-    if winner.is_baseline or search.ledger.count < 4:
+def _boundaries(context: Context, search: Search, winner: Candidate) -> Iterator[Suspicion]:
+    if winner.is_baseline or search.study.count < 4:
         return
     leaders = [each for each in search.finalists[:3] if not each.is_baseline]
-    for name, axis in search.ledger.space.axes.items():
+    for name, axis in search.study.space.axes.items():
         if not axis.given and (name.rpartition("__")[2] not in _DEFAULT_EDGES or len(leaders) < 3):
             continue
-        parameter, value = bench.learner.parameters.get(name), winner.params.get(name)
+        parameter, value = context.learner.parameters.get(name), winner.params.get(name)
         # Of the many default ranges, some would end near the winner by chance, so all the leaders must agree.
         edges = {_edge(axis, each.params.get(name)) for each in ([winner] if axis.given else leaders)}
         if parameter is None or len(edges) > 1 or (edge := edges.pop()) is None:

@@ -1,4 +1,4 @@
-"""Gather from a workbench the plain samples and figures that the rules judge. Nothing here trains."""
+"""Gather from a context the plain samples and figures that the rules judge. Nothing here trains."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +13,9 @@ from autoreg.diagnosis import data_rules
 from autoreg.diagnosis.data_rules import Columns
 from autoreg.diagnosis.fit_rules import Fit
 from autoreg.diagnosis.verdicts import Suspicion
-from autoreg.learners.inspector import Examiner
+from autoreg.learners.inspector import Inspector
 from autoreg.learners.runs import Run
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 _MOST_VALUES = 4_000_000
 
@@ -33,15 +33,15 @@ def as_given(problem: Problem, rows: Rows) -> Rows:
     return np.where(rows < len(problem.places), problem.places[rows.clip(max=len(problem.places) - 1)], rows)
 
 
-class Sampler:
+class RowSamples:
     """Reads the columns of at most so many rows."""
 
-    def __init__(self, problem: Problem, examiner: Examiner, most: int) -> None:
-        self.problem, self.examiner = problem, examiner
-        first = examiner.inputs(problem.split.train[:2])
+    def __init__(self, problem: Problem, inspector: Inspector, most: int) -> None:
+        self.problem, self.inspector = problem, inspector
+        first = inspector.inputs(problem.split.train[:2])
         most = min(most, max(50, _MOST_VALUES // (1 if first is None else first[0].size)))
         self.train, self.val = some(problem.split.train, most), some(problem.split.val, most)
-        self.inputs = None if first is None else examiner.inputs(self.train)
+        self.inputs = None if first is None else inspector.inputs(self.train)
         """For the rows `train`, as the model takes them."""
 
     def as_taken(self) -> Columns | None:
@@ -59,7 +59,7 @@ class Sampler:
             return self._columns(np.column_stack([_numbers(column) for _, column in table.iloc[rows].items()]))
         if self.inputs is None or self.inputs.ndim != 2:
             return None
-        inputs = self.inputs if rows is self.train else self.examiner.inputs(rows)
+        inputs = self.inputs if rows is self.train else self.inspector.inputs(rows)
         return None if inputs is None else self._columns(inputs)
 
     def comparable(self) -> tuple[Columns, Columns] | None:
@@ -72,7 +72,7 @@ class Sampler:
                 text = {str(name) for name, dtype in dtypes if dtype.kind not in "biuf"}
                 pairs = zip(columns.names, columns.values.T, strict=True)
                 found |= {f"column {name}": values for name, values in pairs if name not in text}
-            elif self.inputs is not None and (inputs := self.examiner.inputs(rows)) is not None:
+            elif self.inputs is not None and (inputs := self.inspector.inputs(rows)) is not None:
                 flat = inputs.reshape(len(rows), -1)
                 found |= {"each row's mean": flat.mean(1), "each row's spread": flat.std(1)}
             if problem.target.kind == "classes" and problem.target.classes is not None:
@@ -110,7 +110,7 @@ def copies(problem: Problem) -> Iterator[Suspicion | None]:
             yield data_rules.shared_rows(problem.keys[:size], held_out, as_given(problem, np.arange(size)), name)
 
 
-def leak(sampler: Sampler) -> Suspicion | None:
+def leak(sampler: RowSamples) -> Suspicion | None:
     problem, kind = sampler.problem, sampler.problem.target.kind
     if kind not in ("classes", "regression") or problem.y.ndim > 1 or not (columns := sampler.table(sampler.train)):
         return None
@@ -119,7 +119,7 @@ def leak(sampler: Sampler) -> Suspicion | None:
     )
 
 
-def shift(sampler: Sampler, fit: Fit, run: Run) -> Suspicion | None:
+def shift(sampler: RowSamples, fit: Fit, run: Run) -> Suspicion | None:
     """Rows that autoreg split at random differ only by chance."""
     problem = sampler.problem
     if not ("val" in problem.sizes or problem.split.in_order) or not (parts := sampler.comparable()):
@@ -132,28 +132,28 @@ def shift(sampler: Sampler, fit: Fit, run: Run) -> Suspicion | None:
     )
 
 
-def scale(sampler: Sampler) -> Suspicion | None:
-    columns = sampler.as_taken() if sampler.examiner.minds_scale else None
+def scale(sampler: RowSamples) -> Suspicion | None:
+    columns = sampler.as_taken() if sampler.inspector.minds_scale else None
     return data_rules.unscaled_inputs(columns) if columns else None
 
 
-def fit_of(bench: Workbench, loss: Metric, run: Run, rows: Rows, outputs: np.ndarray) -> Fit:
+def fit_of(context: Context, loss: Metric, run: Run, rows: Rows, outputs: np.ndarray) -> Fit:
     """`outputs` are the run's for `rows`, some of those that it trained on."""
     assert run.outputs is not None
-    problem, judge, val = bench.problem, bench.judge, run.fold.val
+    problem, evaluator, val = context.problem, context.evaluator, run.fold.val
     accuracies = None
     if problem.target.kind == "classes":
         hits = (said.argmax(1) == problem.y[part] for part, said in ((rows, outputs), (val, run.outputs)))
         accuracies = tuple(float(each.mean()) for each in hits)
-    guess = run.val_loss[0] if problem.target.kind == "custom" else judge.score(loss, val, bench.guess(val))
+    guess = run.val_loss[0] if problem.target.kind == "custom" else evaluator.score(loss, val, context.guess(val))
     is_binary = problem.target.kind == "classes" and problem.target.n_outputs == 2
     return Fit(
-        train_loss=judge.score(loss, rows, outputs),
-        val_loss=judge.score(loss, val, run.outputs),
+        train_loss=evaluator.score(loss, rows, outputs),
+        val_loss=evaluator.score(loss, val, run.outputs),
         guess_loss=guess or 1e-12,
         accuracies=accuracies,  # type: ignore[arg-type]
         rows=len(run.fold.train),
-        luck=guess - judge.score(loss, rows, bench.guess(rows)) if is_binary else 0.0,
+        luck=guess - evaluator.score(loss, rows, context.guess(rows)) if is_binary else 0.0,
     )
 
 
@@ -166,9 +166,9 @@ def labels_beat_chance(problem: Problem, rows: Rows, outputs: np.ndarray) -> boo
     return bool((said == y).mean() > chance + 3.5 * np.sqrt(chance * (1 - chance) / len(y)))
 
 
-def class_suspicions(bench: Workbench, rows: Rows, outputs: np.ndarray, held_out: int) -> list[Suspicion | None]:
+def class_suspicions(context: Context, rows: Rows, outputs: np.ndarray, held_out: int) -> list[Suspicion | None]:
     """From predictions for `rows`, of which the first `held_out` were not trained on."""
-    problem, metric = bench.problem, bench.metric
+    problem, metric = context.problem, context.metric
     if problem.target.kind != "classes":
         return []
     y, target = problem.y[rows], problem.target

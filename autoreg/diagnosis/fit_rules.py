@@ -10,8 +10,8 @@ from autoreg.core.finding import layers_named, listed
 from autoreg.diagnosis import curves, remedies
 from autoreg.diagnosis.curves import Curve
 from autoreg.diagnosis.remedies import setting
-from autoreg.diagnosis.verdicts import LIKELY, POSSIBLE, Bar, Outcome, Remedy, Suspicion
-from autoreg.learners.inspector import Anatomy
+from autoreg.diagnosis.verdicts import LIKELY, POSSIBLE, Bar, Remedy, RemedyEffect, Suspicion
+from autoreg.learners.inspector import ModelInfo
 
 _OVERFITTING = Bar(0.12, 0.05)
 
@@ -52,7 +52,7 @@ class Network:
     val: Curve
     own: Mapping[str, Any]
     """The user's value of each parameter that acts, and of `max_epochs` and `patience`."""
-    anatomy: Anatomy
+    model_info: ModelInfo
     scheduled: bool
 
     @property
@@ -65,7 +65,7 @@ class Network:
 
     @property
     def rate_over_usual(self) -> float:
-        return float(self.own["lr"] / (self.anatomy.usual_lr or self.own["lr"]))
+        return float(self.own["lr"] / (self.model_info.usual_lr or self.own["lr"]))
 
     @property
     def dropouts(self) -> dict[str, float]:
@@ -100,7 +100,7 @@ def overfitting(network: Network) -> Suspicion | None:
         if name != "dropout_input" and rate < (0.2 if name == "dropout_conv" else 0.5)
     }
     # Ten times a decay that does nearly nothing does nearly nothing.
-    decay = max(10 * own.get("weight_decay", 0), 50 * (network.anatomy.usual_decay or 0))
+    decay = max(10 * own.get("weight_decay", 0), 50 * (network.model_info.usual_decay or 0))
     actions = [
         *setting("Raise the weight decay", own, weight_decay=decay),
         *setting("Add dropout", own, **dropout),
@@ -120,7 +120,7 @@ def overfitting(network: Network) -> Suspicion | None:
 
 
 def unstable(network: Network) -> Suspicion | None:
-    own, norms = network.own, network.anatomy.batch_norms
+    own, norms = network.own, network.model_info.batch_norms
     diverged = curves.divergence(network.train) or curves.divergence(network.val)
     erratic = diverged or curves.instability(network.train, network.val)
     too_fast, tiny_batches = network.rate_over_usual >= 20, bool(norms) and own.get("batch_size", 64) < 16
@@ -148,19 +148,19 @@ def _less_dropout(network: Network) -> list[Remedy]:
     lower = {
         name: 0.0 if name == "dropout_input" else min(0.1, rate / 3) for name, rate in network.dropouts.items() if rate
     }
-    on_outputs = any(kind == "output" for _, kind, _ in network.anatomy.dropouts)
+    on_outputs = any(kind == "output" for _, kind, _ in network.model_info.dropouts)
     return setting("Use less dropout" + ", and none on the outputs" * on_outputs, network.own, **lower)
 
 
 def conflicting_regularizers(network: Network) -> Suspicion | None:
-    anatomy = network.anatomy
-    if layers := anatomy.dropout_into_norm:
+    model_info = network.model_info
+    if layers := model_info.dropout_into_norm:
         evidence = (
             f"Dropout feeds BatchNorm in {layers_named(layers)}, which so learns a variance that it never meets "
             "once dropout is off."
         )
         advice = Remedy("Move the dropout after the BatchNorm and its activation.")
-    elif layers := anatomy.dropout_after_selu:
+    elif layers := model_info.dropout_after_selu:
         evidence = f"Plain dropout in {layers_named(layers)} undoes the normalising of the SELU before it."
         advice = Remedy("Use nn.AlphaDropout after a SELU.")
     else:
@@ -170,12 +170,12 @@ def conflicting_regularizers(network: Network) -> Suspicion | None:
 
 
 def over_regularized(network: Network) -> Suspicion | None:
-    own, anatomy = network.own, network.anatomy
-    strong = [site for site in anatomy.dropouts if site[2] >= 0.25 or site[1] == "output"]
+    own, model_info = network.own, network.model_info
+    strong = [site for site in model_info.dropouts if site[2] >= 0.25 or site[1] == "output"]
     heavy = sum(rate >= 0.45 for _, _, rate in strong) >= 3 or any(
         rate >= {"output": 0, "input": 0.4}.get(kind, 0.65) for _, kind, rate in strong
     )
-    decay, usual = own.get("weight_decay", 0), anatomy.usual_decay or math.inf
+    decay, usual = own.get("weight_decay", 0), model_info.usual_decay or math.inf
     facts, actions = [], []
     if decay >= 30 * usual:
         facts.append(f"The weight decay is {decay:g}, where {usual:g} is usual for this optimiser.")
@@ -203,7 +203,7 @@ def undertrained(network: Network) -> Suspicion | None:
     facts = [
         capped and falling and f"Validation loss was still falling when training ended, after {network.steps:,} steps.",
         impatient and f"A patience of {own['patience']} ended training at epoch {epochs}.",
-        slow and f"The learning rate is {own['lr']:g}, where {network.anatomy.usual_lr:.2g} is usual.",
+        slow and f"The learning rate is {own['lr']:g}, where {network.model_info.usual_lr:.2g} is usual.",
     ]
     actions = []
     if network.scheduled:
@@ -220,7 +220,7 @@ def undertrained(network: Network) -> Suspicion | None:
 
 
 def too_small(network: Network) -> Suspicion | None:
-    if network.anatomy.narrowest is None or (narrowest := network.anatomy.narrowest)[1] > 64:
+    if network.model_info.narrowest is None or (narrowest := network.model_info.narrowest)[1] > 64:
         return None
     layer, units = narrowest
     actions = setting("Use a larger model", network.own, width=network.width(min(16.0, max(2.0, 32 / units))))
@@ -228,7 +228,7 @@ def too_small(network: Network) -> Suspicion | None:
     return Suspicion("underfitting", evidence, actions, bar=LIKELY if units <= 4 else POSSIBLE, layers=[layer])
 
 
-def estimator_suspicions(fit: Fit, own: Mapping[str, Any], anatomy: Anatomy) -> list[Suspicion | None]:
+def estimator_suspicions(fit: Fit, own: Mapping[str, Any], model_info: ModelInfo) -> list[Suspicion | None]:
     """For a model without epochs. A forest fits its training rows perfectly and is none the worse, so trials decide."""
 
     def changes(text: str, values: Mapping[str, Any]) -> list[Remedy]:
@@ -236,14 +236,14 @@ def estimator_suspicions(fit: Fit, own: Mapping[str, Any], anatomy: Anatomy) -> 
 
     if fit.gap > 0.1 and fit.val_loss > 1.3 * fit.train_loss:
         evidence = f"The model fits its training rows much better than new ones. {fit}"
-        actions = [*changes("Regularise more", anatomy.stronger), remedies.AUGMENT]
+        actions = [*changes("Regularise more", model_info.stronger), remedies.AUGMENT]
         hopeless = fit.val_loss > 1.2 * fit.guess_loss and fit.train_loss < 0.5 * fit.guess_loss
         return [Suspicion("overfitting", evidence, actions, "warning" if hopeless else None, POSSIBLE)]
-    actions = changes("Regularise less", anatomy.weaker)
+    actions = changes("Regularise less", model_info.weaker)
     return [Suspicion("over_regularized", f"Both losses are higher than they need be. {fit}", actions, bar=POSSIBLE)]
 
 
-def beaten_by_reference(fit: Fit, reference: Outcome, name: str, *, is_network: bool) -> Suspicion | None:
+def beaten_by_reference(fit: Fit, reference: RemedyEffect, name: str, *, is_network: bool) -> Suspicion | None:
     """The data holds more than the model learned even on its training rows, whatever the reason."""
     reached = reference.before - reference.gain.value
     if not reference.clears(POSSIBLE) or fit.train_loss < 1.15 * reached:
@@ -270,7 +270,7 @@ def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: st
     return Suspicion("no_signal", evidence, actions, "warning" if sure else "info")
 
 
-def overconfident(confidence: float, accuracy: float, temperature: float, cooled: Outcome) -> Suspicion | None:
+def overconfident(confidence: float, accuracy: float, temperature: float, cooled: RemedyEffect) -> Suspicion | None:
     if confidence - accuracy < 0.05 or not cooled.clears(LIKELY):
         return None
     evidence = f"On validation rows the model is {confidence:.0%} sure on average, but {accuracy:.0%} right."
@@ -278,7 +278,7 @@ def overconfident(confidence: float, accuracy: float, temperature: float, cooled
     return Suspicion("overconfident", evidence, actions, "info", Bar(0.15, 0.08), outcome=cooled)
 
 
-def needs_more_data(fit: Fit, *, doubling: Outcome | None = None, short_of_goal: bool = False) -> Suspicion | None:
+def needs_more_data(fit: Fit, *, doubling: RemedyEffect | None = None, short_of_goal: bool = False) -> Suspicion | None:
     """`doubling` is what the second half of the training rows gained."""
     if fit.gap < 0.08 or fit.val_loss < 1.3 * fit.train_loss or fit.val_loss > 0.97 * fit.guess_loss:
         return None

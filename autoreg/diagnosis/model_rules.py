@@ -6,8 +6,8 @@ import numpy as np
 
 from autoreg.core.finding import layers_named, listed
 from autoreg.core.target import Target
-from autoreg.diagnosis.verdicts import LIKELY, Outcome, Remedy, Suspicion
-from autoreg.learners.inspector import Anatomy
+from autoreg.diagnosis.verdicts import LIKELY, Remedy, RemedyEffect, Suspicion
+from autoreg.learners.inspector import ModelInfo
 
 _RANGES = {"relu": (0, np.inf), "softplus": (0, np.inf), "sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
 _SQUASHES = ("softmax", "sigmoid")
@@ -16,32 +16,32 @@ _NOTICEABLE = 0.01
 """A share of how much the outputs differ between rows."""
 
 
-def model_suspicions(anatomy: Anatomy, target: Target, y: np.ndarray) -> list[Suspicion | None]:
+def model_suspicions(model_info: ModelInfo, target: Target, y: np.ndarray) -> list[Suspicion | None]:
     return [
-        loss_mismatch(anatomy, target) or bounded_output(anatomy, target, y),
-        *(rule(anatomy) for rule in (random_in_eval, batch_dependence, untrained_parameters)),
+        loss_mismatch(model_info, target) or bounded_output(model_info, target, y),
+        *(rule(model_info) for rule in (random_in_eval, batch_dependence, untrained_parameters)),
     ]
 
 
-def _ending(anatomy: Anatomy) -> str:
-    return f"The model ends in a {anatomy.last_op.rstrip('_')}" + (
-        f" (layer {anatomy.last_layer})" if anatomy.last_layer else ""
+def _ending(model_info: ModelInfo) -> str:
+    return f"The model ends in a {model_info.last_op.rstrip('_')}" + (
+        f" (layer {model_info.last_layer})" if model_info.last_layer else ""
     )
 
 
-def loss_mismatch(anatomy: Anatomy, target: Target) -> Suspicion | None:
-    op, loss, layers = anatomy.last_op, anatomy.loss, [anatomy.last_layer] * bool(anatomy.last_layer)
+def loss_mismatch(model_info: ModelInfo, target: Target) -> Suspicion | None:
+    op, loss, layers = model_info.last_op, model_info.loss, [model_info.last_layer] * bool(model_info.last_layer)
     if not target.is_classification:
         return None
     if op in _SQUASHES and loss in _TAKE_LOGITS:
-        evidence = f"{_ending(anatomy)}, but {loss} takes logits and squashes them again, so the gradients shrink."
+        evidence = f"{_ending(model_info)}, but {loss} takes logits and squashes them again, so the gradients shrink."
         remedy = Remedy(f"Remove the {op}, and apply it only to predictions.", repair="infer_loss")
     elif loss == "NLLLoss" and op in (*_SQUASHES, "linear"):
         evidence = f"NLLLoss takes log-probabilities, but the model gives {'logits' if op == 'linear' else 'a ' + op}."
         remedy = Remedy("End in a log-softmax, or give logits to CrossEntropyLoss.", repair="infer_loss")
     elif op == "softmax" and loss is None:
         evidence = (
-            f"{_ending(anatomy)}. The loss that autoreg infers allows for that, but CrossEntropyLoss would apply it "
+            f"{_ending(model_info)}. The loss that autoreg infers allows for that, but CrossEntropyLoss would apply it "
             "twice. Pass Training(loss=...) to have yours checked."
         )
         return Suspicion("output_loss_mismatch", evidence, [Remedy("Remove the softmax.")], "info", layers=layers)
@@ -50,15 +50,15 @@ def loss_mismatch(anatomy: Anatomy, target: Target) -> Suspicion | None:
     return Suspicion("output_loss_mismatch", evidence, [remedy], "error", layers=layers)
 
 
-def bounded_output(anatomy: Anatomy, target: Target, y: np.ndarray) -> Suspicion | None:
-    op, layers = anatomy.last_op.rstrip("_"), [anatomy.last_layer] * bool(anatomy.last_layer)
+def bounded_output(model_info: ModelInfo, target: Target, y: np.ndarray) -> Suspicion | None:
+    op, layers = model_info.last_op.rstrip("_"), [model_info.last_layer] * bool(model_info.last_layer)
     if op not in _RANGES or target.kind == "custom" or (target.is_classification and op in _SQUASHES):
         return None
     (low, high), remedies = _RANGES[op], [Remedy(f"Remove the {op} after the last layer.", repair="drop_activation")]
     outside = 0.0 if target.is_classification else float(((y < low - 1e-6) | (y > high + 1e-6)).mean())
     if outside >= 0.05:
         evidence = (
-            f"{_ending(anatomy)}, which cannot reach {outside:.0%} of the targets: they run from {y.min():.3g} to "
+            f"{_ending(model_info)}, which cannot reach {outside:.0%} of the targets: they run from {y.min():.3g} to "
             f"{y.max():.3g}."
         )
         return Suspicion("output_loss_mismatch", evidence, remedies, "error", layers=layers)
@@ -66,33 +66,33 @@ def bounded_output(anatomy: Anatomy, target: Target, y: np.ndarray) -> Suspicion
         return None
     what = "logits" if target.is_classification else "outputs"
     evidence = (
-        f"{_ending(anatomy)}, which holds its {what} between {low:g} and {high:g} and stops their gradient there."
+        f"{_ending(model_info)}, which holds its {what} between {low:g} and {high:g} and stops their gradient there."
     )
     return Suspicion("output_loss_mismatch", evidence, remedies, bar=LIKELY, layers=layers)
 
 
-def random_in_eval(anatomy: Anatomy) -> Suspicion | None:
-    if anatomy.randomness < _NOTICEABLE:
+def random_in_eval(model_info: ModelInfo) -> Suspicion | None:
+    if model_info.randomness < _NOTICEABLE:
         return None
     evidence = (
-        f"After eval(), the same rows give other outputs each time, by {anatomy.randomness:.0%} of the outputs' "
-        f"spread. It starts in {layers_named(anatomy.random_layers)}."
+        f"After eval(), the same rows give other outputs each time, by {model_info.randomness:.0%} of the outputs' "
+        f"spread. It starts in {layers_named(model_info.random_layers)}."
     )
     remedies = [
         Remedy("Pass training=self.training to F.dropout, and add noise only if self.training."),
         Remedy("Create dropout layers in __init__, and not in forward or in a plain list."),
     ]
-    return Suspicion("random_in_eval", evidence, remedies, "error", layers=anatomy.random_layers)
+    return Suspicion("random_in_eval", evidence, remedies, "error", layers=model_info.random_layers)
 
 
-def batch_dependence(anatomy: Anatomy) -> Suspicion | None:
-    if anatomy.mixing < _NOTICEABLE:
+def batch_dependence(model_info: ModelInfo) -> Suspicion | None:
+    if model_info.mixing < _NOTICEABLE:
         return None
-    causes = anatomy.mixing_layers
+    causes = model_info.mixing_layers
     evidence = (
-        f"After eval(), a row's output changes with the other rows in its batch, by {anatomy.mixing:.0%} of the "
+        f"After eval(), a row's output changes with the other rows in its batch, by {model_info.mixing:.0%} of the "
         "outputs' spread."
-        if np.isfinite(anatomy.mixing)
+        if np.isfinite(model_info.mixing)
         else "The model takes the rows for steps in time, so it does not give one output for each row."
     )
     if causes:
@@ -108,28 +108,28 @@ def batch_dependence(anatomy: Anatomy) -> Suspicion | None:
     return Suspicion("batch_dependence", evidence, remedies, "warning" if mild else "error", layers=list(causes))
 
 
-def untrained_parameters(anatomy: Anatomy) -> Suspicion | None:
+def untrained_parameters(model_info: ModelInfo) -> Suspicion | None:
     code = "untrained_parameters"
-    if layers := anatomy.unregistered:
+    if layers := model_info.unregistered:
         evidence = (
             f"The weights in {listed(layers)} sit in a plain list or dict, so model.parameters() misses them: they "
             "are neither trained nor saved."
         )
         remedy = Remedy("Keep them in an nn.ModuleList, nn.ModuleDict or nn.ParameterList.", repair="register_layers")
         return Suspicion(code, evidence, [remedy], "error", layers=layers)
-    if layers := anatomy.detached:
+    if layers := model_info.detached:
         evidence = f"No gradient reaches {layers_named(layers)}, though the forward pass uses them and none is frozen."
         remedy = Remedy("Remove the detach(), .data or no_grad() after them, or freeze them if that is meant.")
-        return Suspicion(code, evidence, [remedy], "info" if anatomy.pretrained else "warning", layers=layers)
-    if layers := anatomy.unused:
+        return Suspicion(code, evidence, [remedy], "info" if model_info.pretrained else "warning", layers=layers)
+    if layers := model_info.unused:
         evidence = f"The forward pass never uses {layers_named(layers)}."
         return Suspicion(code, evidence, [Remedy("Call them in forward, or remove them.")], "info", layers=layers)
     return None
 
 
-def left_in_train_mode(anatomy: Anatomy, in_eval: Outcome) -> Suspicion | None:
+def left_in_train_mode(model_info: ModelInfo, in_eval: RemedyEffect) -> Suspicion | None:
     """For trained weights. `in_eval` is what calling `eval()` gains."""
-    if not (layers := anatomy.in_train_mode):
+    if not (layers := model_info.in_train_mode):
         return None
     evidence = (
         f"The trained model is in train mode, so {layers_named(layers)} make its predictions vary from call to call "
@@ -140,12 +140,12 @@ def left_in_train_mode(anatomy: Anatomy, in_eval: Outcome) -> Suspicion | None:
     return Suspicion("left_in_train_mode", evidence, remedies, "warning", layers=layers, outcome=in_eval)
 
 
-def batchnorm_mismatch(anatomy: Anatomy, renewed: Outcome, weights: str) -> Suspicion | None:
+def batchnorm_mismatch(model_info: ModelInfo, renewed: RemedyEffect, weights: str) -> Suspicion | None:
     """`renewed` is what measuring the statistics again gains for these `weights`."""
     if not renewed.clears(LIKELY._replace(of_loss=0.15, of_guess=0.03)):
         return None
     evidence = (
-        f"BatchNorm's running statistics in {layers_named(anatomy.batch_norms)} do not match the data. With {weights}, "
+        f"BatchNorm's running statistics in {layers_named(model_info.batch_norms)} do not match the data. With {weights}, "
         f"validation loss is {renewed.before:.3g}, and {renewed.before - renewed.gain.value:.3g} once they are "
         "measured again."
     )
@@ -153,12 +153,14 @@ def batchnorm_mismatch(anatomy: Anatomy, renewed: Outcome, weights: str) -> Susp
         Remedy("Measure them again on the training rows, with torch.optim.swa_utils.update_bn."),
         Remedy("Keep momentum near 0.1, use batches of at least 16 to 32, and call eval() before other data passes."),
     ]
-    return Suspicion("batchnorm_mismatch", evidence, remedies, "warning", layers=anatomy.batch_norms, outcome=renewed)
+    return Suspicion(
+        "batchnorm_mismatch", evidence, remedies, "warning", layers=model_info.batch_norms, outcome=renewed
+    )
 
 
-def dropout_shifts_statistics(anatomy: Anatomy, renewed: Outcome) -> Suspicion | None:
+def dropout_shifts_statistics(model_info: ModelInfo, renewed: RemedyEffect) -> Suspicion | None:
     """The same mismatch, where dropout earlier in the model is the likely cause (Li et al., 2019)."""
-    if not (mismatch := batchnorm_mismatch(anatomy, renewed, "the best weights of your training")):
+    if not (mismatch := batchnorm_mismatch(model_info, renewed, "the best weights of your training")):
         return None
     return replace(
         mismatch,

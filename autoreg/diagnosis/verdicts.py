@@ -61,7 +61,7 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RemedyEffect:
     """What a remedy did on the validation rows."""
 
     effect: Estimate
@@ -97,15 +97,17 @@ class Suspicion:
     layers: Sequence[str] = ()
     columns: Sequence[str] = ()
     rows: Sequence[int] = ()
-    outcome: Outcome | None = None
+    outcome: RemedyEffect | None = None
     """Of the first remedy, where a probe has measured it already."""
     symptom_of: str | None = None
     """A code that explains this one where it is found, though as a rule it does not."""
 
 
-def conclude(suspicions: Iterable[Suspicion | None], outcomes: Mapping[str, Outcome] | None = None) -> list[Finding]:
+def conclude(
+    suspicions: Iterable[Suspicion | None], outcomes: Mapping[str, RemedyEffect] | None = None
+) -> list[Finding]:
     """Findings, causes before symptoms. `outcomes` are by `Remedy.key`."""
-    judged = [(each, *found) for each in suspicions if each and (found := _judge(each, outcomes or {}))]
+    judged = [(each, *found) for each in suspicions if each and (found := _evaluator(each, outcomes or {}))]
     faults = {finding.code for _, finding, _ in judged if finding.severity != "info"}
     codes = list(SYMPTOMS)
 
@@ -136,7 +138,7 @@ def _explains(cause: Finding, symptom: Suspicion) -> bool:
     return symptom.code in SYMPTOMS[cause.code] or symptom.symptom_of == cause.code
 
 
-def _judge(suspicion: Suspicion, outcomes: Mapping[str, Outcome]) -> tuple[Finding, float] | None:
+def _evaluator(suspicion: Suspicion, outcomes: Mapping[str, RemedyEffect]) -> tuple[Finding, float] | None:
     """The finding, and how strongly the trials point to it."""
     results = [outcomes.get(remedy.key) for remedy in suspicion.remedies]
     if suspicion.outcome:
@@ -155,7 +157,7 @@ def _judge(suspicion: Suspicion, outcomes: Mapping[str, Outcome]) -> tuple[Findi
     return Finding(suspicion.code, severity, suspicion.evidence, tuple(actions), *where), strength
 
 
-def _action(remedy: Remedy, outcome: Outcome | None) -> Action:
+def _action(remedy: Remedy, outcome: RemedyEffect | None) -> Action:
     if outcome is None:
         return Action(remedy.text, None, remedy.params)
     effect = outcome.effect

@@ -21,8 +21,8 @@ from autoreg.finalize.record import Curves
 from autoreg.learners.runs import Run
 from autoreg.report.progress import Progress
 from autoreg.search.full_runs import distinct_sample, has_model, is_finished, new_run, train_and_collect, why_no_model
-from autoreg.training.context import Workbench
-from autoreg.training.requests import Order
+from autoreg.training.context import Context
+from autoreg.training.requests import TrainRequest
 
 _VERDICTS = {
     "overfitting": "overfits",
@@ -36,11 +36,11 @@ _SCORING_SHARE = 0.08
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredRun:
     """One run, without its weights."""
 
     curves: Curves
-    cost: float
+    objective: float
     """On the validation rows."""
     scored: Scored
     outputs: np.ndarray
@@ -58,19 +58,19 @@ class Arm:
     inputs: int = 0
     """Which of the learner's versions of the inputs it takes. 0 is the user's own."""
     preparing_seconds: float = 0.0
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    outcomes: dict[int, ScoredRun] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 
     @property
-    def cost(self) -> float:
+    def objective(self) -> float:
         """On the validation rows, with the first seed."""
-        return self.outcomes[0].cost if 0 in self.outcomes else math.inf
+        return self.outcomes[0].objective if 0 in self.outcomes else math.inf
 
     @property
     def curves(self) -> list[Curves]:
         return [outcome.curves for outcome in self.in_order()]
 
-    def in_order(self) -> list[Outcome]:
+    def in_order(self) -> list[ScoredRun]:
         return [self.outcomes[seed] for seed in sorted(self.outcomes)]
 
     def score(self) -> Estimate:
@@ -85,9 +85,9 @@ class Arm:
 
 @dataclass
 class Experiment:
-    """Trains arms on a staffed bench, and scores them on `rows`."""
+    """Trains arms on a staffed context, and scores them on `rows`."""
 
-    bench: Workbench
+    context: Context
     rows: Rows
     bar: Progress
     expected_runs: int
@@ -97,22 +97,22 @@ class Experiment:
     cut: bool = False
 
     def __post_init__(self) -> None:
-        seconds = _SCORING_SHARE * (self.bench.options.timeout or math.inf) / self.expected_runs
+        seconds = _SCORING_SHARE * (self.context.options.timeout or math.inf) / self.expected_runs
         self.rows = distinct_sample(
-            self.rows, max(_FEW_ROWS, seconds / max(self.bench.learner.seconds_per_row(), 1e-6))
+            self.rows, max(_FEW_ROWS, seconds / max(self.context.learner.seconds_per_row(), 1e-6))
         )
 
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
         """Run each arm with the seeds that it lacks, within a `share` of the time left."""
         waves = [
-            {self._order(arm, seed): arm for arm in arms if seed not in arm.outcomes | arm.failures}
+            {self._request(arm, seed): arm for arm in arms if seed not in arm.outcomes | arm.failures}
             for seed in range(seeds)
         ]
-        if self.bench.options.timeout is None:
-            self._train_out({order: arm for wave in waves for order, arm in wave.items()})
+        if self.context.options.timeout is None:
+            self._train_out({request: arm for wave in waves for request, arm in wave.items()})
         else:
-            scoring = 3 * len(arms) * (len(self.rows) * self.bench.learner.seconds_per_row() + 0.002)
-            seconds = share * self.bench.seconds_left
+            scoring = 3 * len(arms) * (len(self.rows) * self.context.learner.seconds_per_row() + 0.002)
+            seconds = share * self.context.seconds_left
             deadline = time.monotonic() + max(0.7 * seconds, 0.97 * seconds - scoring)
             for seed, wave in enumerate(waves):
                 if wave and not self._train_until(wave, deadline, keep_unfinished=seed == 0):
@@ -123,7 +123,7 @@ class Experiment:
 
     def summary(self, arm: Arm) -> dict[str, Any]:
         """An arm's row in a table. Each figure is a mean over the seeds."""
-        outcomes, score, metric = arm.in_order(), arm.score(), self.bench.metric
+        outcomes, score, metric = arm.in_order(), arm.score(), self.context.metric
 
         def mean(values: list[float]) -> float:
             return float(np.mean(values)) if values else math.nan
@@ -152,37 +152,37 @@ class Experiment:
             for name, arm in arms.items()
             if arm.failures
         ]
-        return [*notes, *self.bench.problem.notes]
+        return [*notes, *self.context.problem.notes]
 
-    def _order(self, arm: Arm, seed: int) -> Order:
-        run = RunOnInputs(**vars(new_run(self.bench, arm.settings, repeat=seed)), inputs=arm.inputs)
-        return Order(run, self.epochs)
+    def _request(self, arm: Arm, seed: int) -> TrainRequest:
+        run = RunOnInputs(**vars(new_run(self.context, arm.settings, repeat=seed)), inputs=arm.inputs)
+        return TrainRequest(run, self.epochs)
 
-    def _train_out(self, arms: dict[Order, Arm]) -> None:
-        train_and_collect(self.bench, list(arms), lambda order: self._collect(arms[order], order.run))
+    def _train_out(self, arms: dict[TrainRequest, Arm]) -> None:
+        train_and_collect(self.context, list(arms), lambda request: self._collect(arms[request], request.run))
 
-    def _train_until(self, arms: dict[Order, Arm], deadline: float, *, keep_unfinished: bool) -> bool:
+    def _train_until(self, arms: dict[TrainRequest, Arm], deadline: float, *, keep_unfinished: bool) -> bool:
         """Share the time out evenly, and again whatever some runs leave. Returns whether all finished."""
-        bench, of_run = self.bench, {order.run: arm for order, arm in arms.items()}
+        context, of_run = self.context, {request.run: arm for request, arm in arms.items()}
         # Each first epoch has its own deadline, so that slow ones cannot leave the last arms untrained.
-        start, hands = time.monotonic(), bench.crew.hands
-        slot = (deadline - start) / math.ceil(len(arms) / hands)
-        bench.train(
+        start, n_workers = time.monotonic(), context.executor.n_workers
+        slot = (deadline - start) / math.ceil(len(arms) / n_workers)
+        context.train(
             [
-                Order(run, 1, deadline=start + slot * (1 + place // hands), insist=not (place or self.done))
+                TrainRequest(run, 1, deadline=start + slot * (1 + place // n_workers), insist=not (place or self.done))
                 for place, run in enumerate(of_run)
             ]
         )
         waiting, before = list(arms), -1
         while waiting and before < (before := sum(run.epochs for run in of_run)):
-            seconds = (deadline - time.monotonic()) * min(1.0, bench.crew.hands / len(waiting))
-            orders = [replace(order, seconds=seconds, deadline=deadline) for order in waiting]
-            train_and_collect(bench, orders, lambda order: self._collect(of_run[order.run], order.run))
-            waiting = [order for order in waiting if order.is_open]
-        unfinished = [order.run for order in arms if not is_finished(order)]
+            seconds = (deadline - time.monotonic()) * min(1.0, context.executor.n_workers / len(waiting))
+            requests = [replace(request, seconds=seconds, deadline=deadline) for request in waiting]
+            train_and_collect(context, requests, lambda request: self._collect(of_run[request.run], request.run))
+            waiting = [request for request in waiting if request.is_open]
+        unfinished = [request.run for request in arms if not is_finished(request)]
         if unfinished and keep_unfinished:
-            for order in waiting:
-                self._collect(arms[order], order.run)
+            for request in waiting:
+                self._collect(arms[request], request.run)
             self.cut, self.epochs = True, max(1, int(np.median([run.epochs for run in unfinished])))
         elif unfinished:  # the runs that stop soonest are no fair sample of the seed
             for run, arm in of_run.items():
@@ -193,15 +193,15 @@ class Experiment:
         if not has_model(run):
             arm.failures[run.repeat] = why_no_model(run)
             return
-        bench, seen = self.bench, distinct_sample(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
-        outputs, companion = bench.learner.outputs(run, self.rows), companion_metric(bench.metric)
-        arm.outcomes[run.repeat] = Outcome(
+        context, seen = self.context, distinct_sample(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
+        outputs, companion = context.learner.outputs(run, self.rows), companion_metric(context.metric)
+        arm.outcomes[run.repeat] = ScoredRun(
             Curves.of(run),
-            run.cost,
-            bench.scored(self.rows, outputs),
+            run.objective,
+            context.scored(self.rows, outputs),
             outputs,
-            bench.judge.score(companion, self.rows, outputs) if companion else math.nan,
-            bench.judge.score(bench.metric, seen, bench.learner.outputs(run, seen)),
+            context.evaluator.score(companion, self.rows, outputs) if companion else math.nan,
+            context.evaluator.score(context.metric, seen, context.learner.outputs(run, seen)),
             run.seconds,
         )
         self.done += 1
@@ -209,7 +209,7 @@ class Experiment:
 
     def _verdict(self, arm: Arm) -> str:
         """What most seeds' curves show. Empty for a model that has none."""
-        if not arm.outcomes or not self.bench.learner.has_epochs:
+        if not arm.outcomes or not self.context.learner.has_epochs:
             return "" if arm.outcomes else "no model"
         return Counter(map(_read, arm.curves)).most_common(1)[0][0]
 

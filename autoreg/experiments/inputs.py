@@ -13,12 +13,12 @@ from autoreg.core.errors import InputError
 from autoreg.core.options import Training
 from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows, as_inputs, count, take
-from autoreg.learners.dispatch import open_subject
+from autoreg.learners.dispatch import open_adapter
 from autoreg.learners.protocol import Learner, Session
 from autoreg.learners.runs import Run
 from autoreg.search.full_runs import has_model, share_of_time
-from autoreg.training.context import Workbench, set_up
-from autoreg.training.requests import Order
+from autoreg.training.context import Context, set_up
+from autoreg.training.requests import TrainRequest
 
 CODES = (0.75, 0.5, 0.25)
 """The autoencoder's code as a share of the inputs, from the weakest regulariser to the strongest."""
@@ -54,20 +54,20 @@ class LearnerOfInputs:
         return getattr(self.learners[0], name)
 
 
-def learner_on(bench: Workbench, model: Any, inputs: Any) -> Learner:
+def learner_on(context: Context, model: Any, inputs: Any) -> Learner:
     """The model's learner for other inputs, with the same targets and the same split."""
-    problem, options = bench.problem, bench.options
-    subject = open_subject(model, options)
-    with private_randomness(options.seed), subject.scope(1):
-        inputs, *_ = subject.inspect(inputs, problem.y, problem.split.train, encoded=True)
-        return subject.learner(replace(problem, inputs=inputs))
+    problem, options = context.problem, context.options
+    adapter = open_adapter(model, options)
+    with private_randomness(options.seed), adapter.scope(1):
+        inputs, *_ = adapter.inspect(inputs, problem.y, problem.split.train, encoded=True)
+        return adapter.learner(replace(problem, inputs=inputs))
 
 
-def transformed(bench: Workbench, transform: Any) -> Any:
+def transformed(context: Context, transform: Any) -> Any:
     """The inputs after a function, or after a scikit-learn transformer that is fitted on the training rows alone."""
-    problem = bench.problem
+    problem = context.problem
     inputs = copy.deepcopy(problem.inputs)  # it may work in place, and these may be the user's own arrays
-    with private_randomness(bench.options.seed):
+    with private_randomness(context.options.seed):
         if hasattr(transform, "fit"):
             from sklearn.base import clone
 
@@ -79,41 +79,41 @@ def transformed(bench: Workbench, transform: Any) -> Any:
     return inputs
 
 
-def why_no_autoencoder(bench: Workbench) -> str | None:
-    inputs = bench.problem.inputs
+def why_no_autoencoder(context: Context) -> str | None:
+    inputs = context.problem.inputs
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind != "f" or inputs[0].size < 2:
         return "the inputs are not one floating-point array with several columns"
     return f"the inputs hold over {_MOST_VALUES:,} values" if inputs.size > _MOST_VALUES else None
 
 
-def reconstructions(bench: Workbench) -> list[tuple[float, np.ndarray, float]]:
+def reconstructions(context: Context) -> list[tuple[float, np.ndarray, float]]:
     """For each size of code: the inputs after an autoencoder pretrained on the training rows, and its seconds.
 
     The autoencoder stays frozen in front of the model, so one pass over the rows stands for it.
     """
     from autoreg.learners.torch.models.autoencoder import autoencoder
 
-    inputs, split = bench.problem.inputs, bench.problem.split
+    inputs, split = context.problem.inputs, context.problem.split
     flat = inputs.reshape(len(inputs), -1)
     centre, spread = flat[split.train].mean(0), flat[split.train].std(0)
     standard = ((flat - centre) / np.where(spread > 0, spread, 1)).astype(np.float32)
     train, val = ((standard[rows],) * 2 for rows in (split.train, split.val))
-    deadline = share_of_time(bench, _PRETRAINING_SHARE)
-    options = replace(bench.options, training=_PRETRAINING, space={}, metric=None, weights="reset")
+    deadline = share_of_time(context, _PRETRAINING_SHARE)
+    options = replace(context.options, training=_PRETRAINING, space={}, metric=None, weights="reset")
     own = set_up(autoencoder, Data(train, val, task="regression"), options)
     found = []
-    with own.staffed(alone=True):
+    with own.workers(alone=True):
         for number, code in enumerate(CODES):
             run = own.baseline(params={"code": code}, plain=False)
             seconds = (deadline - time.monotonic()) / (len(CODES) - number)
-            own.train([Order(run, _PRETRAINING.max_epochs, seconds=seconds, deadline=deadline)])
+            own.train([TrainRequest(run, _PRETRAINING.max_epochs, seconds=seconds, deadline=deadline)])
             if has_model(run):
                 rebuilt = own.learner.export([run]).outputs(standard) * spread + centre
                 found.append((code, rebuilt.astype(inputs.dtype).reshape(inputs.shape), run.seconds))
     return found
 
 
-def with_learners(bench: Workbench, learners: Sequence[Learner]) -> Workbench:
+def with_learners(context: Context, learners: Sequence[Learner]) -> Context:
     if len(learners) == 1:
-        return bench
-    return replace(bench, learner=LearnerOfInputs(list(learners)))  # type: ignore[arg-type]
+        return context
+    return replace(context, learner=LearnerOfInputs(list(learners)))  # type: ignore[arg-type]

@@ -129,23 +129,23 @@ def compare_regularizers(
             and `space` for values that all runs share.
     """
     check_number("seeds", seeds or 0, least=1, whole=True)
-    bench = set_up(model, data, options_without_search(options, "compare_regularizers"))
-    with private_randomness(bench.options.seed):
-        plan = Treatments(bench, model, regularizers, {} if treatments is None else treatments)
-    bench = with_learners(bench, plan.learners)
+    context = set_up(model, data, options_without_search(options, "compare_regularizers"))
+    with private_randomness(context.options.seed):
+        plan = Treatments(context, model, regularizers, {} if treatments is None else treatments)
+    context = with_learners(context, plan.learners)
     strengths = [arm for arms in plan.arms.values() for arm in arms]
     runs = len(strengths) + (seeds - 1) * len(plan.arms) + pairs * seeds * _PAIRED
-    with bench.staffed(), open_progress("compare_regularizers", shown=bench.options.progress) as bar:
-        experiment = Experiment(bench, bench.problem.split.test, bar, runs, bench.learner.max_epochs)
+    with context.workers(), open_progress("compare_regularizers", shown=context.options.progress) as bar:
+        experiment = Experiment(context, context.problem.split.test, bar, runs, context.learner.max_epochs)
         experiment.train(strengths, 1, _STRENGTHS_SHARE if pairs or seeds > 1 else 1)
-        alone = {name: min(arms, key=lambda arm: arm.cost) for name, arms in plan.arms.items()}
+        alone = {name: min(arms, key=lambda arm: arm.objective) for name, arms in plan.arms.items()}
         together = _pairs_of_the_best(plan, alone) if pairs else {}
         arms = alone | {" + ".join(names): arm for names, arm in together.items()}
         experiment.train(list(arms.values()), seeds)
 
     table = pd.DataFrame([_row(experiment, name, arm, alone[NONE]) for name, arm in arms.items()])
-    table = table.sort_values("score", ascending=not bench.metric.greater_is_better, kind="stable", ignore_index=True)
-    decode = bench.problem.target.decode
+    table = table.sort_values("score", ascending=not context.metric.greater_is_better, kind="stable", ignore_index=True)
+    decode = context.problem.target.decode
     return Ranking(
         table=table,
         curves=[arms[name].curves for name in table.regularizer],
@@ -157,20 +157,22 @@ def compare_regularizers(
         settings={name: dict(arm.settings) for name, arm in arms.items()},
         predictions={name: np.array([decode(each.outputs) for each in arm.in_order()]) for name, arm in arms.items()},
         left_out=plan.left_out,
-        metric=bench.metric.label,
-        greater_is_better=bench.metric.greater_is_better,
-        loss=bench.judge.loss.label,
+        metric=context.metric.label,
+        greater_is_better=context.metric.greater_is_better,
+        loss=context.evaluator.loss.label,
         finished=not experiment.cut,
         notes=[
             *(f"{name} is left out: {reason}." for name, reason in plan.left_out.items()),
             *experiment.notes(arms, seeds),
         ],
-        seconds=time.monotonic() - bench.started,
+        seconds=time.monotonic() - context.started,
     )
 
 
 def _pairs_of_the_best(plan: Treatments, alone: dict[str, Arm]) -> dict[tuple[str, str], Arm]:
-    leaders = sorted((name for name in alone if name != NONE and alone[name].outcomes), key=lambda n: alone[n].cost)
+    leaders = sorted(
+        (name for name in alone if name != NONE and alone[name].outcomes), key=lambda n: alone[n].objective
+    )
     return {
         (one, other): arm
         for one, other in itertools.combinations(leaders[:_PAIRED], 2)

@@ -17,7 +17,7 @@ from autoreg.report.plot import Plot
 from autoreg.report.progress import open_progress
 from autoreg.report.terminal import show
 from autoreg.search.full_runs import fixed_settings, options_without_search
-from autoreg.training.context import Workbench, set_up
+from autoreg.training.context import Context, set_up
 
 if TYPE_CHECKING:
     pass
@@ -81,15 +81,15 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
     if not isinstance(name, str):
         raise InputError(f'name must be the name of one parameter, such as "weight_decay", got {name!r:.60}.')
     # A builder's argument may have no default, and some parameters are looked into only when `space` names them.
-    bench = set_up(model, data, replace(given, space={**given.space, name: values[-1]}))
-    with bench.staffed(), open_progress("sweep", shown=given.progress) as bar:
-        arms = [_arm(bench, name, value) for value in values]
-        experiment = Experiment(bench, bench.problem.split.val, bar, seeds * len(arms), bench.learner.max_epochs)
+    context = set_up(model, data, replace(given, space={**given.space, name: values[-1]}))
+    with context.workers(), open_progress("sweep", shown=given.progress) as bar:
+        arms = [_arm(context, name, value) for value in values]
+        experiment = Experiment(context, context.problem.split.val, bar, seeds * len(arms), context.learner.max_epochs)
         experiment.train(arms, seeds)
     summaries = [experiment.summary(arm) for arm in arms]
     best = min(
         (row for row, arm in enumerate(arms) if arm.outcomes),
-        key=lambda row: bench.metric.sign * summaries[row]["score"],
+        key=lambda row: context.metric.sign * summaries[row]["score"],
     )
     for arm, summary in zip(arms, summaries, strict=True):
         behind = arms[best].gain_over(arm)
@@ -101,12 +101,12 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
         best=values[best],
         table=table,
         curves=[arm.curves for arm in arms],
-        metric=bench.metric.label,
-        greater_is_better=bench.metric.greater_is_better,
-        loss=bench.judge.loss.label,
+        metric=context.metric.label,
+        greater_is_better=context.metric.greater_is_better,
+        loss=context.evaluator.loss.label,
         finished=not experiment.cut,
         notes=experiment.notes({arm.label: arm for arm in arms}, seeds),
-        seconds=time.monotonic() - bench.started,
+        seconds=time.monotonic() - context.started,
     )
 
 
@@ -119,15 +119,15 @@ def _listed(values: Any) -> list[Any]:
     return listed
 
 
-def _arm(bench: Workbench, name: str, value: Any) -> Arm:
-    learner = bench.learner
+def _arm(context: Context, name: str, value: Any) -> Arm:
+    learner = context.learner
     known = [*learner.parameters, *["patience"] * learner.has_epochs]
     if name in learner.left_out:
         raise InputError(f"{name} cannot act here: {learner.left_out[name]}. Sweep another parameter.")
     if name not in known:
         raise InputError(f"This model has no parameter {name!r}. {did_you_mean(name, known)}")
     try:
-        settings = fixed_settings(bench, {**bench.options.space, name: value})
+        settings = fixed_settings(context, {**context.options.space, name: value})
         learner.n_parameters(settings)  # builds the model, if the value changes its structure
     except Exception as error:
         reason = str(error).replace(f"space gives {name}={value!r}, but ", "")

@@ -14,7 +14,7 @@ from autoreg.experiments.inputs import learner_on, reconstructions, transformed,
 from autoreg.learners.protocol import Learner
 from autoreg.report.terminal import show
 from autoreg.search.full_runs import fixed_settings
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 NONE = "none"
 REGULARIZERS = ("weight_decay", "l1", "dropout", "batch_norm", "input_noise", "augmentation", "autoencoder")
@@ -29,14 +29,14 @@ class _LeftOut(Exception):
 class Treatments:
     """`arms` holds, for each treatment by name, one arm for each strength."""
 
-    def __init__(self, bench: Workbench, model: Any, names: Sequence[str] | None, own: Mapping[str, Any]) -> None:
-        self.bench, self.model, learner = bench, model, bench.learner
+    def __init__(self, context: Context, model: Any, names: Sequence[str] | None, own: Mapping[str, Any]) -> None:
+        self.context, self.model, learner = context, model, context.learner
         self.learners: list[Learner] = [learner]
         """One for each version of the inputs."""
         self.left_out: dict[str, str] = {}
-        self.free = {name: each for name, each in learner.parameters.items() if name not in bench.options.space}
+        self.free = {name: each for name, each in learner.parameters.items() if name not in context.options.space}
         off = [name for name in self.free if name in ("weight_decay", "l1") or name.startswith("dropout_")]
-        self.base = dict.fromkeys(off if learner.has_epochs else (), 0.0) | fixed_settings(bench)
+        self.base = dict.fromkeys(off if learner.has_epochs else (), 0.0) | fixed_settings(context)
         known = REGULARIZERS if learner.has_epochs else [name for name, each in self.free.items() if each.searched]
         names = _checked(known if names is None else names, known, own)
         # The user's own come first, so that a mistake in one is reported before anything is pretrained.
@@ -66,7 +66,7 @@ class Treatments:
         return Arm(", ".join(f"{name}={show(value)}" for name, value in changes.items()), self.base | dict(changes))
 
     def _on_inputs(self, label: str, inputs: Any, seconds: float) -> Arm:
-        self.learners.append(learner_on(self.bench, self.model, inputs))
+        self.learners.append(learner_on(self.context, self.model, inputs))
         return Arm(label, self.base, len(self.learners) - 1, seconds)
 
     def _own(self, name: str, given: Any) -> list[Arm]:
@@ -76,21 +76,21 @@ class Treatments:
                 if not all(strengths):
                     raise InputError("A list of strengths is empty. Give at least one value.")
                 choices = (dict(zip(given, values, strict=True)) for values in itertools.product(*strengths))
-                return [self._arm(fixed_settings(self.bench, choice)) for choice in choices]
+                return [self._arm(fixed_settings(self.context, choice)) for choice in choices]
             if not callable(given) and not hasattr(given, "fit"):
                 raise InputError(
                     f"It is {given!r:.60}. Pass a dict of parameters, a function of the inputs or a transformer."
                 )
-            if isinstance(self.bench.problem.inputs, Stream):
+            if isinstance(self.context.problem.inputs, Stream):
                 raise InputError("Only arrays and tables can be transformed. Pass the data as (x, y).")
             start = time.monotonic()
-            inputs = transformed(self.bench, given)
+            inputs = transformed(self.context, given)
             return [self._on_inputs("transformed inputs", inputs, time.monotonic() - start)]
         except InputError as error:
             raise InputError(f"The treatment {name!r} cannot be used. {error}") from error
 
     def _built_in(self, name: str) -> list[Arm]:
-        learner = self.bench.learner
+        learner = self.context.learner
         if not learner.has_epochs:
             return self._ladder(name)
         if name == "dropout":
@@ -101,9 +101,9 @@ class Treatments:
             tops = {kind: max(self.free[kind].values) / _RATES[-1] for kind in kinds}
             return [self._arm({kind: round(rate * top, 2) for kind, top in tops.items()}) for rate in _RATES]
         if name == "autoencoder":
-            if reason := why_no_autoencoder(self.bench):
+            if reason := why_no_autoencoder(self.context):
                 raise _LeftOut(reason)
-            if not (fronts := reconstructions(self.bench)):
+            if not (fronts := reconstructions(self.context)):
                 raise _LeftOut("its pretraining gave no model in the time")
             return [self._on_inputs(f"code of {code:.0%}", inputs, seconds) for code, inputs, seconds in fronts]
         if name == "batch_norm" and name in self.free:
@@ -120,7 +120,7 @@ class Treatments:
     def _ladder(self, name: str) -> list[Arm]:
         """A few values from the range that `tune` would search."""
         if name not in self.free:
-            raise _LeftOut(self.bench.learner.left_out.get(name, "space sets it"))
+            raise _LeftOut(self.context.learner.left_out.get(name, "space sets it"))
         values = [value for value in self.free[name].values if value != self.base.get(name, self.free[name].own)]
         if not values:
             raise _LeftOut("it has no other value to try")

@@ -16,9 +16,9 @@ from autoreg.data.inputs import Rows, thinned
 from autoreg.finalize.refit import is_sound, note_failures
 from autoreg.finalize.trees import Trees
 from autoreg.learners.protocol import Distiller
-from autoreg.learners.runs import Lesson, Run
+from autoreg.learners.runs import DistillationSet, Run
 from autoreg.search.loop import Search
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 _FEWEST_PASSES, _USUAL_PASSES, _AMPLE_PASSES, _MOST_PASSES = 3, 6, 12, 40
 """Over the new rows. With time for more than ample passes, there are more rows instead."""
@@ -40,36 +40,38 @@ class Blend:
         return outputs + self.trees.share * (self.trees.outputs(inputs) - outputs) if self.trees else outputs
 
 
-def teach(search: Search, teachers: list[Run], count: int, trees: Trees | None) -> list[Run]:
-    """The first `count` teachers, each after the lesson if that brought it nearer to the blend."""
+def distil(search: Search, teachers: list[Run], count: int, trees: Trees | None) -> list[Run]:
+    """The first `count` teachers, each after the distillation if that brought it nearer to the blend."""
     distiller, students = search.learner.distiller, teachers[:count]
     if distiller is None or (len(teachers) == count and trees is None):
         return students
     try:
-        return _taught(search, Blend(distiller, teachers, trees), students)
+        return _distilled(search, Blend(distiller, teachers, trees), students)
     except Exception as error:  # such as a lack of memory, or a model that takes only real rows
         note_failures(search, "Distillation", [error])
         return students
 
 
-def _taught(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
-    bench, problem, start = search.bench, search.bench.problem, time.monotonic()
-    rows, turns = problem.split.refit, math.ceil(len(students) / bench.crew.hands)
-    # A search that `n_trials` ended early must not be followed by a lesson that fills the whole timeout.
-    deadline = min(search.deadline, start + (start - bench.started)) if search.budget.timed else math.inf
-    if not (size := _lesson_size(search, blend, deadline - start, turns)):
+def _distilled(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
+    context, problem, start = search.context, search.context.problem, time.monotonic()
+    rows, turns = problem.split.refit, math.ceil(len(students) / context.executor.n_workers)
+    # A search that `n_trials` ended early must not be followed by a distillation that runs the whole timeout.
+    deadline = min(search.deadline, start + (start - context.started)) if search.budget.timed else math.inf
+    if not (size := _set_size(search, blend, deadline - start, turns)):
         return students
-    rng, for_trees = np.random.default_rng(bench.options.seed), blend.trees is not None
+    rng, for_trees = np.random.default_rng(context.options.seed), blend.trees is not None
     near, origins = rows_nearby(problem.inputs, rows, size, rng, for_trees)
-    kept = frozenset(bench.options.space.keys() - search.ledger.space.axes.keys())
+    kept = frozenset(context.options.space.keys() - search.study.space.axes.keys())
     share = blend.trees.share if blend.trees else 0.0
-    lesson = Lesson(near, blend.outputs(near), problem.weights(origins), len(blend.networks), share, kept)
+    distillation_set = DistillationSet(
+        near, blend.outputs(near), problem.weights(origins), len(blend.networks), share, kept
+    )
 
     # A model too simple to follow the blend everywhere may trade the real rows for the new ones, so both are checked.
     checked = problem.inputs[thinned(rows, _CHECKED_ROWS)]
     checked = np.r_[checked, rows_nearby(problem.inputs, rows, len(checked), rng, for_trees)[0]]
     checking = (time.monotonic() - start) * len(checked) / size * (1 + 2 * len(students) / len(blend.networks))
-    taught = _take(search, blend.distiller, students, lesson, deadline - checking)
+    taught = _take(search, blend.distiller, students, distillation_set, deadline - checking)
     wanted = blend.outputs(checked)
 
     def distance(run: Run) -> float:
@@ -78,21 +80,23 @@ def _taught(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
     return [min(run, after, key=distance) if after else run for run, after in zip(students, taught, strict=True)]
 
 
-def _take(search: Search, distiller: Distiller, students: list[Run], lesson: Lesson, end: float) -> list[Run | None]:
-    """Students take the lesson in turns, one on each core. Its rate falls by the clock, so each turn has a deadline."""
-    bench, hands = search.bench, search.bench.crew.hands
-    sound = np.flatnonzero(np.isfinite(lesson.outputs.reshape(len(lesson.outputs), -1)).all(1))
-    passes = _MOST_PASSES if search.budget.timed and bench.problem.is_matrix else _USUAL_PASSES
-    turns, orders = [students[start : start + hands] for start in range(0, len(students), hands)], []
+def _take(
+    search: Search, distiller: Distiller, students: list[Run], distillation_set: DistillationSet, end: float
+) -> list[Run | None]:
+    """Students take the distillation in turns, one on each core. Its rate falls by the clock, so each turn has a deadline."""
+    context, n_workers = search.context, search.context.executor.n_workers
+    sound = np.flatnonzero(np.isfinite(distillation_set.outputs.reshape(len(distillation_set.outputs), -1)).all(1))
+    passes = _MOST_PASSES if search.budget.timed and context.problem.is_matrix else _USUAL_PASSES
+    turns, requests = [students[start : start + n_workers] for start in range(0, len(students), n_workers)], []
     while turns:
         deadline = (now := time.monotonic()) + (end - now) / len(turns)
-        runs = [distiller.student(run, lesson, Fold(sound, sound[:0]), passes) for run in turns.pop(0)]
-        orders += (new := [Order(run, passes, deadline=deadline) for run in runs])
-        bench.train([*new, *([] if turns else search.last_baseline_orders())])
-    note_failures(search, "Distillation", [order.run.error for order in orders])
-    for order in orders:  # the result tells of the lesson, but need not hold its rows
-        order.run.lesson = replace(lesson, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
-    return [order.run if is_sound(order) else None for order in orders]
+        runs = [distiller.student(run, distillation_set, Fold(sound, sound[:0]), passes) for run in turns.pop(0)]
+        requests += (new := [TrainRequest(run, passes, deadline=deadline) for run in runs])
+        context.train([*new, *([] if turns else search.last_baseline_requests())])
+    note_failures(search, "Distillation", [request.run.error for request in requests])
+    for request in requests:  # the result tells of the distillation, but need not hold its rows
+        request.run.distillation_set = replace(distillation_set, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
+    return [request.run if is_sound(request) else None for request in requests]
 
 
 def _distance(outputs: np.ndarray, wanted: np.ndarray, target: Target) -> float:
@@ -104,9 +108,9 @@ def _distance(outputs: np.ndarray, wanted: np.ndarray, target: Target) -> float:
     return -float(np.mean(wanted * np.log(np.maximum(outputs, 1e-30))))
 
 
-def _lesson_size(search: Search, blend: Blend, seconds: float, turns: int) -> int:
+def _set_size(search: Search, blend: Blend, seconds: float, turns: int) -> int:
     """How many new rows to make: none if too few to cover the real ones."""
-    problem = search.bench.problem
+    problem = search.context.problem
     rows = len(problem.split.refit)
     # Seconds to train on one row. Predicting one takes about a third of that.
     costs = [run.seconds / (run.epochs * rows) for run in blend.networks]

@@ -4,7 +4,7 @@ import time
 from functools import cache
 
 from autoreg.finalize import trees
-from autoreg.finalize.distil import teach
+from autoreg.finalize.distil import distil
 from autoreg.finalize.members import choose_members
 from autoreg.finalize.refit import note_failures, refit
 from autoreg.learners.runs import Run
@@ -14,13 +14,13 @@ from autoreg.search.loop import Search
 
 _UNHURRIED = 0.9
 """A further teacher is worth having only if all still get this share of the time that they want."""
-_MOST_FOR_LESSON, _MOST_FOR_TREES = 0.45, 0.4
+_MOST_FOR_DISTILLING, _MOST_FOR_TREES = 0.45, 0.4
 """Shares of the time for the finish."""
 _TREES_OVERRUN = 0.15
-"""Of the time for the lesson."""
+"""Of the time for distilling."""
 
 
-def finish(search: Search, members: list[Candidate]) -> list[Run] | None:
+def finalize(search: Search, members: list[Candidate]) -> list[Run] | None:
     """The runs that make the returned model, or None if it is the members as they stand."""
     if search.interrupted:
         return None
@@ -35,11 +35,11 @@ def finish(search: Search, members: list[Candidate]) -> list[Run] | None:
 
 
 def _teachers(search: Search) -> list[Candidate]:
-    """The members, and as many more as there is time to refit, with enough left for the lesson."""
-    bench, budget = search.bench, search.budget
-    if budget.teachers == 1 or not search.ledger.space.axes:
+    """The members, and as many more as there is time to refit, with enough left for distilling."""
+    context, budget = search.context, search.budget
+    if budget.teachers == 1 or not search.study.space.axes:
         return []
-    teachers = choose_members(bench, search.finalists, budget.teachers)
+    teachers = choose_members(context, search.finalists, budget.teachers)
     while len(teachers) >= search.options.ensemble and teachers:
         each = [search.refit_seconds(teacher) for teacher in teachers]
         needed = budget.side_by_side(each) + budget.distilling_seconds(each[0])
@@ -51,17 +51,19 @@ def _teachers(search: Search) -> list[Candidate]:
 
 
 def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Run] | None:
-    bench, seconds = search.bench, search.deadline - time.monotonic()
-    lesson = min(search.budget.distilling_seconds(search.refit_seconds(teachers[0])), _MOST_FOR_LESSON * seconds)
-    size, deadline = trees.size_for(bench, _MOST_FOR_TREES * seconds), search.deadline - lesson
+    context, seconds = search.context, search.deadline - time.monotonic()
+    distilling = min(
+        search.budget.distilling_seconds(search.refit_seconds(teachers[0])), _MOST_FOR_DISTILLING * seconds
+    )
+    size, deadline = trees.size_for(context, _MOST_FOR_TREES * seconds), search.deadline - distilling
 
     @cache
     def grown() -> trees.Trees | None:
         try:
-            return size and trees.grow(bench, teachers, size, deadline + _TREES_OVERRUN * lesson)
+            return size and trees.grow(context, teachers, size, deadline + _TREES_OVERRUN * distilling)
         except Exception as error:  # scikit-learn may refuse a fold, such as one whose rows all weigh nothing
             note_failures(search, "Fitting trees to distil from", [error])
             return None
 
-    runs = refit(search, teachers, deadline, meanwhile=grown, taking=trees.likely_seconds(bench, size) if size else 0)
-    return teach(search, [run for run in runs if run], count, grown()) if all(runs[:count]) else None
+    runs = refit(search, teachers, deadline, meanwhile=grown, taking=trees.likely_seconds(context, size) if size else 0)
+    return distil(search, [run for run in runs if run], count, grown()) if all(runs[:count]) else None

@@ -22,7 +22,7 @@ from autoreg.data.vetting.rules import MIN_ROWS, Cause
 from autoreg.data.vetting.snapshot import Snapshot, class_names, outline_of, roles_of
 from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.scoring import Scores, Tested
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class Incumbent:
         return outline_of(keys, tuple(map(str, self.predictor.columns or ())), target, counts.clip(1))
 
 
-def open_incumbent(bench: Workbench, model: Any = None) -> Incumbent | None:
-    earlier = bench.options.incumbent
+def open_incumbent(context: Context, model: Any = None) -> Incumbent | None:
+    earlier = context.options.incumbent
     if isinstance(earlier, str | os.PathLike):
-        earlier = load_incumbent(earlier, model, bench.options.training.step)
+        earlier = load_incumbent(earlier, model, context.options.training.step)
     return None if earlier is None else Incumbent.of(earlier)
 
 
@@ -111,10 +111,10 @@ def load_incumbent(folder: str | os.PathLike[str], model: Any, step: Any) -> Any
         return load(folder, model, step=step)
 
 
-def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scores, own: Provenance) -> Comparison:
+def compare(context: Context, incumbent: Incumbent, tested: Tested, scores: Scores, own: Provenance) -> Comparison:
     """Improved means clearly better, on data that gives no cause for alarm: a model that learned bad labels also looks
     better on them."""
-    contest = Contest(bench, incumbent, tested, scores)
+    contest = Contest(context, incumbent, tested, scores)
     comparison = contest.comparison()
     if comparison.improved and (cause := next(contest.causes(), None)):
         return replace(comparison, improved=False, reason=f"the new data may be faulty: {cause.text}")
@@ -124,9 +124,9 @@ def compare(bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scor
 class Contest:
     """Both models' outputs on today's test rows, less those that the incumbent learned from."""
 
-    def __init__(self, bench: Workbench, incumbent: Incumbent, tested: Tested, scores: Scores) -> None:
-        self.bench, self.incumbent, self.scores, self.threshold = bench, incumbent, scores, tested.threshold
-        problem, old = bench.problem, incumbent.provenance
+    def __init__(self, context: Context, incumbent: Incumbent, tested: Tested, scores: Scores) -> None:
+        self.context, self.incumbent, self.scores, self.threshold = context, incumbent, scores, tested.threshold
+        problem, old = context.problem, incumbent.provenance
         self.keys = incumbent.keys_of(problem.table, problem.keys)
         self.labelled = labelled_keys(problem, self.keys)
         self.is_known = np.isin(self.labelled, old.labelled)
@@ -158,7 +158,7 @@ class Contest:
             return Comparison(True, f"its gain in {scores.metric} is {gain:.3g}", gain, count)
         # A gained column moves rows across the split, which leaves few that are new to both. The rows are the same,
         # though, so each model's score on its own test rows measures the same thing.
-        has_gained = self.keys is not self.bench.problem.keys and not self.bench.problem.split.in_order
+        has_gained = self.keys is not self.context.problem.keys and not self.context.problem.split.in_order
         if has_gained and self.is_known.mean() > 0.5 and self._lead_over_record(scores.score) > 1:
             then = self.incumbent.scores.score
             text = f"its {scores.metric} is {scores.score:.3g}, against the incumbent's {then:.3g} on the same data"
@@ -174,7 +174,7 @@ class Contest:
 
         On the new rows, the incumbent must keep more than the share `tolerance` of its lead over a guess.
         """
-        export, incumbent, old = Snapshot.of(self.bench.problem), self.incumbent, self.incumbent.provenance
+        export, incumbent, old = Snapshot.of(self.context.problem), self.incumbent, self.incumbent.provenance
         yield from rules.outline_changes(incumbent.outline(), export.outline)
         yield from filter(None, [checks.unfinished_labels(export)])
         lead = incumbent.scores.gain_over_guess
@@ -187,7 +187,7 @@ class Contest:
             yield from self._falls(tolerance)
 
     def _unfamiliar(self) -> Iterator[Cause]:
-        problem, predictor = self.bench.problem, self.incumbent.predictor
+        problem, predictor = self.context.problem, self.incumbent.predictor
         has_columns = set(predictor.columns or ()) <= set(problem.columns or ())
         if predictor.ranges and has_columns and len(self.added) >= MIN_ROWS:
             # One row far out is a long tail, so both halves must be.
@@ -210,15 +210,15 @@ class Contest:
                 yield cause
 
     def _falls(self, tolerance: float) -> Iterator[Cause]:
-        bench, then, now = self.bench, self.incumbent.scores, self.scores
+        context, then, now = self.context, self.incumbent.scores, self.scores
         # In time order, scores come and go with the seasons.
-        if not bench.problem.split.in_order and self._lead_over_record(now.score) < -1.4:
+        if not context.problem.split.in_order and self._lead_over_record(now.score) < -1.4:
             text = f"the {now.metric} is {now.score.value:.4g}, where the incumbent had {then.score.value:.4g}"
             yield Cause("worse score", text)
         lead = then.gain_over_guess
         if lead and lead.low > 0 and then.metric == now.metric and len(self.added) >= MIN_ROWS:
-            theirs = bench.scored(self.added, self.on_added, threshold=self.incumbent.predictor.threshold)
-            left = theirs.gain_over(bench.scored(self.added, bench.guess(self.added)))
+            theirs = context.scored(self.added, self.on_added, threshold=self.incumbent.predictor.threshold)
+            left = theirs.gain_over(context.scored(self.added, context.guess(self.added)))
             if left.value <= tolerance * lead.value and left.high < (lead.low if tolerance else lead.value):
                 text = "on the new or changed rows, the incumbent has lost its lead over a guess"
                 yield Cause("lost lead", text)
@@ -226,9 +226,9 @@ class Contest:
             yield Cause("worse on good rows", "the new model is clearly worse on the rows that scored the incumbent")
 
     def _gain_on(self, chosen: np.ndarray) -> Estimate:
-        ours = self.bench.scored(self.rows[chosen], self.ours[chosen], threshold=self.threshold)
+        ours = self.context.scored(self.rows[chosen], self.ours[chosen], threshold=self.threshold)
         threshold = self.incumbent.predictor.threshold
-        return ours.gain_over(self.bench.scored(self.rows[chosen], self.theirs[chosen], threshold=threshold))
+        return ours.gain_over(self.context.scored(self.rows[chosen], self.theirs[chosen], threshold=threshold))
 
     def _lead_over_record(self, score: Estimate) -> float:
         """Over the incumbent's score on its own data, in margins of error."""
@@ -236,7 +236,7 @@ class Contest:
         margin = math.hypot(score.high - score.low, then.score.high - then.score.low) / 2
         if then.metric != self.scores.metric or not margin > 0:
             return 0.0
-        return self.bench.metric.sign * (then.score.value - score.value) / margin
+        return self.context.metric.sign * (then.score.value - score.value) / margin
 
 
 def outputs_for(target: Target, predictor: Predictor, x: Any) -> np.ndarray:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from autoreg.search.candidate import Candidate
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 _NEARLY_AS_GOOD = 0.01
 
 
-def choose_members(bench: Workbench, finalists: list[Candidate], count: int) -> list[Candidate]:
+def choose_members(context: Context, finalists: list[Candidate], count: int) -> list[Candidate]:
     """The winner, then greedily whoever helps the blend most (Caruana et al., 2004). One may be taken twice: its
     refits start from different weights."""
     members = finalists[:1]
@@ -22,7 +22,7 @@ def choose_members(bench: Workbench, finalists: list[Candidate], count: int) -> 
     while len(members) < count:
         total = sum(outputs[each] for each in members)
         losses = {
-            each: bench.judge.score(bench.judge.loss, rows, (total + outputs[each]) / (len(members) + 1))
+            each: context.evaluator.score(context.evaluator.loss, rows, (total + outputs[each]) / (len(members) + 1))
             for each in rivals
         }
         # Another's mistakes differ more than a twin's, so a newcomer is preferred where these few rows cannot tell.

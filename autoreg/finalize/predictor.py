@@ -9,7 +9,7 @@ import numpy as np
 
 from autoreg.core.errors import InputError
 from autoreg.core.target import Target
-from autoreg.data.inputs import Storage, as_array, as_inputs, is_frame
+from autoreg.data.inputs import ColumnType, as_array, as_inputs, is_frame
 from autoreg.data.problem import Problem
 from autoreg.data.tables.ranges import Ranges, unfamiliar
 from autoreg.learners.protocol import Fitted
@@ -20,7 +20,7 @@ class Predictor:
     fitted: Fitted
     target: Target
     preprocessor: Any
-    columns: dict[Any, Storage] | None
+    columns: dict[Any, ColumnType] | None
     """The table's feature columns before encoding, and how each was stored."""
     threshold: float | None
     """The probability from which the positive class is predicted, if one was tuned."""
@@ -66,11 +66,12 @@ class Predictor:
             return encoding.text_columns(self.preprocessor)
         return [
             str(name)
-            for name, storage in (self.columns or {}).items()
-            if storage == "text" or (isinstance(storage, list) and any(isinstance(each, str) for each in storage))
+            for name, column_type in (self.columns or {}).items()
+            if column_type == "text"
+            or (isinstance(column_type, list) and any(isinstance(each, str) for each in column_type))
         ]
 
-    def _from_table(self, frame: Any, columns: dict[Any, Storage]) -> tuple[Any, list[str]]:
+    def _from_table(self, frame: Any, columns: dict[Any, ColumnType]) -> tuple[Any, list[str]]:
         """The model's inputs, and the ways in which the table is unlike the training rows."""
         from autoreg.data.tables import encoding, money
 
@@ -85,7 +86,7 @@ class Predictor:
         money.require_same_currencies(self.ranges["currencies"], money.currencies(table, self.ranges["currencies"]))
         return inputs, unfamiliar(self.ranges, table, any_spelling=self.encodes)
 
-    def _as_table(self, x: Any, columns: dict[Any, Storage]) -> Any:
+    def _as_table(self, x: Any, columns: dict[Any, ColumnType]) -> Any:
         import pandas as pd
 
         from autoreg.data.tables.files import read_table

@@ -8,7 +8,7 @@ from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
 from autoreg.search.space import PATIENCES
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 from autoreg.training.early_stopping import replay_patience
 
 _FEW_POSITIVES = 50
@@ -53,7 +53,7 @@ class Record:
     own_params: dict[str, Any]
     changes: dict[str, str]
     """For each parameter that changed, how to make that change in the user's code."""
-    recipe: list[str]
+    techniques: list[str]
     """What else the returned model owes to autoreg's training."""
     space: dict[str, str]
     left_out: dict[str, str]
@@ -74,54 +74,54 @@ class Record:
     versions: dict[str, str]
 
 
-def make_record(bench: Workbench, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
-    winner, space, learner, options = members[0], search.ledger.space, bench.learner, bench.options
+def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
+    winner, space, learner, options = members[0], search.study.space, context.learner, context.options
     settled = learner.settled(final[0] if final else winner.run)
     best, own = winner.params | settled, space.own_params | {name: space.own[name] for name in settled}
     curve = winner.on_folds(len(search.folds)).curve.tolist()
     stopping, advice = [], learner.describe({**winner.run.params, **settled})
     if has_epochs := search.budget.has_epochs:
         for patience in PATIENCES:
-            epoch, cost = replay_patience(curve, patience, options.training.min_delta)
+            epoch, objective = replay_patience(curve, patience, options.training.min_delta)
             reached = (
                 epoch < len(curve)
                 or replay_patience([*curve, curve[-1]], patience, options.training.min_delta)[0] == epoch
             )
-            stopping.append(Stopping(patience, epoch, bench.judge.objective.sign * cost, reached))
+            stopping.append(Stopping(patience, epoch, context.evaluator.objective.sign * objective, reached))
         own["patience"] = options.training.patience
         if "patience" not in options.space:
             best["patience"] = next(each.patience for each in stopping if each.value == stopping[-1].value)
         if best.get("patience", own["patience"]) != own["patience"]:
             advice["patience"] = f"stop after {best['patience']} epochs without gain, and restore the best weights"
     return Record(
-        task=str(bench.problem.target),
-        split=describe_split(bench, len(search.folds)),
-        objective=bench.judge.objective.label,
-        loss=bench.judge.loss.label,
+        task=str(context.problem.target),
+        split=describe_split(context, len(search.folds)),
+        objective=context.evaluator.objective.label,
+        loss=context.evaluator.loss.label,
         has_epochs=has_epochs,
         best_params=best,
         own_params=own,
         changes=advice,
-        recipe=_recipe(bench, members, final),
+        techniques=_techniques(context, members, final),
         space=space.describe(),
         left_out=space.left_out,
-        notes=[*bench.problem.notes, *learner.notes, *_notes(bench, search, final)],
+        notes=[*context.problem.notes, *learner.notes, *_notes(context, search, final)],
         winner=winner.number,
         tuned=Curves.of(winner.run),
         untuned=Curves.of(search.baseline.run),
         stopping=stopping,
-        n_trials=search.ledger.count,
+        n_trials=search.study.count,
         refitted=final is not None,
         interrupted=search.interrupted,
         goal=options.goal,
         call=options.describe(),
-        model=bench.model_name + (f", {size:,} parameters" if (size := learner.n_parameters({})) else ""),
+        model=context.model_name + (f", {size:,} parameters" if (size := learner.n_parameters({})) else ""),
         versions=_versions(),
     )
 
 
-def describe_split(bench: Workbench, folds: int) -> str:
-    return f"{bench.problem.split}" + (f"; {folds}-fold cross-validation" if folds > 1 else "")
+def describe_split(context: Context, folds: int) -> str:
+    return f"{context.problem.split}" + (f"; {folds}-fold cross-validation" if folds > 1 else "")
 
 
 def _versions() -> dict[str, str]:
@@ -129,37 +129,39 @@ def _versions() -> dict[str, str]:
     return {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in loaded}
 
 
-def _recipe(bench: Workbench, members: list[Candidate], final: list[Run] | None) -> list[str]:
+def _techniques(context: Context, members: list[Candidate], final: list[Run] | None) -> list[str]:
     runs = final or [each.run for each in members]
-    recipe = list(bench.learner.recipe(runs[0]))
+    techniques = list(context.learner.techniques(runs[0]))
     if final:
-        recipe.append(f"refitted on all {len(bench.problem.split.refit):,} rows")
+        techniques.append(f"refitted on all {len(context.problem.split.refit):,} rows")
     if len(runs) > 1:
-        recipe.append(f"a blend of {len(runs)} models, from trials {', '.join(str(each.number) for each in members)}")
-    return recipe
+        techniques.append(
+            f"a blend of {len(runs)} models, from trials {', '.join(str(each.number) for each in members)}"
+        )
+    return techniques
 
 
-def _notes(bench: Workbench, search: Search, final: list[Run] | None) -> list[str]:
-    notes, ledger, target = list(search.notes), search.ledger, bench.problem.target
+def _notes(context: Context, search: Search, final: list[Run] | None) -> list[str]:
+    notes, study, target = list(search.notes), search.study, context.problem.target
     if search.interrupted:
         notes.append("Interrupted: this is the best model found so far.")
-    elif bench.options.refit and final is None:
+    elif context.options.refit and final is None:
         notes.append("The refit did not finish, so the model has not learned from the held-out rows.")
-    if ledger.failures:
-        (cause, _), total = ledger.failures.most_common(1)[0], sum(ledger.failures.values())
+    if study.failures:
+        (cause, _), total = study.failures.most_common(1)[0], sum(study.failures.values())
         notes.append(f"{total} of the trials failed or diverged, most often with: {cause}")
-    if ledger.earlier:
-        notes.append(f"Continued the study {ledger.study.study_name!r}, which had {len(ledger.earlier)} trials.")
-    elif ledger.changed:
+    if study.earlier:
+        notes.append(f"Continued the study {study.optuna_study.study_name!r}, which had {len(study.earlier)} trials.")
+    elif study.changed:
         notes.append(
-            f"The {' and '.join(ledger.changed)} changed, so a new study began from the last one's best settings."
+            f"The {' and '.join(study.changed)} changed, so a new study began from the last one's best settings."
         )
-    if bench.options.goal is not None and bench.options.metric is None and target.is_classification:
+    if context.options.goal is not None and context.options.metric is None and target.is_classification:
         notes.append('The goal is in log loss, the default metric. For a goal in accuracy, pass metric="accuracy".')
-    if bench.crew.trouble:
-        notes.append(f"Not every core could be used ({bench.crew.trouble[:200]}).")
-    if bench.metric.scorer is not None and target.positive is not None and target.classes is not None:
-        count = int((bench.problem.y[bench.problem.split.test] == target.positive).sum())
+    if context.executor.trouble:
+        notes.append(f"Not every core could be used ({context.executor.trouble[:200]}).")
+    if context.metric.scorer is not None and target.positive is not None and target.classes is not None:
+        count = int((context.problem.y[context.problem.split.test] == target.positive).sum())
         few = ", which is too few for a narrow interval" * (count < _FEW_POSITIVES)
         notes.append(
             f"The positive class is {target.classes.tolist()[target.positive]!r}, with {count} test rows{few}."

@@ -13,7 +13,7 @@ from autoreg.data.inputs import Rows
 from autoreg.finalize.tails import POWERS, Errors, allowing_for_tails
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 _THRESHOLD_ROWS = 5000
 
@@ -55,11 +55,11 @@ class Tested:
     threshold: float | None
 
 
-def try_on_test_rows(bench: Workbench, members: Sequence[Candidate]) -> Tested:
-    rows = bench.problem.split.test
-    outputs = {each: bench.learner.outputs(each.run, rows) for each in dict.fromkeys(members)}
+def try_on_test_rows(context: Context, members: Sequence[Candidate]) -> Tested:
+    rows = context.problem.split.test
+    outputs = {each: context.learner.outputs(each.run, rows) for each in dict.fromkeys(members)}
     return Tested(
-        bench.problem.y[rows], np.mean([outputs[each] for each in members], axis=0), _threshold(bench, members)
+        context.problem.y[rows], np.mean([outputs[each] for each in members], axis=0), _threshold(context, members)
     )
 
 
@@ -76,17 +76,19 @@ def _validated(members: Sequence[Candidate]) -> tuple[Rows, np.ndarray] | None:
     return np.concatenate([runs[0].fold.val for runs in folds]), np.concatenate(outputs)
 
 
-def _threshold(bench: Workbench, members: Sequence[Candidate]) -> float | None:
-    if not bench.metric.has_threshold or (validated := _validated(members)) is None:
+def _threshold(context: Context, members: Sequence[Candidate]) -> float | None:
+    if not context.metric.has_threshold or (validated := _validated(members)) is None:
         return None
     rows, outputs = validated
     every = slice(None, None, 1 + len(rows) // _THRESHOLD_ROWS)
-    return bench.metric.best_threshold(bench.problem.y[rows[every]], outputs[every], bench.problem.weights(rows[every]))
+    return context.metric.best_threshold(
+        context.problem.y[rows[every]], outputs[every], context.problem.weights(rows[every])
+    )
 
 
-def _estimate(bench: Workbench, scored: Scored, tested: Tested, members: Sequence[Candidate]) -> Estimate:
+def _estimate(context: Context, scored: Scored, tested: Tested, members: Sequence[Candidate]) -> Estimate:
     """A score on the test rows. The `members`' validation rows only help to tell how heavy the errors' tail is."""
-    problem, metric = bench.problem, scored.metric
+    problem, metric = context.problem, scored.metric
     if problem.target.kind != "regression" or metric.name not in POWERS:
         return scored.estimate()
     y, outputs = tested.y, tested.outputs
@@ -96,7 +98,7 @@ def _estimate(bench: Workbench, scored: Scored, tested: Tested, members: Sequenc
 
 
 def score(
-    bench: Workbench,
+    context: Context,
     tested: Tested,
     baseline: Candidate,
     *,
@@ -105,30 +107,30 @@ def score(
     members: Sequence[Candidate] = (),
 ) -> Scores:
     """`members` made the `tested` outputs. `finished` is whether the baseline trained to its end."""
-    rows, metric = bench.problem.split.test, bench.metric
+    rows, metric = context.problem.split.test, context.metric
     other = companion_metric(metric)
 
     def beside(each: Tested, made_by: Sequence[Candidate]) -> Estimate | None:
         if other is None:
             return None
-        return _estimate(bench, bench.scored(rows, each.outputs, other, each.threshold), each, made_by)
+        return _estimate(context, context.scored(rows, each.outputs, other, each.threshold), each, made_by)
 
-    ours = bench.scored(rows, tested.outputs, threshold=tested.threshold)
+    ours = context.scored(rows, tested.outputs, threshold=tested.threshold)
     guess = over_guess = None
     if metric.target.kind != "custom":
-        guessed = Tested(tested.y, bench.guess(rows), None)
-        scored = bench.scored(rows, guessed.outputs)
-        guess, over_guess = _estimate(bench, scored, guessed, ()), ours.gain_over(scored)
+        guessed = Tested(tested.y, context.guess(rows), None)
+        scored = context.scored(rows, guessed.outputs)
+        guess, over_guess = _estimate(context, scored, guessed, ()), ours.gain_over(scored)
     scores = Scores(
         metric=metric.label,
         greater_is_better=metric.greater_is_better,
-        score=_estimate(bench, ours, tested, members),
+        score=_estimate(context, ours, tested, members),
         baseline=UNKNOWN,
         gain=UNKNOWN,
         doubt=_why_unfinished(baseline, finished=finished, interrupted=interrupted),
         guess=guess,
         gain_over_guess=over_guess,
-        naive=_naive(bench, rows),
+        naive=_naive(context, rows),
         companion=other.label if other else None,
         companion_score=beside(tested, members),
         companion_baseline=None,
@@ -136,10 +138,10 @@ def score(
     )
     if not baseline.run.best_epoch or baseline.error:
         return scores
-    untuned = try_on_test_rows(bench, [baseline])
-    theirs = bench.scored(rows, untuned.outputs, threshold=untuned.threshold)
+    untuned = try_on_test_rows(context, [baseline])
+    theirs = context.scored(rows, untuned.outputs, threshold=untuned.threshold)
     scores = replace(
-        scores, baseline=_estimate(bench, theirs, untuned, [baseline]), companion_baseline=beside(untuned, [baseline])
+        scores, baseline=_estimate(context, theirs, untuned, [baseline]), companion_baseline=beside(untuned, [baseline])
     )
     if scores.doubt:  # a lead over half a training says nothing about the user's settings
         return scores
@@ -160,10 +162,12 @@ def _why_unfinished(baseline: Candidate, *, finished: bool, interrupted: bool) -
     return f"the baseline was cut short by the {cause} after {baseline.epochs} epoch{'s' * (baseline.epochs != 1)}"
 
 
-def _naive(bench: Workbench, rows: Rows) -> Estimate | None:
+def _naive(context: Context, rows: Rows) -> Estimate | None:
     """Predict each row by the latest target that is known by then, in its own group if there are groups."""
-    problem, split, target = bench.problem, bench.problem.split, bench.problem.target
-    if not split.in_order or not (target.kind == "regression" or (target.kind == "classes" and bench.metric.on_labels)):
+    problem, split, target = context.problem, context.problem.split, context.problem.target
+    if not split.in_order or not (
+        target.kind == "regression" or (target.kind == "classes" and context.metric.on_labels)
+    ):
         return None
     groups = (
         np.zeros(len(problem.y), int) if problem.groups is None else np.unique(problem.groups, return_inverse=True)[1]
@@ -172,8 +176,8 @@ def _naive(bench: Workbench, rows: Rows) -> Estimate | None:
     order = np.argsort(moment, kind="stable")
     before = order[np.searchsorted(moment[order], moment[rows] - split.gap_steps) - 1]
     known = (moment[before] // span == groups[rows]) & (moment[before] < moment[rows])
-    outputs = np.array(bench.guess(rows))
+    outputs = np.array(context.guess(rows))
     outputs[known] = (
         problem.y[before[known]] if target.kind == "regression" else np.eye(target.n_outputs)[problem.y[before[known]]]
     )
-    return _estimate(bench, bench.scored(rows, outputs), Tested(problem.y[rows], outputs, None), ())
+    return _estimate(context, context.scored(rows, outputs), Tested(problem.y[rows], outputs, None), ())

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 from autoreg.core.target import Target
 from autoreg.data.inputs import Rows
 from autoreg.search.candidate import Candidate
-from autoreg.training.context import Workbench
+from autoreg.training.context import Context
 
 
 class Size(NamedTuple):
@@ -59,29 +59,29 @@ class Trees:
             return probabilities
 
 
-def size_for(bench: Workbench, seconds: float) -> Size | None:
+def size_for(context: Context, seconds: float) -> Size | None:
     """None where trees do not suit the problem, or there is no time for any."""
-    problem, target = bench.problem, bench.problem.target
+    problem, target = context.problem, context.problem.target
     most_outputs = {"classes": _MOST_CLASSES, "regression": 1}.get(target.kind, 0)
     if not problem.is_matrix or problem.inputs.shape[1] > _MOST_COLUMNS or target.n_outputs > most_outputs:
         return None
-    return next((size for size in _SIZES if likely_seconds(bench, size) < seconds), None)
+    return next((size for size in _SIZES if likely_seconds(context, size) < seconds), None)
 
 
-def likely_seconds(bench: Workbench, size: Size) -> float:
+def likely_seconds(context: Context, size: Size) -> float:
     """For the fewest rounds, once on the training rows and once on all. The factors were timed on one core."""
-    (rows, columns), outputs = bench.problem.inputs.shape, bench.problem.target.n_outputs
+    (rows, columns), outputs = context.problem.inputs.shape, context.problem.target.n_outputs
     each_tree = size.leaves * (2.3e-5 + 4e-7 * columns) + 1.2e-9 * rows * (columns + 30)
     importing = 0.0 if "sklearn.ensemble" in sys.modules else 0.3 if "sklearn" in sys.modules else 1.0
     binning = 4e-3 + 6e-8 * rows * columns
     return importing + 2 * (size.rounds[0] * (outputs if outputs > 2 else 1) * each_tree + binning)
 
 
-def grow(bench: Workbench, networks: list[Candidate], size: Size, deadline: float) -> Trees | None:
+def grow(context: Context, networks: list[Candidate], size: Size, deadline: float) -> Trees | None:
     """Trees fitted on all rows, or None if they add nothing to `networks`."""
-    if likely_seconds(bench, size) > deadline - time.monotonic():
+    if likely_seconds(context, size) > deadline - time.monotonic():
         return None
-    problem, by_fold = bench.problem, list(zip(*(each.runs for each in networks), strict=False))
+    problem, by_fold = context.problem, list(zip(*(each.runs for each in networks), strict=False))
     folds = [runs[0].fold for runs in by_fold]
     theirs = [np.mean([np.asarray(run.outputs) for run in runs], axis=0) for runs in by_fold]
 
@@ -89,18 +89,20 @@ def grow(bench: Workbench, networks: list[Candidate], size: Size, deadline: floa
         """Of the blend on the first folds, for each share of the trees."""
         rows = np.concatenate([fold.val for fold in folds[: len(ours)]])
         one, other = np.concatenate(ours), np.concatenate(theirs[: len(ours)])
-        found = [bench.judge.score(bench.judge.loss, rows, share * one + (1 - share) * other) for share in shares]
+        found = [
+            context.evaluator.score(context.evaluator.loss, rows, share * one + (1 - share) * other) for share in shares
+        ]
         return found * (1 - _FAVOUR * np.array(shares))
 
     def has_time(fits: float) -> bool:
         return fits * fitting < deadline - time.monotonic()
 
-    trees, last_fit = _new_trees(bench, size), len(problem.split.refit) / len(folds[0].train)
+    trees, last_fit = _new_trees(context, size), len(problem.split.refit) / len(folds[0].train)
     rounds, best, fitting, each_row, ours = 0, math.inf, 0.0, 0.0, []
     for more in size.rounds:
         if rounds and not has_time(1 + 2 * last_fit):
             break
-        seconds, start = _fit(bench, trees, folds[0].train, more), time.monotonic()
+        seconds, start = _fit(context, trees, folds[0].train, more), time.monotonic()
         outputs = trees.outputs(problem.inputs[folds[0].val])
         asking, found = (time.monotonic() - start) / len(outputs), losses([outputs])
         if not found.min() < best * (1 - _WORTHWHILE):
@@ -112,27 +114,27 @@ def grow(bench: Workbench, networks: list[Candidate], size: Size, deadline: floa
         return None
     for fold in folds[1:]:
         if sum(map(len, ours)) < _ENOUGH_ROWS and has_time(1 + last_fit):
-            _fit(bench, trees := _new_trees(bench, size), fold.train, rounds)
+            _fit(context, trees := _new_trees(context, size), fold.train, rounds)
             ours.append(trees.outputs(problem.inputs[fold.val]))
     if not (share := _SHARES[losses(ours).argmin()]):
         return None
     if has_time(0.7 * last_fit):
-        _fit(bench, trees := _new_trees(bench, size), problem.split.refit, rounds)
+        _fit(context, trees := _new_trees(context, size), problem.split.refit, rounds)
     return replace(trees, share=share, seconds_per_row=each_row)
 
 
-def _new_trees(bench: Workbench, size: Size) -> Trees:
+def _new_trees(context: Context, size: Size) -> Trees:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    target, seed = bench.problem.target, bench.options.seed % 2**32
+    target, seed = context.problem.target, context.options.seed % 2**32
     make = HistGradientBoostingClassifier if target.is_classification else HistGradientBoostingRegressor
     model = make(learning_rate=size.rate, max_leaf_nodes=size.leaves, warm_start=True, random_state=seed, **_SETTINGS)
     return Trees(model, target)
 
 
-def _fit(bench: Workbench, trees: Trees, rows: Rows, rounds: int) -> float:
+def _fit(context: Context, trees: Trees, rows: Rows, rounds: int) -> float:
     """Grow the trees to so many rounds in all. Returns the seconds taken."""
-    problem, start = bench.problem, time.monotonic()
+    problem, start = context.problem, time.monotonic()
     with _on_one_core():
         trees.model.set_params(max_iter=rounds)
         inputs = problem.inputs[rows] if problem.weight is None else _coarse(problem.inputs[rows])

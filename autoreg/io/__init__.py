@@ -16,7 +16,7 @@ def save(result: "Result", path: str | os.PathLike[str]) -> Path:
     from autoreg.io.contents import ResultPacker  # on use: the command line needs `folder` without NumPy
 
     packer = ResultPacker()
-    packed = packer.pack(replace(result, bench=None))
+    packed = packer.pack(replace(result, context=None))
     return write_folder(path, packed, packer.writers())
 
 

@@ -17,7 +17,7 @@ CLASSES = {
     "DataNeeds": "autoreg.needs.answer:DataNeeds",
     "FittedEstimator": "autoreg.learners.sklearn.fitted:FittedEstimator",
     "FittedNetwork": "autoreg.learners.torch.models.fitted:FittedNetwork",
-    "Convention": "autoreg.learners.torch.inspect.call_spec:Convention",
+    "CallSpec": "autoreg.learners.torch.inspect.call_spec:CallSpec",
     "Form": "autoreg.learners.torch.inspect.call_spec:Form",
 }
 TAGS = {home: tag for tag, home in CLASSES.items()}

@@ -6,14 +6,14 @@ _PRIOR_PRECISION = 16.0
 """The log of the factor is expected within about 0.25 of zero, which keeps a few rows from setting it."""
 
 
-def sharpened(probabilities: np.ndarray, factor: float) -> np.ndarray:
+def with_temperature(probabilities: np.ndarray, factor: float) -> np.ndarray:
     if factor == 1:
         return probabilities
     powers = probabilities**factor
     return powers / powers.sum(-1, keepdims=True)
 
 
-def fit_sharpness(probabilities: np.ndarray, y: np.ndarray, weight: np.ndarray | None, start: float) -> float:
+def fit_inverse_temperature(probabilities: np.ndarray, y: np.ndarray, weight: np.ndarray | None, start: float) -> float:
     """The factor that minimises log loss, by a Newton step from `start`: last epoch's factor is close already."""
     logits = np.log(np.maximum(probabilities.T, 1e-30), order="C")
     logits -= logits.max(0)

@@ -6,11 +6,11 @@ from typing import Any
 
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options, Training
-from autoreg.learners.inspector import Anatomy, Variant
-from autoreg.learners.protocol import Subject
+from autoreg.learners.inspector import ModelInfo, Variant
+from autoreg.learners.protocol import Adapter
 
 
-def repairs_to_run(model: Any, training: Training) -> Iterator[tuple[Anatomy, Variant]]:
+def repairs_to_run(model: Any, training: Training) -> Iterator[tuple[ModelInfo, Variant]]:
     """For a model that cannot be trained as it stands: each flaw that could be why, with a copy that lacks it."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
@@ -19,17 +19,17 @@ def repairs_to_run(model: Any, training: Training) -> Iterator[tuple[Anatomy, Va
         yield from blind_repairs(model, training)
 
 
-def open_subject(model: Any, options: Options) -> Subject:
+def open_adapter(model: Any, options: Options) -> Adapter:
     torch = sys.modules.get("torch")
     is_network = torch is not None and isinstance(model, torch.nn.Module)
     if not is_network and hasattr(model, "fit") and hasattr(model, "get_params"):
-        from autoreg.learners.sklearn.adapter import SklearnSubject
+        from autoreg.learners.sklearn.adapter import SklearnAdapter
 
-        return SklearnSubject(model, options)
+        return SklearnAdapter(model, options)
     if callable(model) or (isinstance(model, str) and model.lower() == "mlp"):
-        from autoreg.learners.torch.adapter import TorchSubject
+        from autoreg.learners.torch.adapter import TorchAdapter
 
-        return TorchSubject(model, options)
+        return TorchAdapter(model, options)
     raise InputError(
         f"model cannot be {model!r:.60}. Pass an nn.Module, a function or class that builds one, "
         'a scikit-learn estimator, or "mlp".'

@@ -24,7 +24,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Anatomy:
+class ModelInfo:
     """How a model is put together. Layers are given by name."""
 
     last_op: str = ""
@@ -67,12 +67,12 @@ class Anatomy:
     """For an estimator: values of its parameters that regularise more, and less, than the user's."""
 
 
-class Examiner(Protocol):
+class Inspector(Protocol):
     @property
     def minds_scale(self) -> bool:
         """Whether the scale of `inputs` can matter to the model."""
 
-    def anatomy(self) -> Anatomy: ...
+    def model_info(self) -> ModelInfo: ...
 
     def inputs(self, rows: "Rows") -> np.ndarray | None:
         """The numbers that the model takes for these rows. None unless they are one array of quantities."""

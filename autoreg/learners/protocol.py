@@ -9,12 +9,12 @@ import numpy as np
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
 from autoreg.learners.parameters import Parameter, Params
-from autoreg.learners.runs import Lesson, Run
+from autoreg.learners.runs import DistillationSet, Run
 
 if TYPE_CHECKING:
     from autoreg.core.options import Options
     from autoreg.data.problem import Problem, Reader
-    from autoreg.learners.inspector import Examiner
+    from autoreg.learners.inspector import Inspector
 
 OwnLoss = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
 
@@ -62,7 +62,7 @@ class Stacker(Protocol):
     def most(self, run: Run) -> int:
         """How many such runs one stack may hold."""
 
-    def cost(self, run: Run, members: int) -> float:
+    def relative_seconds(self, run: Run, members: int) -> float:
         """The time that so many such runs take in a stack, over the time that one takes alone."""
 
     def open(self, runs: list[Run]) -> Stack:
@@ -87,8 +87,8 @@ class Distiller(Protocol):
     def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
         """Outputs (see `Target`) at the run's best epoch."""
 
-    def student(self, run: Run, lesson: Lesson, fold: Fold, passes: int) -> Run:
-        """A run that starts from this one's best weights, and learns the lesson's rows in `fold`."""
+    def student(self, run: Run, distillation_set: DistillationSet, fold: Fold, passes: int) -> Run:
+        """A run that starts from this one's best weights, and learns the distillation's rows in `fold`."""
 
 
 class Learner(Protocol):
@@ -150,7 +150,7 @@ class Learner(Protocol):
     def recipe(self, run: Run) -> Sequence[str]:
         """What else the run's model owes to how it was trained, in a few words each."""
 
-    def examiner(self, problem: "Problem", options: "Options") -> "Examiner":
+    def inspector(self, problem: "Problem", options: "Options") -> "Inspector":
         """Looks inside the model, for diagnosis."""
 
     def identity(self) -> dict[str, str]:
@@ -159,7 +159,7 @@ class Learner(Protocol):
 
 if TYPE_CHECKING:
 
-    class Subject(Reader, Protocol):
+    class Adapter(Reader, Protocol):
         """The user's model before the task is known."""
 
         def scope(self, cores: int) -> AbstractContextManager[None]: ...

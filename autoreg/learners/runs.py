@@ -14,7 +14,7 @@ Stop = Literal["plateau", "done", "diverged", "failed"]
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillationSet:
     """What a blend of teachers says about some rows."""
 
     inputs: np.ndarray
@@ -23,7 +23,7 @@ class Lesson:
     networks: int
     trees_share: float
     kept: frozenset[str]
-    """The parameters that the user fixed, which hold in the lesson too."""
+    """The parameters that the user fixed, which hold in the distillation too."""
 
     def __str__(self) -> str:
         trees = f" and boosted trees ({self.trees_share:.0%} of the blend)" if self.trees_share else ""
@@ -51,16 +51,16 @@ class Run:
     """The learning rate falls to zero between these epochs."""
     carries_on: bool = False
     """Whether it starts from another run's best weights, and so is a good model at any point."""
-    lesson: Lesson | None = field(default=None, repr=False)
+    distillation_set: DistillationSet | None = field(default=None, repr=False)
     """The run learns this in place of the data."""
 
     state: Any = field(default=None, repr=False)
     """The learner's own: enough to carry on, and to predict with the best weights so far."""
     train_loss: list[float] = field(default_factory=list)
     val_loss: list[float] = field(default_factory=list)
-    val_cost: list[float] = field(default_factory=list)
+    val_objective: list[float] = field(default_factory=list)
     """The objective on the validation rows, negated if greater is better."""
-    sharpness: list[float] = field(default_factory=list)
+    inverse_temperature: list[float] = field(default_factory=list)
     """The factor on the logits at each epoch."""
     watched: list[float] = field(default_factory=list)
     """What a scheduler that watches the validation rows saw at each epoch. A refit, which has none, inherits it."""
@@ -92,19 +92,23 @@ class Run:
         return not self.anneal
 
     @property
-    def best_sharpness(self) -> float:
+    def best_inverse_temperature(self) -> float:
         """A run with no validation rows may inherit one factor."""
-        return self.sharpness[min(self.best_epoch, len(self.sharpness)) - 1] if self.sharpness else 1.0
+        return (
+            self.inverse_temperature[min(self.best_epoch, len(self.inverse_temperature)) - 1]
+            if self.inverse_temperature
+            else 1.0
+        )
 
     @property
-    def cost(self) -> float:
-        return self.val_cost[self.best_epoch - 1] if self.best_epoch and self.val_cost else math.inf
+    def objective(self) -> float:
+        return self.val_objective[self.best_epoch - 1] if self.best_epoch and self.val_objective else math.inf
 
 
 def mean_curve(runs: Sequence[Run]) -> np.ndarray:
-    """The validation cost by epoch over several folds. A run that stopped early keeps its last value."""
+    """The validation objective by epoch over several folds. A run that stopped early keeps its last value."""
     if len(runs) == 1:
-        return np.array(runs[0].val_cost)
+        return np.array(runs[0].val_objective)
     length = max(run.epochs for run in runs)
-    curves = [run.val_cost + run.val_cost[-1:] * (length - run.epochs) for run in runs]
+    curves = [run.val_objective + run.val_objective[-1:] * (length - run.epochs) for run in runs]
     return np.average(curves, axis=0, weights=[len(run.fold.val) for run in runs])

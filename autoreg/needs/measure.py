@@ -32,8 +32,8 @@ from autoreg.search.full_runs import (
     train_and_collect,
     why_no_model,
 )
-from autoreg.training.context import Workbench, set_up
-from autoreg.training.requests import Order
+from autoreg.training.context import Context, set_up
+from autoreg.training.requests import TrainRequest
 
 if TYPE_CHECKING:
     from autoreg.result import Result
@@ -76,8 +76,8 @@ def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: A
         options: Of `tune`'s: `metric`, `training`, `timeout`, `weights`, `n_jobs`, `device`, `seed`, `progress`,
             and `space` to fix values.
     """
-    bench = set_up(model, data, replace(options_without_search(options, "data_needs"), goal=goal))
-    return _measure(bench, fixed_settings(bench), plain=True, epochs=bench.learner.max_epochs)
+    context = set_up(model, data, replace(options_without_search(options, "data_needs"), goal=goal))
+    return _measure(context, fixed_settings(context), plain=True, epochs=context.learner.max_epochs)
 
 
 @exclusive()
@@ -89,98 +89,98 @@ def needs_of_result(result: "Result", goal: float | None, options: Mapping[str, 
             "For anything else, call autoreg.data_needs(model, data, space=result.best_params, ...)."
         )
     given, goal = Options.of(options), result.record.goal if goal is None else goal
-    if result.needs is not None and (result.bench is None or options.keys() <= {"progress"}):
+    if result.needs is not None and (result.context is None or options.keys() <= {"progress"}):
         return result.needs.for_goal(goal)
-    if result.bench is None:
+    if result.context is None:
         raise InputError(
             "A loaded result has no rows to train on, and this one holds no learning curve. Call result.data_needs() "
             "before saving, or autoreg.data_needs(model, data, goal=..., space=result.best_params)."
         )
-    changed = replace(result.bench.options, goal=goal, **{name: getattr(given, name) for name in options})
-    bench = replace(result.bench, options=changed, started=time.monotonic())
-    bench.metric.check_goal(goal)
+    changed = replace(result.context.options, goal=goal, **{name: getattr(given, name) for name in options})
+    context = replace(result.context, options=changed, started=time.monotonic())
+    context.metric.check_goal(goal)
     # The reported patience is the shortest that lost nothing on one curve, which is too tight for other subsets.
     settings = {
         name: value
         for name, value in result.best_params.items()
-        if name != "patience" or name in changed.space or not bench.learner.has_epochs
+        if name != "patience" or name in changed.space or not context.learner.has_epochs
     }
     plain = result.study.get_trials(deepcopy=False)[result.record.winner].user_attrs.get("baseline", False)
-    epochs = max(bench.learner.max_epochs, len(result.record.tuned.train_loss))
-    return _measure(bench, settings, plain=bool(plain), epochs=epochs)
+    epochs = max(context.learner.max_epochs, len(result.record.tuned.train_loss))
+    return _measure(context, settings, plain=bool(plain), epochs=epochs)
 
 
-def _measure(bench: Workbench, settings: Params, *, plain: bool, epochs: int) -> DataNeeds:
+def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) -> DataNeeds:
     points: list[_Point] = []
-    with bench.staffed(), open_progress("data_needs", shown=bench.options.progress) as bar:
-        orders = _orders(bench, settings, plain, epochs)
+    with context.workers(), open_progress("data_needs", shown=context.options.progress) as bar:
+        requests = _requests(context, settings, plain, epochs)
 
-        def collect(order: Order) -> None:
-            if is_finished(order) and has_model(order.run):
-                point = _score(bench, order)
+        def collect(request: TrainRequest) -> None:
+            if is_finished(request) and has_model(request.run):
+                point = _score(context, request)
                 points.extend([point] if math.isfinite(point.score + point.train_score) else [])
-            bar.update(sum(not each.is_open for each in orders) / len(orders), f"{len(points)} runs")
+            bar.update(sum(not each.is_open for each in requests) / len(requests), f"{len(points)} runs")
 
-        train_and_collect(bench, orders, collect)
-    failed = [order.run for order in orders if order.run.stop and not has_model(order.run)]
-    if len(failed) == len(orders):
+        train_and_collect(context, requests, collect)
+    failed = [request.run for request in requests if request.run.stop and not has_model(request.run)]
+    if len(failed) == len(requests):
         raise InputError(f"No subset gave a model: {why_no_model(failed[0])}. Check the model and its training.")
     points.sort(key=lambda point: (point.size, point.score))  # workers finish in any order
-    return _answer(bench, points, _notes(bench, orders, len(points)))
+    return _answer(context, points, _notes(context, requests, len(points)))
 
 
-def _orders(bench: Workbench, settings: Params, plain: bool, epochs: int) -> list[Order]:
-    problem, learner = bench.problem, bench.learner
+def _requests(context: Context, settings: Params, plain: bool, epochs: int) -> list[TrainRequest]:
+    problem, learner = context.problem, context.learner
     training_seconds = learner.seconds_per_epoch() * min(epochs, _USUAL_EPOCHS if learner.has_epochs else 1)
-    affordable = float(np.clip(bench.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
-    shares, deadline = ladder(problem, affordable), share_of_time(bench, 0.9)
+    affordable = float(np.clip(context.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
+    shares, deadline = ladder(problem, affordable), share_of_time(context, 0.9)
     queue = []
     for repeat in range(REPEATS):
-        fold, rng = _fold(bench, repeat), np.random.default_rng(derive(bench.options.seed, repeat))
+        fold, rng = _fold(context, repeat), np.random.default_rng(derive(context.options.seed, repeat))
         subsets = nested_subsets(problem, fold.train, shares, rng)
         for size, rows in {len(rows): rows for rows in subsets}.items():
-            passes, limit = _steps_to_converge(bench, size, epochs)
+            passes, limit = _steps_to_converge(context, size, epochs)
             # Or a small subset would spend most of each epoch on validation.
             subset = Fold(np.tile(rows, passes), distinct_sample(fold.val, max(_ENOUGH_TO_SCORE, size)))
-            run = new_run(bench, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
+            run = new_run(context, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
             run.lenient = not plain and "patience" not in settings  # as in the search
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
             beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
-            turn = (beyond_reach, repeat, size) if bench.options.timeout else (0, -size, repeat)
-            queue.append((turn, Order(run, limit, deadline=deadline)))
-    return [order for _, order in sorted(queue, key=lambda entry: entry[0])]
+            turn = (beyond_reach, repeat, size) if context.options.timeout else (0, -size, repeat)
+            queue.append((turn, TrainRequest(run, limit, deadline=deadline)))
+    return [request for _, request in sorted(queue, key=lambda entry: entry[0])]
 
 
-def _fold(bench: Workbench, repeat: int) -> Fold:
+def _fold(context: Context, repeat: int) -> Fold:
     """Each repeat has other validation rows, so that more rows are scored. The first fold comes last, since it chose a
     result's settings. Folds in time differ in their period, so only the latest serves."""
-    split = bench.problem.split
+    split = context.problem.split
     return split.folds[0 if split.in_order else (repeat + 1) % len(split.folds)]
 
 
-def _steps_to_converge(bench: Workbench, size: int, epochs: int) -> tuple[int, int]:
+def _steps_to_converge(context: Context, size: int, epochs: int) -> tuple[int, int]:
     """Passes over a subset in each epoch, and the limit on epochs, so that it may take as many steps as all rows do."""
-    if not bench.learner.has_epochs:
+    if not context.learner.has_epochs:
         return 1, epochs
-    full = len(bench.problem.split.train)
-    if bench.options.training.scheduler is not None:  # its epochs must keep their length
+    full = len(context.problem.split.train)
+    if context.options.training.scheduler is not None:  # its epochs must keep their length
         return max(1, round(full / size)), epochs
     passes = max(1, round(math.sqrt(min(full, _LONG_EPOCH) / size)))
     return passes, max(epochs, round(epochs * full / (size * passes)))
 
 
-def _score(bench: Workbench, order: Order) -> _Point:
-    run, problem, metric, learner = order.run, bench.problem, bench.metric, bench.learner
+def _score(context: Context, request: TrainRequest) -> _Point:
+    run, problem, metric, learner = request.run, context.problem, context.metric, context.learner
     assert run.outputs is not None
     val = run.fold.val
     threshold = None if run.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
-    affordable = _SCORING_SHARE * (bench.options.timeout or math.inf) / max(learner.seconds_per_row(), 1e-6)
-    rows = distinct_sample(np.r_[_fold(bench, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
+    affordable = _SCORING_SHARE * (context.options.timeout or math.inf) / max(learner.seconds_per_row(), 1e-6)
+    rows = distinct_sample(np.r_[_fold(context, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
     outputs, seen = learner.outputs(run, rows), distinct_sample(run.fold.train, len(rows))
     return _Point(
         len(np.unique(run.fold.train)),
-        bench.judge.score(metric, rows, outputs, threshold),
-        bench.judge.score(metric, seen, learner.outputs(run, seen), threshold),
+        context.evaluator.score(metric, rows, outputs, threshold),
+        context.evaluator.score(metric, seen, learner.outputs(run, seen), threshold),
         run.stop == "plateau" and _still_falling(run.train_loss[run.best_epoch - 1 :]),
         rows,
         outputs,
@@ -192,16 +192,16 @@ def _still_falling(losses: list[float]) -> bool:
     return first - second > _CLEAR_FALL * abs(first)
 
 
-def _answer(bench: Workbench, points: list[_Point], notes: list[str]) -> DataNeeds:
-    problem, metric, split = bench.problem, bench.metric, bench.problem.split
+def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNeeds:
+    problem, metric, split = context.problem, context.metric, context.problem.split
     chance, standard_error = math.nan, 0.0
     if points:
         rows = np.concatenate([point.rows for point in points[-REPEATS:]])
         # A row that several runs share stays in one block, so it counts once.
-        band = bench.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
+        band = context.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
         standard_error = _SHARED_LUCK * (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
         if problem.target.kind != "custom":
-            chance = bench.judge.score(metric, rows, bench.guess(rows))
+            chance = context.evaluator.score(metric, rows, context.guess(rows))
     own_parts = [part for part in ("val", "test") if problem.sizes.get(part)]
     if own_parts:
         notes.append(f"Rows are counted without {' and '.join(f'{part}=' for part in own_parts)}.")
@@ -211,7 +211,7 @@ def _answer(bench: Workbench, points: list[_Point], notes: list[str]) -> DataNee
         greater_is_better=metric.greater_is_better,
         lowest=low,
         highest=high,
-        goal=None if bench.options.goal is None else float(bench.options.goal),
+        goal=None if context.options.goal is None else float(context.options.goal),
         supplied=int(problem.sizes["train"]),
         trained=len(split.train),
         most_held_out=MAX_HELD_OUT * (0 if "val" in own_parts else 2 - len(own_parts)),
@@ -222,21 +222,21 @@ def _answer(bench: Workbench, points: list[_Point], notes: list[str]) -> DataNee
         chance=chance if math.isfinite(chance) else None,
         standard_error=standard_error if math.isfinite(standard_error) else 0.0,
         notes=notes,
-        seconds=time.monotonic() - bench.started,
+        seconds=time.monotonic() - context.started,
     )
 
 
-def _notes(bench: Workbench, orders: list[Order], used: int) -> list[str]:
-    notes, finished = [], [order.run for order in orders if is_finished(order)]
-    if len(finished) < len(orders):
+def _notes(context: Context, requests: list[TrainRequest], used: int) -> list[str]:
+    notes, finished = [], [request.run for request in requests if is_finished(request)]
+    if len(finished) < len(requests):
         notes.append(
-            f"The timeout let {len(finished)} of {len(orders)} runs finish, and only those count. "
+            f"The timeout let {len(finished)} of {len(requests)} runs finish, and only those count. "
             "A longer one gives a surer answer."
         )
     if used < len(finished):
         cause = next((why_no_model(run) for run in finished if not has_model(run)), "the metric was undefined")
         notes.append(f"{len(finished) - used} runs gave no score and are left out ({cause:.200}).")
     longest = max(finished, key=lambda run: len(np.unique(run.fold.train)), default=None)
-    if bench.learner.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
+    if context.learner.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
         notes.append("Training was still improving at max_epochs, so more epochs may help as much as more rows.")
     return notes

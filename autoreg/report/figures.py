@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.report.plot import Plot
 from autoreg.report.plots import errors, parameters, search, training
-from autoreg.report.plots.outcomes import Outcomes
+from autoreg.report.plots.outcomes import TrialOutcomes
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 PLOTS: dict[str, Callable[["Result"], Plot]] = {
     "curves": lambda result: training.curves(result.record),
-    "trials": lambda result: search.trials(result.record, Outcomes.of(result.study)),
-    "effects": lambda result: parameters.effects(result.record, Outcomes.of(result.study)),
-    "importances": lambda result: parameters.importances(Outcomes.of(result.study)),
-    "history": lambda result: search.history(result.record, Outcomes.of(result.study)),
+    "trials": lambda result: search.trials(result.record, TrialOutcomes.of(result.study)),
+    "effects": lambda result: parameters.effects(result.record, TrialOutcomes.of(result.study)),
+    "importances": lambda result: parameters.importances(TrialOutcomes.of(result.study)),
+    "history": lambda result: search.history(result.record, TrialOutcomes.of(result.study)),
     "patience": lambda result: training.patience(result.record),
     "errors": lambda result: errors.errors(result.predictor.target, result.tested),
 }
@@ -34,6 +34,6 @@ def plot_result(result: "Result", name: str) -> "Figure":
         raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")
     if name in PLOTS:
         return PLOTS[name](result).figure()
-    if result.needs is None and result.bench is None:
+    if result.needs is None and result.context is None:
         return _UNMEASURED.figure()
     return (result.needs or result.data_needs()).plot()

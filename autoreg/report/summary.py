@@ -87,5 +87,5 @@ def _changes(result: "Result") -> list[Block]:
     ]
     blocks: list[Block] = [Table(["Setting", "Change", "In your code"], rows) if rows else "Your own settings won."]
     cut = [] if threshold is None else [f"the positive class is predicted from probability {threshold:.3g}"]
-    also = [*record.recipe, *cut]
+    also = [*record.techniques, *cut]
     return blocks + [f"Also: {'; '.join(also)}."] * bool(also)

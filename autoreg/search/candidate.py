@@ -30,11 +30,11 @@ class Candidate:
         return mean_curve(self.runs) if all(run.epochs for run in self.runs) else np.zeros(0)
 
     @property
-    def cost(self) -> float:
+    def objective(self) -> float:
         """Infinite without a usable model."""
         if self.error or not all(run.best_epoch for run in self.runs):
             return math.inf
-        return self.run.cost if len(self.runs) == 1 else float(np.nanmin(self.curve))
+        return self.run.objective if len(self.runs) == 1 else float(np.nanmin(self.curve))
 
     @property
     def error(self) -> str | None:
@@ -58,7 +58,9 @@ class Candidate:
 
     def standing(self, *, protected: bool) -> Standing:
         curve = self.curve.tolist()
-        return Standing(number=self.number, curve=curve, cost=self.cost, stopped=self.stopped, protected=protected)
+        return Standing(
+            number=self.number, curve=curve, objective=self.objective, stopped=self.stopped, protected=protected
+        )
 
     def on_folds(self, folds: int) -> "Candidate":
         return Candidate(self.number, self.params, self.runs[:folds])

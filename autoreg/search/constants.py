@@ -32,7 +32,7 @@ CHECK_GROWTH = 1.25
 
 # The outlook of a curve that is still falling.
 RECENT_SHARE, MOST_CREDIT = 0.25, 0.2
-"""It is expected to fall again as it did in this last share of its epochs, but by at most this share of its cost."""
+"""It is expected to fall again as it did in this last share of its epochs, but by at most this share of its objective."""
 
 # Trials that are judged one by one, against the curves of others.
 FEWEST_ROUNDS = 4
@@ -47,7 +47,7 @@ EARLIEST_STOP = 0.1
 
 # When to end a search that was given no budget, or that gets nowhere.
 WORTHWHILE_GAIN, MOST_BRACKETS = 0.01, 5
-"""It ends when a bracket takes less than this share off the best cost, or after so many."""
+"""It ends when a bracket takes less than this share off the best objective, or after so many."""
 MOST_ONE_BY_ONE = 2 * BRACKET
 """Or after so many trials, where a bracket holds too few to show a gain."""
 MOST_FAILURES = 2 * BRACKET

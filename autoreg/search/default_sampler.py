@@ -17,7 +17,7 @@ _ELITE = 6
 _TRIES = 60
 
 
-class Proposer:
+class DefaultSampler:
     def __init__(self, space: Space, seed: int, fits: Callable[[Params], bool]) -> None:
         self.space, self.fits, self.rng = space, fits, np.random.default_rng(seed)
         self.waiting: deque[dict[str, Any]] = deque()
@@ -54,11 +54,11 @@ class Proposer:
                 return params
         return None
 
-    def learn(self, params: Params, cost: float) -> None:
+    def learn(self, params: Params, objective: float) -> None:
         if self.space.axes.keys() <= params.keys():
             self.seen.add(self._key(params))
-            if np.isfinite(cost):
-                entry = cost, {name: params[name] for name in self.space.axes}
+            if np.isfinite(objective):
+                entry = objective, {name: params[name] for name in self.space.axes}
                 self.elite = sorted([*self.elite, entry], key=lambda pair: pair[0])[:_ELITE]
 
     def _varied(self, boldness: float) -> dict[str, Any]:

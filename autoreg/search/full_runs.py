@@ -15,8 +15,8 @@ from autoreg.learners.parameters import Params
 from autoreg.learners.runs import Run
 from autoreg.search.preparation import parameters_of
 from autoreg.search.space import build_space
-from autoreg.training.context import Workbench
-from autoreg.training.requests import Order
+from autoreg.training.context import Context
+from autoreg.training.requests import TrainRequest
 
 _SHARED = ("timeout", "metric", "training", "space", "weights", "n_jobs", "device", "seed", "progress")
 
@@ -29,10 +29,10 @@ def options_without_search(given: Mapping[str, Any], call: str) -> Options:
     return options
 
 
-def fixed_settings(bench: Workbench, space: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def fixed_settings(context: Context, space: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The values that `space` (by default the call's own) fixes, checked as `tune` checks them."""
-    options = bench.options if space is None else replace(bench.options, space=space)
-    checked = build_space(parameters_of(bench), bench.learner.left_out, options.space, only_given=True)
+    options = context.options if space is None else replace(context.options, space=space)
+    checked = build_space(parameters_of(context), context.learner.left_out, options.space, only_given=True)
     if checked.axes:
         raise InputError(
             f"{next(iter(checked.axes))} is given a distribution, but only tune searches. Give it one value."
@@ -40,17 +40,17 @@ def fixed_settings(bench: Workbench, space: Mapping[str, Any] | None = None) -> 
     return checked.fixed
 
 
-def new_run(bench: Workbench, settings: Params, fold: Fold | None = None, **changes: Any) -> Run:
+def new_run(context: Context, settings: Params, fold: Fold | None = None, **changes: Any) -> Run:
     """The user's own training with some settings changed, of which `patience` may be one."""
     params = dict(settings)
-    if bench.learner.has_epochs and "patience" in params:
+    if context.learner.has_epochs and "patience" in params:
         changes["patience"] = params.pop("patience")
-    return bench.baseline(fold, params=params, **changes)
+    return context.baseline(fold, params=params, **changes)
 
 
-def is_finished(order: Order) -> bool:
+def is_finished(request: TrainRequest) -> bool:
     """Whether it ended by itself, and not for lack of time."""
-    return not order.is_open and not order.run.cut
+    return not request.is_open and not request.run.cut
 
 
 def has_model(run: Run) -> bool:
@@ -66,20 +66,22 @@ def distinct_sample(rows: Rows, most: float) -> Rows:
     return thinned(np.unique(rows), most)
 
 
-def train_and_collect(bench: Workbench, orders: Sequence[Order], collect: Callable[[Order], None]) -> None:
-    """Fill the orders. Each that ends is collected at once and its weights freed, so that few are in memory."""
-    waiting = list(orders)
+def train_and_collect(
+    context: Context, requests: Sequence[TrainRequest], collect: Callable[[TrainRequest], None]
+) -> None:
+    """Run the requests. Each that ends is collected at once and its weights freed, so that few are in memory."""
+    waiting = list(requests)
 
     def harvest() -> None:
-        for order in [order for order in waiting if not order.is_open]:
-            waiting.remove(order)
-            collect(order)
-            order.run.state = None
+        for request in [request for request in waiting if not request.is_open]:
+            waiting.remove(request)
+            collect(request)
+            request.run.state = None
 
-    bench.train(list(waiting), harvest)
+    context.train(list(waiting), harvest)
     harvest()
 
 
-def share_of_time(bench: Workbench, share: float) -> float:
+def share_of_time(context: Context, share: float) -> float:
     """The deadline that uses this share of the time left."""
-    return time.monotonic() + share * bench.seconds_left
+    return time.monotonic() + share * context.seconds_left

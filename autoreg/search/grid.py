@@ -21,7 +21,7 @@ from autoreg.core.errors import InputError
 from autoreg.search.grid_axes import contains, count_values, first_axis, refined_axis
 from autoreg.storage.studies import ORPHANED, ranked
 
-Space = Mapping[str, BaseDistribution]
+Distributions = Mapping[str, BaseDistribution]
 Point = dict[str, float]
 Axes = dict[str, list[float]]
 
@@ -59,14 +59,14 @@ class RefiningGrid(BaseSampler):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_claims": {}}
 
-    def size(self, space: Space) -> int:
+    def size(self, space: Distributions) -> int:
         """The most trials that the grid can need. Points that two levels share make it fewer."""
         counts = [(len(first_axis(each, self.points)), count_values(each), each) for each in space.values()]
         first = math.prod(tried for tried, _, _ in counts)
         later = math.prod(self.points if tried < possible else 1 for tried, possible, _ in counts)
         return int(min(first + (self.depth - 1) * later, math.prod(possible for _, possible, _ in counts)))
 
-    def check_budget(self, space: Space, n_trials: int) -> None:
+    def check_budget(self, space: Distributions, n_trials: int) -> None:
         """Refuse a grid that may need more than `n_trials`."""
         if (size := self.size(space)) > n_trials:
             names = ", ".join(name for name, each in space.items() if not each.single())
@@ -75,7 +75,7 @@ class RefiningGrid(BaseSampler):
                 "Search fewer parameters, lower points or depth, or allow more trials."
             )
 
-    def remaining(self, study: Study, space: Space) -> list[dict[str, Any]]:
+    def remaining(self, study: Study, space: Distributions) -> list[dict[str, Any]]:
         """The current level's points that no trial has finished or is running, in the order `ask` gives them."""
         self.check_budget(space, self.max_trials)
         trials = _grid_trials(study)
@@ -93,7 +93,7 @@ class RefiningGrid(BaseSampler):
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Space) -> dict[str, Any]:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
         return {}
 
     def sample_independent(
@@ -121,7 +121,7 @@ class RefiningGrid(BaseSampler):
             if self._current_level(study, _space_of(trials), trials) is None:
                 _stop(study)
 
-    def _current_level(self, study: Study, space: Space, trials: list[FrozenTrial]) -> Axes | None:
+    def _current_level(self, study: Study, space: Distributions, trials: list[FrozenTrial]) -> Axes | None:
         """The first level with an unfinished point, or None. It is replayed from the trials, so resuming is free."""
         finished = [trial for trial in trials if trial.state.is_finished() and (trial.params or not space)]
         points = self._points(study, finished, space)
@@ -173,7 +173,7 @@ class RefiningGrid(BaseSampler):
     def _claimed(self, study: Study, trial: FrozenTrial) -> Point:
         return {} if trial.state.is_finished() else self._claims.get((study.study_name, trial.number), (0, {}))[1]
 
-    def _points(self, study: Study, trials: Iterable[FrozenTrial], space: Space) -> list[Point]:
+    def _points(self, study: Study, trials: Iterable[FrozenTrial], space: Distributions) -> list[Point]:
         """Where the trials are. One that is running may have claimed values that it has not asked for yet."""
         known = (
             self._claimed(study, each)

@@ -11,22 +11,24 @@ from autoreg.search.candidate import Candidate
 from autoreg.search.preparation import budget_of, search_folds
 from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
-from autoreg.search.study import Ledger, Proposal
-from autoreg.training.context import Workbench
-from autoreg.training.requests import Order, afresh
+from autoreg.search.study import Proposal, SearchStudy
+from autoreg.training.context import Context
+from autoreg.training.requests import TrainRequest, afresh
 
 
 class Search:
-    def __init__(self, bench: Workbench, ledger: Ledger, deadline: float, progress: Callable[["Search"], None]) -> None:
+    def __init__(
+        self, context: Context, study: SearchStudy, deadline: float, progress: Callable[["Search"], None]
+    ) -> None:
         """`deadline` is for the search and the finish together."""
-        self.bench, self.ledger, self.deadline, self.progress = bench, ledger, deadline, progress
-        self.options, self.learner, self.folds = bench.options, bench.learner, search_folds(bench)
-        judged_alone = self.options.pruner is not None or learns_from_results(ledger.sampler)
-        one_by_one = bench.crew.cores if judged_alone else 0
-        if learns_from_results(ledger.sampler) and self.options.n_trials:
+        self.context, self.study, self.deadline, self.progress = context, study, deadline, progress
+        self.options, self.learner, self.folds = context.options, context.learner, search_folds(context)
+        judged_alone = self.options.pruner is not None or learns_from_results(study.sampler)
+        one_by_one = context.executor.cores if judged_alone else 0
+        if learns_from_results(study.sampler) and self.options.n_trials:
             one_by_one = min(one_by_one, math.ceil(self.options.n_trials / constants.FEWEST_ROUNDS))
-        self._budget = replace(budget_of(bench), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
-        self.baseline = Candidate(*ledger.baseline(), [bench.baseline(fold) for fold in self.folds])
+        self._budget = replace(budget_of(context), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
+        self.baseline = Candidate(*study.baseline(), [context.baseline(fold) for fold in self.folds])
         self.finalists: list[Candidate] = []
         """The best candidates, best first, with their weights."""
         self.interrupted = False
@@ -42,69 +44,69 @@ class Search:
             self._cross_check()
         except KeyboardInterrupt:
             self.interrupted = True
-            self.bench.crew.close()
-            self._prune(each.number for each in sorted(self._bracket, key=lambda each: each.cost)[1:])
+            self.context.executor.close()
+            self._prune(each.number for each in sorted(self._bracket, key=lambda each: each.objective)[1:])
             self._complete([each.number for each in self._bracket])
         if self._baseline_wins():
             self.finalists.insert(0, self.baseline)
         if not self.finalists:
             self._tell(self.baseline, cut_short=not self.baseline_finished)
-            raise KeyboardInterrupt if self.interrupted else self.ledger.failure()
+            raise KeyboardInterrupt if self.interrupted else self.study.failure()
 
     def close(self, winners: list[Candidate]) -> None:
         self._tell(self.baseline, cut_short=not self.baseline_finished)
-        self.ledger.study.set_user_attr("winners", [each.number for each in winners])
+        self.study.optuna_study.set_user_attr("winners", [each.number for each in winners])
 
     @property
     def budget(self) -> Budget:
         each = self._seconds_timed / self._epochs_timed if self._epochs_timed else None
-        workers = self.bench.crew.hands
-        return replace(self._budget, trials_begun=self.ledger.count, workers=workers, timed_epoch_seconds=each)
+        workers = self.context.executor.n_workers
+        return replace(self._budget, trials_begun=self.study.count, workers=workers, timed_epoch_seconds=each)
 
     @property
-    def leading_cost(self) -> float:
-        return min(each.cost for each in (self.baseline, *self.finalists[:1], *self._bracket))
+    def leading_objective(self) -> float:
+        return min(each.objective for each in (self.baseline, *self.finalists[:1], *self._bracket))
 
     @property
     def baseline_finished(self) -> bool:
         return all((run.stop or run.epochs >= self.learner.max_epochs) and not run.cut for run in self.baseline.runs)
 
     def refit_seconds(self, candidate: Candidate) -> float:
-        split, runs = self.bench.problem.split, [run for run in candidate.runs if run.epochs]
+        split, runs = self.context.problem.split, [run for run in candidate.runs if run.epochs]
         to_best = sum(run.seconds * run.best_epoch / run.epochs for run in runs) / len(runs)
         return 1e-3 + constants.REFIT_LENGTH * to_best * len(split.refit) / len(split.train)
 
-    def last_baseline_orders(self) -> list[Order]:
+    def last_baseline_requests(self) -> list[TrainRequest]:
         """For a worker that is idle during the finish, if the baseline can still end in time."""
         seconds = self.deadline - time.monotonic()
         if self.baseline is self.finalists[0] or schedule.baseline_needs(self.budget, self._so_far()) > seconds:
             return []
         allowance = Allowance(self.learner.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
-        return self._baseline_orders(allowance, self.deadline)
+        return self._baseline_requests(allowance, self.deadline)
 
     def _run_brackets(self) -> None:
-        ledger, best_costs = self.ledger, list[float]()
-        ledger.queue(self.learner.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers))
-        self._bracket = self._revived = [self._candidate(each) for each in ledger.revive(self.options.ensemble)]
-        open_ended = not self.budget.timed and self.options.n_trials is None and not ledger.sampler_ends
-        done = open_ended and not ledger.orphans and ledger.study.user_attrs.get("converged", False)
-        while not (done and best_costs):
-            is_first, count = not best_costs, ledger.count
+        study, best_objectives = self.study, list[float]()
+        study.queue(self.learner.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers))
+        self._bracket = self._revived = [self._candidate(each) for each in study.revive(self.options.ensemble)]
+        open_ended = not self.budget.timed and self.options.n_trials is None and not study.sampler_ends
+        done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
+        while not (done and best_objectives):
+            is_first, count = not best_objectives, study.count
             size = 0 if done else schedule.bracket_size(self.budget, self._left(), is_first=is_first)
-            if is_first and not self._revived and not ledger.admits_baseline:
+            if is_first and not self._revived and not study.admits_baseline:
                 size = max(1, size)  # the user's settings lie outside their space, so one trial must lie within it
-            self._bracket = [*self._bracket, *map(self._candidate, ledger.ask(size))]
-            if not is_first and ledger.count == count:
+            self._bracket = [*self._bracket, *map(self._candidate, study.ask(size))]
+            if not is_first and study.count == count:
                 break
             self._run_bracket(is_first=is_first)
-            best_costs.append(self._best_cost())
-            done = done or (open_ended and schedule.has_converged(self.budget, best_costs)) or self._must_end()
+            best_objectives.append(self._best_objective())
+            done = done or (open_ended and schedule.has_converged(self.budget, best_objectives)) or self._must_end()
         if open_ended:
-            ledger.study.set_user_attr("converged", True)
+            study.optuna_study.set_user_attr("converged", True)
 
     def _must_end(self) -> bool:
         if not self.finalists:
-            return self.ledger.failures.total() >= constants.MOST_FAILURES
+            return self.study.failures.total() >= constants.MOST_FAILURES
         seconds = [each.run.seconds for each in self.finalists]
         return self._further_folds() > 0 and schedule.must_check_now(self.budget, seconds, self._left())
 
@@ -117,31 +119,35 @@ class Search:
             pruned = schedule.beaten(trials, rung.keep) if rung.then == "halve" else []
             if rung.then == "check":
                 self._prune(each.number for each in trials if self._fails_check(each))
-            self._complete(schedule.completed(rung, self._standings(self._bracket), self.budget, self._best_cost()))
+            self._complete(
+                schedule.completed(rung, self._standings(self._bracket), self.budget, self._best_objective())
+            )
             self._prune(pruned)
         self._complete([each.number for each in self._bracket])
         if not self.budget.timed or self.baseline_finished:
-            self.bench.train(self._baseline_orders(Allowance(self.learner.max_epochs, math.inf), math.inf))
+            self.context.train(self._baseline_requests(Allowance(self.learner.max_epochs, math.inf), math.inf))
             self._tell(self.baseline, cut_short=not self.baseline_finished)
 
     def _fails_check(self, trial: Standing) -> bool:
         if self.options.pruner is not None:
-            return self.ledger.should_prune(trial.number, trial.curve)
-        others = (self.ledger.curves | {self.baseline.number: self.baseline.curve.tolist()}).values()
+            return self.study.should_prune(trial.number, trial.curve)
+        others = (self.study.curves | {self.baseline.number: self.baseline.curve.tolist()}).values()
         return schedule.has_fallen_behind(trial, others, self._budget)
 
     def _train(self, rung: Rung) -> None:
         budget, now, deadline = self.budget, time.monotonic(), self._search_deadline()
         seconds, training = max(0.0, deadline - now) * rung.share, [each for each in self._bracket if not each.stopped]
-        runs = [run for each in training for run in each.runs if Order(run, rung.epochs).is_open]
+        runs = [run for each in training for run in each.runs if TrainRequest(run, rung.epochs).is_open]
         runs.sort(key=lambda run: -run.seconds / max(1, run.epochs))
         allowance = schedule.baseline_allowance(
             budget, self._so_far(), rung, seconds, until_deadline=self.deadline - now, alone=not self._bracket
         )
-        beside = self._baseline_orders(allowance, deadline) if runs or not self._bracket else []
-        each = schedule.seconds_for_each(budget, seconds, len(runs), taken=sum(order.seconds for order in beside))
+        beside = self._baseline_requests(allowance, deadline) if runs or not self._bracket else []
+        each = schedule.seconds_for_each(budget, seconds, len(runs), taken=sum(request.seconds for request in beside))
         no_model = not self.finalists and not any(run.epochs for run in runs)
-        orders = [Order(run, rung.epochs, each, deadline, no_model and run in self._bracket[0].runs) for run in runs]
+        requests = [
+            TrainRequest(run, rung.epochs, each, deadline, no_model and run in self._bracket[0].runs) for run in runs
+        ]
         before = {run: (run.epochs, run.seconds) for candidate in self._bracket for run in candidate.runs}
 
         def after_each_run() -> None:
@@ -151,33 +157,33 @@ class Search:
                     candidate.release()
             self.progress(self)
 
-        self.bench.train([*orders[:1], *beside, *orders[1:]], after_each_run)
+        self.context.train([*requests[:1], *beside, *requests[1:]], after_each_run)
         self._epochs_timed += sum(run.epochs - before[run][0] for run in runs)
         self._seconds_timed += sum(run.seconds - before[run][1] for run in runs)
         for candidate in (self.baseline, *self._bracket) if self.options.pruner is None else ():
-            self.ledger.report(candidate.number, candidate.curve.tolist())
+            self.study.report(candidate.number, candidate.curve.tolist())
 
     def _cross_check(self) -> None:
         """Train the finalists on further folds, so that the best wins and not the luckiest."""
         rivals = list(self.finalists)
-        for fold in self.bench.problem.split.folds[1 : 1 + self._further_folds()]:
+        for fold in self.context.problem.split.folds[1 : 1 + self._further_folds()]:
             del rivals[schedule.rivals_for_fold(self.budget, [each.run.seconds for each in rivals], self._left()) :]
             if not rivals:
                 return
             runs = {each: afresh(each.run, fold=fold) for each in sorted(rivals, key=lambda each: -each.run.seconds)}
             deadline = min(self.deadline, self._search_deadline() + constants.FOLD_OVERRUN * self.budget.seconds)
-            orders = [Order(run, each.run.epochs, deadline=deadline) for each, run in runs.items()]
-            self.bench.train(orders, lambda: self.progress(self))
-            if any(order.is_open or not order.run.best_epoch or order.run.error for order in orders):
+            requests = [TrainRequest(run, each.run.epochs, deadline=deadline) for each, run in runs.items()]
+            self.context.train(requests, lambda: self.progress(self))
+            if any(request.is_open or not request.run.best_epoch or request.run.error for request in requests):
                 return
             for each, run in runs.items():
                 run.state = None
                 each.runs.append(run)
-            rivals.sort(key=lambda each: each.cost)
+            rivals.sort(key=lambda each: each.objective)
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
 
     def _further_folds(self) -> int:
-        split, has_news = self.bench.problem.split, self.ledger.count > len(self.ledger.earlier)
+        split, has_news = self.context.problem.split, self.study.count > len(self.study.earlier)
         rivals = has_news and len(self.finalists) > 1
         return schedule.further_folds(self.budget, len(split.folds), len(split.val)) if rivals else 0
 
@@ -192,36 +198,38 @@ class Search:
         for each in self._numbered(numbers):
             self._tell(each, cut_short=False)
             self._bracket = [other for other in self._bracket if other is not each]
-            usable = [other for other in (*self.finalists, each) if math.isfinite(other.cost)]
-            usable.sort(key=lambda other: (other.diverged, other.cost, other.number))
+            usable = [other for other in (*self.finalists, each) if math.isfinite(other.objective)]
+            usable.sort(key=lambda other: (other.diverged, other.objective, other.number))
             self.finalists = usable[: schedule.finalists_kept(self._budget)]
             for other in usable[len(self.finalists) :]:
                 other.release()
 
     def _tell(self, each: Candidate, *, cut_short: bool) -> None:
         traceback = next((run.traceback for run in each.runs if run.error), None)
-        self.ledger.tell(
+        self.study.tell(
             each.number, each.curve.tolist(), cut_short=cut_short, error=each.error, traceback=traceback,
             diverged=each.diverged,
         )  # fmt: skip
 
     def _candidate(self, proposal: Proposal) -> Candidate:
         params = dict(proposal.params)
-        request = {"params": params, "plain": False, "calibrate": True, "lenient": "patience" not in self.options.space}
+        fields = {"params": params, "plain": False, "calibrate": True, "lenient": "patience" not in self.options.space}
         if self._budget.has_epochs and "patience" in params:
-            request["patience"] = params.pop("patience")
-        return Candidate(*proposal, [self.bench.baseline(fold, **request) for fold in self.folds])
+            fields["patience"] = params.pop("patience")
+        return Candidate(*proposal, [self.context.baseline(fold, **fields) for fold in self.folds])
 
-    def _baseline_orders(self, allowance: Allowance, deadline: float) -> list[Order]:
+    def _baseline_requests(self, allowance: Allowance, deadline: float) -> list[TrainRequest]:
         runs, epochs = self.baseline.runs, min(allowance.epochs, self.learner.max_epochs)
         seconds, deadline = allowance.seconds / len(runs), min(deadline, time.monotonic() + allowance.limit)
-        orders = [Order(run, epochs, seconds, deadline, insist=run is runs[0] and not run.epochs) for run in runs]
-        return [order for order in (orders if allowance.limit == math.inf else orders[:1]) if order.is_open]
+        requests = [
+            TrainRequest(run, epochs, seconds, deadline, insist=run is runs[0] and not run.epochs) for run in runs
+        ]
+        return [request for request in (requests if allowance.limit == math.inf else requests[:1]) if request.is_open]
 
     def _baseline_wins(self) -> bool:
-        if not self.ledger.admits_baseline or not math.isfinite(self.baseline.cost):
+        if not self.study.admits_baseline or not math.isfinite(self.baseline.objective):
             return False
-        return all(self.baseline.cost < each.on_folds(len(self.folds)).cost for each in self.finalists)
+        return all(self.baseline.objective < each.on_folds(len(self.folds)).objective for each in self.finalists)
 
     def _so_far(self) -> schedule.Baseline:
         run = self.baseline.run
@@ -241,5 +249,5 @@ class Search:
         """Seconds for the search."""
         return self._search_deadline() - time.monotonic()
 
-    def _best_cost(self) -> float:
-        return self.finalists[0].cost if self.finalists else math.inf
+    def _best_objective(self) -> float:
+        return self.finalists[0].objective if self.finalists else math.inf

@@ -14,8 +14,8 @@ from autoreg.learners.parameters import Parameter, Params
 from autoreg.search.budget import Budget
 from autoreg.search.samplers import plan_space
 from autoreg.search.space import PATIENCES, Space
-from autoreg.search.study import Ledger, open_ledger
-from autoreg.training.context import Workbench
+from autoreg.search.study import SearchStudy, open_search_study
+from autoreg.training.context import Context
 
 MIN_VALIDATION_ROWS = 75
 """With fewer, every trial is cross-validated."""
@@ -23,19 +23,19 @@ _MAX_CROSS_VALIDATED_BYTES = 100 << 20
 """Of one run's state: each fold holds its own."""
 
 
-def search_folds(bench: Workbench) -> tuple[Fold, ...]:
-    split, affordable = bench.problem.split, bench.learner.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
+def search_folds(context: Context) -> tuple[Fold, ...]:
+    split, affordable = context.problem.split, context.learner.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
     return split.folds if len(split.val) < MIN_VALIDATION_ROWS and affordable else split.folds[:1]
 
 
-def budget_of(bench: Workbench) -> Budget:
-    options, learner = bench.options, bench.learner
+def budget_of(context: Context) -> Budget:
+    options, learner = context.options, context.learner
     return Budget(
         seconds=options.timeout or math.inf,
         n_trials=options.n_trials,
-        cores=bench.cores,
-        rows=len(bench.problem.split.train),
-        folds=len(search_folds(bench)),
+        cores=context.cores,
+        rows=len(context.problem.split.train),
+        folds=len(search_folds(context)),
         state_bytes=learner.state_bytes,
         max_epochs=learner.max_epochs,
         has_epochs=learner.has_epochs,
@@ -44,23 +44,23 @@ def budget_of(bench: Workbench) -> Budget:
         ensemble=options.ensemble,
         refit=options.refit,
         can_distil=learner.distiller is not None,
-        is_table=bench.problem.is_matrix,
+        is_table=context.problem.is_matrix,
     )
 
 
-def parameters_of(bench: Workbench) -> dict[str, Parameter]:
+def parameters_of(context: Context) -> dict[str, Parameter]:
     """The learner's, and the patience where autoreg's loop does the stopping."""
-    patience = Parameter(bench.options.training.patience, PATIENCES, searched=False, bounds=(1, math.inf))
-    return {**bench.learner.parameters} | ({"patience": patience} if bench.learner.has_epochs else {})
+    patience = Parameter(context.options.training.patience, PATIENCES, searched=False, bounds=(1, math.inf))
+    return {**context.learner.parameters} | ({"patience": patience} if context.learner.has_epochs else {})
 
 
-def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
+def plan_search(context: Context) -> tuple[Space, BaseSampler | None]:
     """The space and the user's sampler, with every mistake in either reported."""
-    options = bench.options
-    space, sampler = plan_space(parameters_of(bench), bench.learner.left_out, options)
-    if options.max_parameters and (size := _size(bench, space.fixed)):
+    options = context.options
+    space, sampler = plan_space(parameters_of(context), context.learner.left_out, options)
+    if options.max_parameters and (size := _size(context, space.fixed)):
         smallest = {name: a.value(0) for name, a in space.axes.items() if name in ("width", "depth") or a.given}
-        if min(size, _size(bench, space.fixed | smallest)) > options.max_parameters:
+        if min(size, _size(context, space.fixed | smallest)) > options.max_parameters:
             whole = "the model" if options.ensemble == 1 else f"an ensemble of {options.ensemble} such models"
             raise InputError(
                 f"max_parameters is {options.max_parameters:,}, but {whole} has {size:,} parameters and the space "
@@ -69,26 +69,26 @@ def plan_search(bench: Workbench) -> tuple[Space, BaseSampler | None]:
     return space, sampler
 
 
-def ledger_of(bench: Workbench) -> AbstractContextManager[Ledger]:
-    objective, most = bench.judge.objective, bench.options.max_parameters
-    return open_ledger(
-        *plan_search(bench),
-        bench.options,
+def study_of(context: Context) -> AbstractContextManager[SearchStudy]:
+    objective, most = context.evaluator.objective, context.options.max_parameters
+    return open_search_study(
+        *plan_search(context),
+        context.options,
         metric=objective.label,
         sign=objective.sign,
-        identity=lambda: _identity(bench),
-        fits=lambda params: most is None or _size(bench, params) <= most,
+        identity=lambda: _identity(context),
+        fits=lambda params: most is None or _size(context, params) <= most,
     )
 
 
-def _size(bench: Workbench, params: Params) -> int:
+def _size(context: Context, params: Params) -> int:
     """The parameters of the returned model, were all its members like this."""
-    return bench.options.ensemble * (bench.learner.n_parameters(params) or 0)
+    return context.options.ensemble * (context.learner.n_parameters(params) or 0)
 
 
-def _identity(bench: Workbench) -> dict[str, str]:
-    problem, objective, data = bench.problem, bench.judge.objective, hashlib.sha256()
+def _identity(context: Context) -> dict[str, str]:
+    problem, objective, data = context.problem, context.evaluator.objective, hashlib.sha256()
     for array in (problem.keys, problem.y, problem.weight, problem.split.train, problem.split.val):
         data.update(b"" if array is None else np.ascontiguousarray(array).data)
     metric = digest_of([objective.name, objective.scorer, problem.target.positive])
-    return {"data": data.hexdigest(), "metric": metric, **bench.learner.identity()}
+    return {"data": data.hexdigest(), "metric": metric, **context.learner.identity()}

@@ -1,4 +1,4 @@
-"""What to train next, as pure functions of the trials' curves and the budget. A curve holds costs: lower is better.
+"""What to train next, as pure functions of the trials' curves and the budget. A curve holds objectives: lower is better.
 
 Trials that can be paused run in brackets. A bracket is a list of rungs, and a rung ends at a number of epochs or, under
 a timeout, at a share of the time. So a wider model pays for its width only when time is short.
@@ -20,7 +20,7 @@ class Standing:
 
     number: int
     curve: Sequence[float]
-    cost: float
+    objective: float
     """The best so far. Infinite without a usable model."""
     stopped: bool = False
     """Whether it ended by itself."""
@@ -29,7 +29,7 @@ class Standing:
 
     @property
     def outlook(self) -> float:
-        return self.cost if self.stopped else _outlook(self.curve, self.cost)
+        return self.objective if self.stopped else _outlook(self.curve, self.objective)
 
 
 class Baseline(NamedTuple):
@@ -103,7 +103,7 @@ def _checks(budget: Budget) -> list[Rung]:
 def beaten(trials: Sequence[Standing], keep: int) -> list[int]:
     """The numbers of those still training that are neither among the `keep` most promising nor the best so far."""
     order = sorted(trials, key=lambda each: each.outlook)
-    best = min(order, key=lambda each: each.cost, default=None)
+    best = min(order, key=lambda each: each.objective, default=None)
     return [each.number for each in order[keep:] if not (each.stopped or each is best or each.protected)]
 
 
@@ -115,11 +115,11 @@ def has_fallen_behind(trial: Standing, others: Iterable[Sequence[float]], budget
     return should_stop(trial.curve, others, length=budget.usual_epochs, annealed=has_schedule)
 
 
-def completed(rung: Rung, trials: Sequence[Standing], budget: Budget, best_cost: float) -> list[int]:
-    """The numbers of those that have trained enough after this rung. `best_cost` is that of earlier trials."""
+def completed(rung: Rung, trials: Sequence[Standing], budget: Budget, best_objective: float) -> list[int]:
+    """The numbers of those that have trained enough after this rung. `best_objective` is that of earlier trials."""
     if rung.then in ("halve", "check"):
         return [each.number for each in sorted(trials, key=lambda each: each.outlook) if each.stopped]
-    bar = min([best_cost, *(each.cost for each in trials)])
+    bar = min([best_objective, *(each.objective for each in trials)])
     return [
         each.number
         for each in trials
@@ -153,12 +153,14 @@ def baseline_needs(budget: Budget, baseline: Baseline, expected_best: float = 0)
     return each * (min(budget.max_epochs, end) - baseline.epochs) * budget.folds
 
 
-def has_converged(budget: Budget, best_costs: Sequence[float]) -> bool:
-    """Whether a search that was given no budget should end, from the best cost after each of its brackets."""
+def has_converged(budget: Budget, best_objectives: Sequence[float]) -> bool:
+    """Whether a search that was given no budget should end, from the best objective after each of its brackets."""
     if budget.one_by_one:
         return budget.trials_begun > (c.HEAVY_BRACKET if budget.heavy else c.MOST_ONE_BY_ONE)
-    stalled = len(best_costs) > 1 and not best_costs[-2] - best_costs[-1] > c.WORTHWHILE_GAIN * abs(best_costs[-1])
-    return budget.heavy or stalled or len(best_costs) >= c.MOST_BRACKETS
+    stalled = len(best_objectives) > 1 and not best_objectives[-2] - best_objectives[-1] > c.WORTHWHILE_GAIN * abs(
+        best_objectives[-1]
+    )
+    return budget.heavy or stalled or len(best_objectives) >= c.MOST_BRACKETS
 
 
 def finalists_kept(budget: Budget) -> int:
@@ -209,9 +211,9 @@ def best_of(curve: Iterable[float]) -> float:
     return min(filter(math.isfinite, curve), default=math.inf)
 
 
-def _outlook(curve: Sequence[float], cost: float) -> float:
-    """The cost that a trial is heading for: a curve that is still falling is credited with its recent fall."""
-    if len(curve) * c.RECENT_SHARE < 1 or not math.isfinite(cost):
-        return cost
-    fall = best_of(curve[: int((1 - c.RECENT_SHARE) * len(curve))]) - cost
-    return cost - max(0.0, min(fall, c.MOST_CREDIT * abs(cost)))
+def _outlook(curve: Sequence[float], objective: float) -> float:
+    """The objective that a trial is heading for: a curve that is still falling is credited with its recent fall."""
+    if len(curve) * c.RECENT_SHARE < 1 or not math.isfinite(objective):
+        return objective
+    fall = best_of(curve[: int((1 - c.RECENT_SHARE) * len(curve))]) - objective
+    return objective - max(0.0, min(fall, c.MOST_CREDIT * abs(objective)))

@@ -1,6 +1,6 @@
 """A search's dealings with its Optuna study: which trial comes next, and how each one ended.
 
-It knows nothing of models or rows. Settings go out, and curves of costs come in, where lower is better.
+It knows nothing of models or rows. Settings go out, and curves of objectives come in, where lower is better.
 """
 
 import math
@@ -20,7 +20,7 @@ from autoreg.core.options import Options
 from autoreg.core.randomness import derive
 from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Params
-from autoreg.search.default_sampler import Proposer
+from autoreg.search.default_sampler import DefaultSampler
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.samplers import GRIDS, values_of
 from autoreg.search.schedule import best_of
@@ -48,7 +48,7 @@ class _Running:
 
 
 @contextmanager
-def open_ledger(
+def open_search_study(
     space: Space,
     sampler: BaseSampler | None,
     options: Options,
@@ -57,8 +57,8 @@ def open_ledger(
     sign: float,
     identity: Callable[[], dict[str, str]],
     fits: Callable[[Params], bool] = lambda params: True,
-) -> Iterator["Ledger"]:
-    """`sign` turns a cost into the metric. `identity` gives digests of all but the space that a score depends on."""
+) -> Iterator["SearchStudy"]:
+    """`sign` turns a objective into the metric. `identity` gives digests of all but the space that a score depends on."""
     exact = space.fixed | {name: space.axes[name].ladder for name in space.labels}
     limits = options.max_parameters, options.weights
     with open_study(
@@ -70,10 +70,10 @@ def open_ledger(
         pruner=options.pruner or NopPruner(),
     ) as opened:
         opened.name_metric(metric)
-        yield Ledger(space, opened, sampler, sign=sign, seed=options.seed, fits=fits)
+        yield SearchStudy(space, opened, sampler, sign=sign, seed=options.seed, fits=fits)
 
 
-class Ledger:
+class SearchStudy:
     """Trials go by their numbers. One that is not running, such as an earlier call's, may be told to no effect."""
 
     def __init__(
@@ -87,9 +87,9 @@ class Ledger:
         fits: Callable[[Params], bool],
     ) -> None:
         self.space, self.opened, self.sampler, self.sign, self._fits = space, opened, sampler, sign, fits
-        self.study, self.changed, self.waited = opened.study, opened.changed, opened.waited
+        self.optuna_study, self.changed, self.waited = opened.study, opened.changed, opened.waited
         self.inherited = [space.from_study(params) for params in opened.inherited]
-        trials = self.study.get_trials(deepcopy=False)
+        trials = self.optuna_study.get_trials(deepcopy=False)
         self.earlier = [trial for trial in trials if ORPHANED not in trial.system_attrs]
         self.orphans = [t for t in opened.orphans if t.user_attrs.get("retries", 0) < _MAX_RETRIES or _is_baseline(t)]
         self.count = self.told = len(self.earlier)
@@ -103,10 +103,10 @@ class Ledger:
         self._points = math.inf if space.axes else 1
         if isinstance(sampler, GridSampler):
             self._points = math.prod(map(len, values_of(sampler).values()))
-        self._proposer = Proposer(space, derive(seed, len(trials)), self.fits)
+        self._default_sampler = DefaultSampler(space, derive(seed, len(trials)), self.fits)
         for trial in (trial for trial in (*self.earlier, *self.orphans) if not _is_baseline(trial)):
-            cost = math.inf if trial.value is None else sign * trial.value
-            self._proposer.learn(space.from_study(trial.params), cost)
+            objective = math.inf if trial.value is None else sign * trial.value
+            self._default_sampler.learn(space.from_study(trial.params), objective)
         if sampler and trials:
             sampler.reseed_rng()  # a seeded sampler would repeat its first trials
 
@@ -135,13 +135,15 @@ class Ledger:
 
     def queue(self, guesses: Iterable[Params]) -> None:
         """Have autoreg's own sampler try the inherited settings first, and then these."""
-        self._proposer.queue(self.inherited, guesses=False)
-        self._proposer.queue(guesses, guesses=True)
+        self._default_sampler.queue(self.inherited, guesses=False)
+        self._default_sampler.queue(guesses, guesses=True)
 
     def revive(self, most: int) -> list[Proposal]:
         """The best trials of earlier calls. A study keeps no weights, so they must be trained again."""
-        best = ranked([t for t in self.earlier if not _is_baseline(t) and not t.constraints], self.study.direction)
-        chosen = self.study.user_attrs.get("winners", [])
+        best = ranked(
+            [t for t in self.earlier if not _is_baseline(t) and not t.constraints], self.optuna_study.direction
+        )
+        chosen = self.optuna_study.user_attrs.get("winners", [])
         best.sort(key=lambda trial: chosen.index(trial.number) if trial.number in chosen else len(chosen))
         return list(islice((each for each in map(self._proposal, best) if self.fits(each.params)), most))
 
@@ -150,7 +152,7 @@ class Ledger:
         asked: list[Proposal] = []
         only_retries = bool(self.orphans and self.sampler)
         if isinstance(self.sampler, RefiningGrid) and not self.orphans:
-            most = min(most, len(self.sampler.remaining(self.study, self._distributions)))
+            most = min(most, len(self.sampler.remaining(self.optuna_study, self._distributions)))
         while len(asked) < most and not self._exhausted and (self.orphans or not only_retries):
             if (trial := self._next_trial()) is None:
                 self._exhausted = True
@@ -167,7 +169,7 @@ class Ledger:
         """Record the points of a trial's curve that are new."""
         if (running := self._running.get(number)) and len(curve) > running.reported:
             new = enumerate(curve[running.reported :], running.reported + 1)
-            self.opened.add_curve(number, {step: self.sign * float(cost) for step, cost in new})
+            self.opened.add_curve(number, {step: self.sign * float(objective) for step, objective in new})
             running.reported = len(curve)
 
     def should_prune(self, number: int, curve: Sequence[float]) -> bool:
@@ -194,8 +196,8 @@ class Ledger:
         self.report(number, curve)
         if (running := self._running.pop(number, None)) is None:
             return
-        trial, cost, self.curves[number] = running.trial, math.inf if error else best_of(curve), list(curve)
-        trial.set_user_attr("best_epoch", self.curves[number].index(cost) + 1 if math.isfinite(cost) else 0)
+        trial, objective, self.curves[number] = running.trial, math.inf if error else best_of(curve), list(curve)
+        trial.set_user_attr("best_epoch", self.curves[number].index(objective) + 1 if math.isfinite(objective) else 0)
         if cause := error or (diverged and "The loss became NaN or infinite."):
             self.failures[cause.splitlines()[0][:300]] += 1
             trial.set_user_attr("error", cause[:2000])
@@ -204,14 +206,14 @@ class Ledger:
             trial.set_user_attr("traceback", traceback[-10_000:])
         if error:
             self._end(trial, None, TrialState.FAIL)
-        elif cut_short or diverged or not math.isfinite(cost):
+        elif cut_short or diverged or not math.isfinite(objective):
             if diverged:
                 trial.set_constraint("diverged", 1.0)  # so that samplers steer away from it
             self._end(trial, None, TrialState.PRUNED)
         else:
-            self._end(trial, self.sign * cost, TrialState.COMPLETE)
+            self._end(trial, self.sign * objective, TrialState.COMPLETE)
         if running.params:
-            self._proposer.learn(running.params, math.inf if diverged else cost)
+            self._default_sampler.learn(running.params, math.inf if diverged else objective)
 
     def failure(self) -> SearchError:
         """The error for a search that has no model to return."""
@@ -229,7 +231,7 @@ class Ledger:
             attributes = {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1}
             return self._ask(space.from_study(orphan.params), attributes)
         if self.sampler is None:
-            params = self._proposer.propose()
+            params = self._default_sampler.propose()
             return None if params is None else self._ask(params, {})
         if self.inherited and not self.earlier and not isinstance(self.sampler, RefiningGrid):
             given = self.inherited.pop(0).items()
@@ -238,14 +240,14 @@ class Ledger:
 
     def _ask(self, params: Params | None, attributes: Mapping[str, Any], distributions: Any = None) -> optuna.Trial:
         if params is not None:
-            self.study.enqueue_trial(self.space.to_study(params), dict(attributes))
+            self.optuna_study.enqueue_trial(self.space.to_study(params), dict(attributes))
         self.count += 1
-        return self.study.ask(self._distributions if distributions is None else distributions)
+        return self.optuna_study.ask(self._distributions if distributions is None else distributions)
 
     def _end(self, trial: optuna.Trial, value: float | None, state: TrialState) -> None:
         self.told += 1
         try:
-            self.study.tell(trial, value, state)
+            self.optuna_study.tell(trial, value, state)
         except RuntimeError as error:
             # A sampler that has run out calls Study.stop, which works only within optimize. The trial is recorded.
             if "Study.stop" not in str(error):

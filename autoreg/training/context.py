@@ -18,13 +18,13 @@ from autoreg.core.target import BLOCK
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem, prepare
-from autoreg.learners.dispatch import open_subject
+from autoreg.learners.dispatch import open_adapter
 from autoreg.learners.protocol import Learner
 from autoreg.learners.runs import Run
-from autoreg.training.evaluator import Judge
+from autoreg.training.evaluator import Evaluator
 from autoreg.training.executors import cluster
-from autoreg.training.executors.local import LocalCrew
-from autoreg.training.requests import Order, bundled
+from autoreg.training.executors.local import LocalExecutor
+from autoreg.training.requests import TrainRequest, grouped
 from autoreg.training.trainer import Trainer
 
 _READING_SHARE = 0.2
@@ -34,32 +34,32 @@ _SCORING_SHARE = 0.03
 _MAX_OUTPUT_VALUES = 50_000_000
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     trouble: str | None
     cores: int
     """That it will have once all its workers are ready."""
 
     @property
-    def hands(self) -> int: ...
+    def n_workers(self) -> int: ...
 
-    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = ...) -> None: ...
+    def train(self, groups: list[list[TrainRequest]], on_done: Callable[[], object] = ...) -> None: ...
 
     def close(self) -> None: ...
 
 
 @dataclass
-class Workbench:
+class Context:
     problem: Problem
     learner: Learner
     metric: Metric
-    """What is reported. The search steers by `judge.objective`, which differs only under the user's own loss."""
-    judge: Judge
+    """What is reported. The search steers by `evaluator.objective`, which differs only under the user's own loss."""
+    evaluator: Evaluator
     options: Options
     model_name: str
     started: float
     """On `time.monotonic`."""
-    crew: Crew = field(init=False, repr=False)
-    """Set while `staffed`."""
+    executor: Executor = field(init=False, repr=False)
+    """Set while `workers`."""
 
     @property
     def deadline(self) -> float:
@@ -78,38 +78,42 @@ class Workbench:
     @property
     def gains_from_threads(self) -> bool:
         """Whether a step is long enough for one run to use several cores here."""
-        return isinstance(self.crew, LocalCrew) and self.learner.has_epochs and self.learner.seconds_per_row() > 1.2e-5
+        return (
+            isinstance(self.executor, LocalExecutor)
+            and self.learner.has_epochs
+            and self.learner.seconds_per_row() > 1.2e-5
+        )
 
     @contextmanager
-    def staffed(self, *, alone: bool = False) -> Iterator["Workbench"]:
-        """Start the crew. Within this, the process is set up for training, and afterwards it is as it was."""
-        trainer = Trainer(self.learner, self.judge)
+    def workers(self, *, alone: bool = False) -> Iterator["Context"]:
+        """Start the executor. Within this, the process is set up for training, and afterwards it is as it was."""
+        trainer = Trainer(self.learner, self.evaluator)
         shared = self.learner.in_workers
         with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
             if cluster.is_configured() and not alone:
-                self.crew = cluster.ClusterCrew(trainer, self.options.n_jobs)
+                self.executor = cluster.ClusterExecutor(trainer, self.options.n_jobs)
             else:
-                self.crew = LocalCrew(trainer, self.cores if shared and not alone else 1)
+                self.executor = LocalExecutor(trainer, self.cores if shared and not alone else 1)
             try:
                 yield self
             finally:
-                self.crew.close()
+                self.executor.close()
 
-    def train(self, orders: list[Order], filled: Callable[[], object] = lambda: None) -> None:
-        """Advance each order's run in place, on all cores. Give the longest first."""
-        self.crew.train(bundled(orders, self.learner.stacker, self.crew.cores), filled)
+    def train(self, requests: list[TrainRequest], on_done: Callable[[], object] = lambda: None) -> None:
+        """Advance each request's run in place, on all cores. Give the longest first."""
+        self.executor.train(grouped(requests, self.learner.stacker, self.executor.cores), on_done)
 
     def baseline(self, fold: Fold | None = None, **changes: Any) -> Run:
         """A run of the user's model as they train it, or with some `params` changed."""
         training = self.options.training
         patience = training.patience if self.learner.has_epochs else None
-        request: dict[str, Any] = {
+        fields: dict[str, Any] = {
             "params": {},
             "plain": True,
             "patience": patience,
             "min_delta": training.min_delta,
         } | changes
-        return Run(fold=fold or self.problem.split.folds[0], **request)
+        return Run(fold=fold or self.problem.split.folds[0], **fields)
 
     def scored(
         self, rows: Rows, outputs: np.ndarray, metric: Metric | None = None, threshold: float | None = None
@@ -128,15 +132,15 @@ class Workbench:
         return np.broadcast_to(guess, (len(rows), *guess.shape))
 
 
-def set_up(model: Any, data: Any, options: Options) -> Workbench:
+def set_up(model: Any, data: Any, options: Options) -> Context:
     """Check the call and prepare the data. Nothing is trained yet."""
     started = time.monotonic()
-    subject = open_subject(model, options)
+    adapter = open_adapter(model, options)
     with ExitStack() as stack:
         stack.enter_context(private_randomness(options.seed))
-        stack.enter_context(subject.scope(1))
-        problem = prepare(data, subject, deadline=started + _READING_SHARE * (options.timeout or math.inf))
-        learner = subject.learner(problem)
+        stack.enter_context(adapter.scope(1))
+        problem = prepare(data, adapter, deadline=started + _READING_SHARE * (options.timeout or math.inf))
+        learner = adapter.learner(problem)
     problem, target = _affordable(problem, learner, options), problem.target
     loss = loss_metric(target, learner.own_loss)
     if options.metric is not None:
@@ -147,8 +151,8 @@ def set_up(model: Any, data: Any, options: Options) -> Workbench:
         objective = loss if learner.own_loss else metric
     metric.check_goal(options.goal)
     name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
-    return Workbench(
-        problem, learner, metric, Judge(problem.y, problem.weight, objective, loss), options, name, started
+    return Context(
+        problem, learner, metric, Evaluator(problem.y, problem.weight, objective, loss), options, name, started
     )
 
 

@@ -10,7 +10,7 @@ from autoreg.data.inputs import Rows
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     """Scores outputs against the targets."""
 
     y: np.ndarray
@@ -23,10 +23,10 @@ class Judge:
     def score(self, metric: Metric, rows: Rows, outputs: np.ndarray, threshold: float | None = None) -> float:
         return metric.score(self.y[rows], outputs, None if self.weight is None else self.weight[rows], threshold)
 
-    def loss_and_cost(self, rows: Rows, outputs: np.ndarray) -> tuple[float, float]:
+    def loss_and_objective(self, rows: Rows, outputs: np.ndarray) -> tuple[float, float]:
         loss, objective = self.score(self.loss, rows, outputs), self.objective
         if objective is self.loss or objective.name == self.loss.name or not math.isfinite(loss):
             return loss, loss
         threshold = objective.best_threshold(self.y[rows], outputs, tries=1)
-        cost = objective.sign * self.score(objective, rows, outputs, threshold)
-        return loss, cost if math.isfinite(cost) else loss
+        value = objective.sign * self.score(objective, rows, outputs, threshold)
+        return loss, value if math.isfinite(value) else loss

@@ -1,4 +1,4 @@
-"""Fill orders: train, validate and stop early. This is written once, for every kind of model and for stacks."""
+"""Run requests: train, validate and stop early. This is written once, for every kind of model and for stacks."""
 
 import itertools
 import math
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from autoreg.data.inputs import Rows
-from autoreg.learners.calibration import fit_sharpness, sharpened
+from autoreg.learners.calibration import fit_inverse_temperature, with_temperature
 from autoreg.learners.protocol import Learner, Session, Stack
 from autoreg.learners.runs import Run, Stop
 from autoreg.training.early_stopping import last_gain
-from autoreg.training.evaluator import Judge
-from autoreg.training.requests import Order, bundled
+from autoreg.training.evaluator import Evaluator
+from autoreg.training.requests import TrainRequest, grouped
 
 _PARTS = 12
 
@@ -26,15 +26,15 @@ class _Check:
     """One epoch of one run, on the validation rows."""
 
     loss: float
-    cost: float
-    sharpness: float
+    objective: float
+    inverse_temperature: float
     outputs: np.ndarray
     is_best: bool
 
     def add_to(self, run: Run) -> None:
         run.val_loss.append(self.loss)
-        run.val_cost.append(self.cost)
-        run.sharpness.append(self.sharpness)
+        run.val_objective.append(self.objective)
+        run.inverse_temperature.append(self.inverse_temperature)
         run.outputs = self.outputs if self.is_best else run.outputs
 
 
@@ -63,24 +63,26 @@ class _Alone:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Carries out orders. This is what a worker holds."""
+    """Carries out requests. This is what a worker holds."""
 
     learner: Learner
-    judge: Judge
+    evaluator: Evaluator
 
-    def fill(self, bundle: list[Order], cancelled: Callable[[], bool] = lambda: False) -> None:
-        """Advance the orders' runs in place. A fault ends that run alone."""
-        until = time.monotonic() + sum(order.seconds for order in bundle)
-        rest = self._attempt(bundle, until, cancelled)
+    def run_group(self, group: list[TrainRequest], cancelled: Callable[[], bool] = lambda: False) -> None:
+        """Advance the requests' runs in place. A fault ends that run alone."""
+        until = time.monotonic() + sum(request.seconds for request in group)
+        rest = self._attempt(group, until, cancelled)
         share = (until - time.monotonic()) / max(1, sum(map(len, rest)))
         for smaller in rest:
-            self.fill([replace(order, seconds=share) for order in smaller], cancelled)
+            self.run_group([replace(request, seconds=share) for request in smaller], cancelled)
 
-    def _attempt(self, bundle: list[Order], until: float, cancelled: Callable[[], bool]) -> list[list[Order]]:
-        """Train as far as the bundle holds together. Returns the bundles that carry on from there."""
-        runs, start = [order.run for order in bundle], time.monotonic()
-        deadline = bundle[0].deadline - self.learner.seconds_per_row() * len(runs[0].fold.val)
-        if (start >= deadline or cancelled()) and not any(order.insist for order in bundle):
+    def _attempt(
+        self, group: list[TrainRequest], until: float, cancelled: Callable[[], bool]
+    ) -> list[list[TrainRequest]]:
+        """Train as far as the group holds together. Returns the groups that carry on from there."""
+        runs, start = [request.run for request in group], time.monotonic()
+        deadline = group[0].deadline - self.learner.seconds_per_row() * len(runs[0].fold.val)
+        if (start >= deadline or cancelled()) and not any(request.insist for request in group):
             return []
 
         def hurry() -> float:
@@ -89,24 +91,24 @@ class Trainer:
         stacker = self.learner.stacker if runs[1:] else None
         try:
             session = stacker.open(runs) if stacker else _Alone(self.learner.open(runs[0]))
-            return bundled(bundle, stacker, 1) if self._train(bundle, session, until, hurry) else []
+            return grouped(group, stacker, 1) if self._train(group, session, until, hurry) else []
         except Exception as error:
             if stacker:
-                return [bundle[::2], bundle[1::2]] if stacker.lacks_memory(error) else [[order] for order in bundle]
+                return [group[::2], group[1::2]] if stacker.lacks_memory(error) else [[request] for request in group]
             if self.learner.make_room(error):
-                return [bundle]
+                return [group]
             runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
             runs[0].traceback = traceback.format_exc()
             return []
         finally:
             # Plans are made for runs that train alone, so each is charged what it would have taken alone.
-            spent = (time.monotonic() - start) / (stacker.cost(runs[0], len(runs)) if stacker else 1)
+            spent = (time.monotonic() - start) / (stacker.relative_seconds(runs[0], len(runs)) if stacker else 1)
             for run in runs:
                 run.seconds += spent
 
-    def _train(self, bundle: list[Order], session: Stack, until: float, hurry: Callable[[], float]) -> bool:
+    def _train(self, group: list[TrainRequest], session: Stack, until: float, hurry: Callable[[], float]) -> bool:
         """Train until one of the runs ends or the time does. Returns whether there is time for more."""
-        runs, start = [order.run for order in bundle], time.monotonic()
+        runs, start = [request.run for request in group], time.monotonic()
         try:
             for done in itertools.count(1):
                 train_losses = session.train_epoch(runs[0].epochs, hurry)
@@ -128,7 +130,7 @@ class Trainer:
                 now = time.monotonic()
                 if late or now + 0.5 * (now - start) / done > until:
                     return False
-                if not all(order.is_open for order in bundle):
+                if not all(request.is_open for request in group):
                     break
             return True
         finally:
@@ -140,13 +142,16 @@ class Trainer:
             return "diverged"
         if exhausted:
             return "done"
-        ran_out = run.patience and run.val_cost and run.epochs - last_gain(run) >= run.patience
+        ran_out = run.patience and run.val_objective and run.epochs - last_gain(run) >= run.patience
         return "plateau" if ran_out and not (run.lenient and self._deserves_longer(run)) else None
 
     def _deserves_longer(self, run: Run) -> bool:
         best, rows = run.best_epoch - 1, run.fold.val
         if not run.noise and run.outputs is not None and len(rows) >= 2 * _PARTS:
-            parts = [self.judge.score(self.judge.loss, rows[i::_PARTS], run.outputs[i::_PARTS]) for i in range(_PARTS)]
+            parts = [
+                self.evaluator.score(self.evaluator.loss, rows[i::_PARTS], run.outputs[i::_PARTS])
+                for i in range(_PARTS)
+            ]
             # Two epochs err mostly on the same rows, so their difference is steadier than either loss.
             run.noise = 0.6 * float(np.std(parts, ddof=1)) / math.sqrt(_PARTS)
         still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(
@@ -159,14 +164,16 @@ class Trainer:
         )
 
     def _check(self, run: Run, outputs: np.ndarray) -> _Check:
-        rows, judge = run.fold.val, self.judge
+        rows, evaluator = run.fold.val, self.evaluator
         with np.errstate(all="ignore"):
-            sharpness = 1.0
+            inverse_temperature = 1.0
             if run.calibrate and self.learner.calibrates:
-                weight = None if judge.weight is None else judge.weight[rows]
-                sharpness = fit_sharpness(outputs, judge.y[rows], weight, run.sharpness[-1] if run.sharpness else 1.0)
-                outputs = sharpened(outputs, sharpness)
-            loss, cost = judge.loss_and_cost(rows, outputs)
+                weight = None if evaluator.weight is None else evaluator.weight[rows]
+                inverse_temperature = fit_inverse_temperature(
+                    outputs, evaluator.y[rows], weight, run.inverse_temperature[-1] if run.inverse_temperature else 1.0
+                )
+                outputs = with_temperature(outputs, inverse_temperature)
+            loss, objective = evaluator.loss_and_objective(rows, outputs)
         # The loss breaks ties in a metric such as accuracy.
-        best = not run.best_epoch or (cost, loss) < (run.cost, run.val_loss[run.best_epoch - 1])
-        return _Check(loss, cost, sharpness, outputs, best and math.isfinite(loss))
+        best = not run.best_epoch or (objective, loss) < (run.objective, run.val_loss[run.best_epoch - 1])
+        return _Check(loss, objective, inverse_temperature, outputs, best and math.isfinite(loss))

@@ -49,9 +49,9 @@ def recurring(causes: Sequence[Cause], since: Collection[str]) -> list[str]:
 def is_repair(flaws: Collection[str], causes: Sequence[Cause]) -> bool:
     """Whether an export is rid of the incumbent's `flaws`, which are keys of fatal causes, and lost nothing else."""
     leaks = {key.removeprefix("leak: ") for key in flaws}
-    has_loss = any(cause.kind.startswith(("lost c", "fewer")) and cause.subject not in leaks for cause in causes)
+    has_loss = any(cause.kind.startswith(("lost c", "fewer")) and cause.adapter not in leaks for cause in causes)
     is_of_leak = all(
-        cause.subject in leaks or cause.kind in ("new rows", "worse score", "lost lead") for cause in causes
+        cause.adapter in leaks or cause.kind in ("new rows", "worse score", "lost lead") for cause in causes
     )
     only_leaks = all(key.startswith("leak: ") for key in flaws)
     is_explained = (

@@ -39,10 +39,16 @@ def review(result: Result, current: Result | None, history: History, roles: dict
 
 class _Reviewer:
     def __init__(self, result: Result, current: Result | None, history: History, roles: dict[str, Any]) -> None:
-        assert result.bench is not None
-        self.result, self.bench, self.current, self.history, self.roles = result, result.bench, current, history, roles
-        self.export = Snapshot.of(self.bench.problem)
-        self.contest = Contest(self.bench, Incumbent.of(current), result.tested, result.scores) if current else None
+        assert result.context is not None
+        self.result, self.context, self.current, self.history, self.roles = (
+            result,
+            result.context,
+            current,
+            history,
+            roles,
+        )
+        self.export = Snapshot.of(self.context.problem)
+        self.contest = Contest(self.context, Incumbent.of(current), result.tested, result.scores) if current else None
         entry = history.last_accepted()
         self.has_new_roles = entry is not None and entry["export"]["roles"] != roles
         self.accepted_note = entry["export"] if entry and not self.has_new_roles else {}
@@ -102,7 +108,7 @@ class _Reviewer:
         """The last accepted export. If none was kept, the rows of today's that the incumbent's had stand in for it."""
         if self.kept or self.contest is None or self.has_new_roles:
             return self.kept
-        problem, incumbent, outline = self.bench.problem, self.contest.incumbent, self.contest.incumbent.outline()
+        problem, incumbent, outline = self.context.problem, self.contest.incumbent, self.contest.incumbent.outline()
         _, there, here = np.intersect1d(incumbent.provenance.labelled, self.contest.labelled, return_indices=True)
         if len(here) < 0.9 * outline.distinct_rows or self.contest.failure:
             return None
@@ -167,10 +173,10 @@ class _Reviewer:
 
         Where there are too few, as in time order, the new model's own rows count too. That can only flatter it.
         """
-        good, bench, export = self.accepted, self.bench, self.export
+        good, context, export = self.accepted, self.context, self.export
         if good is None or self.contest is None or good.outline.columns != export.outline.columns:
             return None
-        incumbent, target, classes = self.contest.incumbent, bench.problem.target, class_names(bench.problem.target)
+        incumbent, target, classes = self.contest.incumbent, context.problem.target, class_names(context.problem.target)
 
         def is_new_to(learned: np.ndarray, keys: np.ndarray) -> np.ndarray:
             return np.isin(np.column_stack([keys, good.identities]), learned).sum(1) == 0
@@ -185,11 +191,13 @@ class _Reviewer:
         y = (good.labels[rows] == classes).argmax(1) if len(classes) else good.labels[rows].reshape(-1, *target.shape)
         blocks = blocks_of(rows if good.in_order else good.keys[rows], in_order=good.in_order, most=12)
         theirs, ours = (
-            Scored.of(bench.metric, y, outputs_for(target, model, good.table.iloc[rows]), blocks, None, model.threshold)
+            Scored.of(
+                context.metric, y, outputs_for(target, model, good.table.iloc[rows]), blocks, None, model.threshold
+            )
             for model in (incumbent.predictor, self.result.before_refit)
         )
         # For a score such as accuracy, what counts is the distance from perfect.
-        best = bench.metric.bounds[bench.metric.greater_is_better]
+        best = context.metric.bounds[context.metric.greater_is_better]
         size, loss = max(abs(theirs.value - (best if math.isfinite(best) else 0)), 1e-12), theirs.gain_over(ours)
         return Estimate(loss.value / size, loss.low / size, loss.high / size)
 

@@ -10,7 +10,7 @@ import autoreg
 from autoreg.cli.imports import import_files, search_in
 from autoreg.cli.jobs.history import Entry, History, is_suspect
 from autoreg.cli.jobs.job import Job
-from autoreg.cli.output import Outcome, facts_of, gates_of_result
+from autoreg.cli.output import CommandOutput, facts_of, gates_of_result
 from autoreg.cli.settings import GATES, Call, check_gates
 from autoreg.core.errors import InputError
 from autoreg.io.folder import check_destination, check_folder, holds_result, read_folder, replace_file
@@ -23,7 +23,7 @@ _KEEP_RUNS = 10
 _ROLES = ("target", "task", "id", "groups", "time", "weight")
 
 
-def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> Outcome:
+def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> CommandOutput:
     check_gates(gates, GATES, has_goal="goal" in job.settings)
     with _held(job) as history, chdir(job.folder):
         last = next((entry for entry in reversed(history.entries) if "files" in entry), None)
@@ -34,15 +34,17 @@ def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> O
         return _run(job, history, files, [*gates, *job.settings.get("fail_on", ())], progress=progress)
 
 
-def _unchanged(last: Entry, history: History) -> Outcome:
+def _unchanged(last: Entry, history: History) -> CommandOutput:
     """A retry fails as the suspect run did, unless that run has been accepted with --promote."""
     final_word = next(each for each in reversed(history.entries) if each["run"] == last["run"])
     facts = {"status": "unchanged", "run": last["run"], "current": _current(history)}
     suspicion = last["reason"] if is_suspect(final_word) else None
-    return Outcome(f"Nothing has changed since run {last['run']}.", facts | {"suspect": suspicion}, refusal=suspicion)
+    return CommandOutput(
+        f"Nothing has changed since run {last['run']}.", facts | {"suspect": suspicion}, refusal=suspicion
+    )
 
 
-def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *, progress: bool) -> Outcome:
+def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *, progress: bool) -> CommandOutput:
     search_in(job.folder)
     call = Call.of(job.settings["data"], {"storage": str(job.out / "study"), **job.settings})
     files, incumbent = job.digests(job.imported_code()) | files, _incumbent(job, history, call)
@@ -70,7 +72,7 @@ def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *,
     facts = {"status": status, "run": run, "reason": reason, "suspect": suspicion, "out": place}
     facts |= {"current": _current(history)} | facts_of(result)
     text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}.\nSaved in {place}."
-    return Outcome(text, facts, tripped, status == "interrupted", suspicion)
+    return CommandOutput(text, facts, tripped, status == "interrupted", suspicion)
 
 
 def _incumbent(job: Job, history: History, call: Call) -> Any:
@@ -93,7 +95,7 @@ def _incumbent(job: Job, history: History, call: Call) -> Any:
         raise InputError(f"{error} If that code no longer exists, move {history.current} away.") from error
 
 
-def promote_run(job: Job, run: int) -> Outcome:
+def promote_run(job: Job, run: int) -> CommandOutput:
     """By the user's word: to roll back, or to accept a model that the rule held back, and its export with it."""
     with _held(job) as history:
         earlier = next((entry for entry in history.entries if entry["run"] == run), None)
@@ -105,15 +107,17 @@ def promote_run(job: Job, run: int) -> Outcome:
             about = {name: earlier[name] for name in ("rows", "metric", "score")}
             note = earlier.get("export") and earlier["export"] | {"suspect": False, "sightings": {}}
             history.add(_entry(run, "promoted", "chosen with --promote") | about | {"export": note})
-        return Outcome(f"Run {run} is promoted.", {"status": "promoted", "run": run, "current": _current(history)})
+        return CommandOutput(
+            f"Run {run} is promoted.", {"status": "promoted", "run": run, "current": _current(history)}
+        )
 
 
-def show_history(job: Job) -> Outcome:
+def show_history(job: Job) -> CommandOutput:
     history = History(job.out)
     rows = [[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in history.rows()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return Outcome("\n".join(lines) if history.entries else "The job has not run yet.", {"runs": history.entries})
+    return CommandOutput("\n".join(lines) if history.entries else "The job has not run yet.", {"runs": history.entries})
 
 
 @contextmanager

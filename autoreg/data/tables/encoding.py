@@ -16,7 +16,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline, make_pipeline
 
 from autoreg.core.errors import InputError
-from autoreg.data.inputs import Rows, Storage, thinned
+from autoreg.data.inputs import ColumnType, Rows, thinned
 from autoreg.data.tables import branches, many_levels, money
 from autoreg.data.tables.branches import TRUSTED_TYPES
 from autoreg.data.tables.columns import MAX_LEVELS, Column, coerce, describe, level_codes
@@ -158,20 +158,20 @@ def id_note(name: str) -> str:
     return f"Left out {name!r}: it looks like an id or a row counter, with a different value in nearly every row."
 
 
-def storage_of(values: pd.Series) -> Storage:
+def column_type_of(values: pd.Series) -> ColumnType:
     if isinstance(values.dtype, pd.CategoricalDtype) and values.cat.categories.inferred_type in ("string", "integer"):
         return list(values.cat.categories.tolist())
     return "text" if pd.api.types.infer_dtype(values) == "string" else str(values.dtype)
 
 
-def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, Storage], ids: Collection[str] = ()) -> pd.DataFrame:
+def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, ColumnType], ids: Collection[str] = ()) -> pd.DataFrame:
     """`frame` for a model that takes a table unencoded, whose own encoders know cells only in their training form."""
     frame = match_columns(frame, columns, ids)
-    for name, storage in columns.items():
+    for name, column_type in columns.items():
         values = frame[name]
-        if isinstance(storage, list):
-            frame[name] = values.astype("category").cat.set_categories(storage)
-        elif values.dtype != object and (storage == "object" or (storage == "text" and values.isna().all())):
+        if isinstance(column_type, list):
+            frame[name] = values.astype("category").cat.set_categories(column_type)
+        elif values.dtype != object and (column_type == "object" or (column_type == "text" and values.isna().all())):
             # pandas reads booleans with gaps as objects, and an all-empty column of text as floats.
             frame[name] = values.astype(object).mask(values.isna(), np.nan)
     return frame

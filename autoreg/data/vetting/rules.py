@@ -17,7 +17,7 @@ class Cause:
 
     kind: str
     text: str
-    subject: str = ""
+    adapter: str = ""
     """The column or class concerned."""
     fatal: bool = False
     """It is a fault however long it lasts. Any other cause may be a real change."""
@@ -27,7 +27,7 @@ class Cause:
     @property
     def key(self) -> str:
         """The same on each night that has this cause."""
-        return f"{self.kind}: {self.subject}" if self.subject else self.kind
+        return f"{self.kind}: {self.adapter}" if self.adapter else self.kind
 
 
 @dataclass(frozen=True)

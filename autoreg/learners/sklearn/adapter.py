@@ -25,13 +25,13 @@ from autoreg.learners.sklearn.fitted import gives_margins
 from autoreg.learners.sklearn.learner import SklearnLearner
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.learners.sklearn.structure import innermost, kind_of, named, reads_text, take_apart
-from autoreg.learners.sklearn.trial_fit import PROBE_ROWS, Probe, odd_rows, probe_rows, rows_of_few_classes, try_fit
+from autoreg.learners.sklearn.trial_fit import PROBE_ROWS, TrialFit, odd_rows, probe_rows, rows_of_few_classes, try_fit
 
 _TIMING_SHARE = 0.05
 """Of the timeout, for a larger probe that foresees the cost of a fit better."""
 
 
-class SklearnSubject:
+class SklearnAdapter:
     own_step = False
     ignore_index = -100
 
@@ -89,8 +89,8 @@ class SklearnSubject:
                 "Wrap it in CalibratedClassifierCV, or leave ensemble out."
             )
         examples = Examples(self.estimator, problem)
-        probe = self._probe(examples, problem.split.train)
-        return SklearnLearner(self.estimator, examples, probe, problem.split.train, self.options)
+        trial_fit = self._probe(examples, problem.split.train)
+        return SklearnLearner(self.estimator, examples, trial_fit, problem.split.train, self.options)
 
     def _takes(self, sample: Any) -> bool:
         """Whether the estimator can be fitted on these rows. Their labels are not known yet, so any will do."""
@@ -104,16 +104,16 @@ class SklearnSubject:
             return False
         return True
 
-    def _probe(self, examples: Examples, train: Rows) -> Probe:
+    def _probe(self, examples: Examples, train: Rows) -> TrialFit:
         inputs, target, timeout = examples.inputs, examples.target, self.options.timeout
 
         classes = examples.y if target.kind == "classes" else None
 
-        def on(size: int, among: Rows) -> Probe:
+        def on(size: int, among: Rows) -> TrialFit:
             rows = probe_rows(inputs, among, classes, size)
             x, y, weight = take(inputs, rows), examples.labels(rows), examples.weights(rows)
-            probe = try_fit(self.estimator, x, y, weight, timed=timeout is not None)
-            return probe if among is train else probe.for_more_classes(target.n_outputs / len(np.unique(y)))
+            trial_fit = try_fit(self.estimator, x, y, weight, timed=timeout is not None)
+            return trial_fit if among is train else trial_fit.for_more_classes(target.n_outputs / len(np.unique(y)))
 
         more = min(len(train), 10 * PROBE_ROWS)
         few = train if classes is None else rows_of_few_classes(inputs, train, classes)
@@ -121,14 +121,14 @@ class SklearnSubject:
         first = min(PROBE_ROWS, more)
         for size, among in [(first, few), (more, train)][: 1 + (more > first)]:
             try:
-                probe = on(size, among)
+                trial_fit = on(size, among)
             except Exception as error:
                 failure = error
                 continue
-            if timeout and len(among) > more > size and probe.seconds_to_repeat(more) < _TIMING_SHARE * timeout:
+            if timeout and len(among) > more > size and trial_fit.seconds_to_repeat(more) < _TIMING_SHARE * timeout:
                 # The first try sets the space, which must not depend on the clock.
-                return replace(on(more, among), n_features=probe.n_features, variance=probe.variance)
-            return probe
+                return replace(on(more, among), n_features=trial_fit.n_features, variance=trial_fit.variance)
+            return trial_fit
         cause = f"{type(failure).__name__}: {failure}".strip().rstrip(".")
         if "NaN" in cause or "inf" in cause:
             check_finite(inputs, allow_nan="NaN" not in cause)

@@ -25,7 +25,7 @@ class FittedEstimator:
     target: Target
     seen: list[int]
     """Which of the target's classes were among its training rows."""
-    sharpness: float | None
+    inverse_temperature: float | None
     """The factor that turns its margins into logits. None if it has probabilities of its own, or is a regressor."""
     smoothing: float = 0.0
     """The share of the probability that is spread evenly over all classes."""
@@ -42,7 +42,7 @@ class FittedEstimator:
             raise InputError(
                 f"The model cannot take these inputs: {str(error).rstrip('.')}. Give them as they were in training."
             ) from error
-        return smoothed(as_outputs(said, self.target, self.seen, self.sharpness), self.smoothing)
+        return smoothed(as_outputs(said, self.target, self.seen, self.inverse_temperature), self.smoothing)
 
 
 def gives_margins(model: Any, target: Target) -> bool:
@@ -65,9 +65,13 @@ def respond(model: Any, x: Any, target: Target) -> np.ndarray:
     return np.column_stack([-margins, margins]) / 2 if margins.ndim == 1 else margins
 
 
-def as_outputs(said: np.ndarray, target: Target, seen: Sequence[int], sharpness: float | None) -> np.ndarray:
-    if sharpness is not None:
-        said = expit(sharpness * said) if target.kind == "multilabel" else softmax(sharpness * said, axis=1)
+def as_outputs(said: np.ndarray, target: Target, seen: Sequence[int], inverse_temperature: float | None) -> np.ndarray:
+    if inverse_temperature is not None:
+        said = (
+            expit(inverse_temperature * said)
+            if target.kind == "multilabel"
+            else softmax(inverse_temperature * said, axis=1)
+        )
     if target.kind != "classes" or len(seen) == target.n_outputs:
         return said
     outputs = np.zeros((len(said), target.n_outputs))
@@ -91,7 +95,9 @@ def fit_smoothing(probabilities: np.ndarray, y: np.ndarray, weight: np.ndarray |
     return float(np.exp(minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 0.01}).x))
 
 
-def fit_margin_sharpness(margins: np.ndarray, truth: np.ndarray, weight: np.ndarray | None, target: Target) -> float:
+def fit_margin_inverse_temperature(
+    margins: np.ndarray, truth: np.ndarray, weight: np.ndarray | None, target: Target
+) -> float:
     """The factor that minimises log loss, for `truth` of 0 and 1 in the shape of `margins`.
 
     The truth is softened by one row's worth (after Platt, 1999), so that rows with no mistake give a finite factor.

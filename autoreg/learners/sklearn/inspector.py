@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from autoreg.core.options import Options
 from autoreg.data.inputs import Rows, is_frame, take
-from autoreg.learners.inspector import Anatomy, Repair, Variant
+from autoreg.learners.inspector import ModelInfo, Repair, Variant
 from autoreg.learners.runs import Run
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.learners.sklearn.structure import innermost, take_apart
@@ -32,12 +32,12 @@ _CONTROLS: dict[str, tuple[_Change, _Change]] = {
 _UNLIMITED_DEPTH = 12
 
 
-class SklearnExaminer:
+class SklearnInspector:
     def __init__(self, learner: "SklearnLearner", options: Options) -> None:
         self.learner, self.training = learner, options.training
         self.prefix, self.core = innermost(learner.estimator)
 
-    def anatomy(self) -> Anatomy:
+    def model_info(self) -> ModelInfo:
         stronger, weaker, has_trees = {}, {}, is_made_of_trees(self.core)
         for name, (more, less) in _CONTROLS.items():
             if (path := self.prefix + name) not in self.learner.own or (has_trees and name in ("alpha", "gamma")):
@@ -47,7 +47,7 @@ class SklearnExaminer:
                 stronger[path] = more(_UNLIMITED_DEPTH)
             elif isinstance(own, int | float) and own > 0 and not (has_trees and isinstance(own, float)):
                 stronger[path], weaker[path] = more(own), less(own)
-        return Anatomy(stronger=stronger, weaker=weaker)
+        return ModelInfo(stronger=stronger, weaker=weaker)
 
     def inputs(self, rows: Rows) -> np.ndarray | None:
         inputs = take(self.learner.examples.inputs, rows)

@@ -28,12 +28,12 @@ from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_s
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
-from autoreg.learners.sklearn.inspector import SklearnExaminer
+from autoreg.learners.sklearn.inspector import SklearnInspector
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
 from autoreg.learners.sklearn.spaces import BuiltInSpace, Facts, built_in_space, layer_sizes
 from autoreg.learners.sklearn.structure import THREADS, innermost, named, put_together, take_apart
 from autoreg.learners.sklearn.timing import Pace
-from autoreg.learners.sklearn.trial_fit import Probe
+from autoreg.learners.sklearn.trial_fit import TrialFit
 
 _RELABELLED = (
     "XGBoost takes only the labels 0, 1, 2..., so result.model is a VotingClassifier that translates yours. "
@@ -51,8 +51,8 @@ class SklearnLearner:
     stacker: Stacker | None = None
     own_loss: OwnLoss | None = None
 
-    def __init__(self, estimator: Any, examples: Examples, probe: Probe, train: Rows, options: Options) -> None:
-        self.estimator, self.examples, self.probe = estimator, examples, probe
+    def __init__(self, estimator: Any, examples: Examples, trial_fit: TrialFit, train: Rows, options: Options) -> None:
+        self.estimator, self.examples, self.trial_fit = estimator, examples, trial_fit
         self.seed, self.given, self.rows, self.threads = options.seed, set(options.space), len(train), 1
         self.config = get_config()  # it belongs to the calling thread, so a worker would not have it
         self.target = target = examples.target
@@ -67,7 +67,7 @@ class SklearnLearner:
 
         is_transformed = "regressor" in self.prefix.split("__")  # the estimator then sees a target of about unit size
         spread = 1.0 if is_transformed else float(np.std(examples.y[train], axis=0).mean()) or 1.0
-        facts = Facts(self.rows, probe.n_features, probe.variance, spread)
+        facts = Facts(self.rows, trial_fit.n_features, trial_fit.variance, spread)
         fixed = {
             name.removeprefix(self.prefix): value
             for name, value in options.space.items()
@@ -97,10 +97,10 @@ class SklearnLearner:
         return None
 
     def seconds_per_row(self) -> float:
-        return self.probe.seconds_per_row(self.rows)
+        return self.trial_fit.seconds_per_row(self.rows)
 
     def seconds_per_epoch(self) -> float:
-        return self.probe.likely_seconds(self.rows) / self.max_epochs
+        return self.trial_fit.likely_seconds(self.rows) / self.max_epochs
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
@@ -140,14 +140,16 @@ class SklearnLearner:
         elif state.pace.seconds_for(len(rows)) > seconds:
             return None
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
-        planned = State(pace=Pace(1, 0.0), sharpness=best.sharpness, smoothing=best.smoothing)
+        planned = State(pace=Pace(1, 0.0), inverse_temperature=best.inverse_temperature, smoothing=best.smoothing)
         return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]
         classes = None if self.target.classes is None else self.target.classes[first.seen]
         model = vote(models, classes) if len(models) > 1 or self.relabels else models[0]
-        return FittedEstimator(model, self.target, first.seen, first.sharpness, first.smoothing, self.probe.draws)
+        return FittedEstimator(
+            model, self.target, first.seen, first.inverse_temperature, first.smoothing, self.trial_fit.draws
+        )
 
     def settled(self, run: Run) -> dict[str, Any]:
         """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
@@ -173,13 +175,14 @@ class SklearnLearner:
         facts = {
             f"fitted on only {best.rows:,} rows, for lack of time": best.rows < len(run.fold.train),
             "its solver did not converge, so scale the inputs or raise max_iter": not (best.converged or counted),
-            f"its probabilities come from its margins times {best.sharpness or 1:.3g}": best.sharpness is not None,
+            f"its probabilities come from its margins times {best.inverse_temperature or 1:.3g}": best.inverse_temperature
+            is not None,
             f"predict_proba spreads {best.smoothing:.2%} of the probability over all classes": best.smoothing > 0,
         }
         return [text for text, holds in facts.items() if holds]
 
-    def examiner(self, problem: Problem, options: Options) -> SklearnExaminer:
-        return SklearnExaminer(self, options)
+    def inspector(self, problem: Problem, options: Options) -> SklearnInspector:
+        return SklearnInspector(self, options)
 
     def identity(self) -> dict[str, str]:
         # Parts are named by their class here, since their parameters are listed too.
@@ -211,7 +214,7 @@ class SklearnLearner:
     def member_outputs(self, member: Member, rows: Rows) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
             said = respond(member.last, self.examples.features(member.head, rows), self.target)
-        return smoothed(as_outputs(said, self.target, member.seen, member.sharpness), member.smoothing)
+        return smoothed(as_outputs(said, self.target, member.seen, member.inverse_temperature), member.smoothing)
 
     def _unless_given(self, of_core: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: each for name, each in of_core.items() if self.prefix + name not in self.given}

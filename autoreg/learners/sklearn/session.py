@@ -20,7 +20,7 @@ from autoreg.learners.sklearn.boosters import patience_of, rounds_kept, validati
 from autoreg.learners.sklearn.examples import Prepared
 from autoreg.learners.sklearn.fitted import (
     as_outputs,
-    fit_margin_sharpness,
+    fit_margin_inverse_temperature,
     fit_smoothing,
     gives_margins,
     respond,
@@ -50,7 +50,7 @@ class Member:
     iterations: int = 0
     """0 unless it was grown."""
     converged: bool = True
-    sharpness: float | None = None
+    inverse_temperature: float | None = None
     smoothing: float = 0.0
 
 
@@ -61,7 +61,7 @@ class State:
     head_seconds: float = 0.0
     now: Member | None = None
     best: Member | None = None
-    sharpness: float | None = None
+    inverse_temperature: float | None = None
     smoothing: float = 0.0
     """Both are handed down to a refit, which has no validation rows to find its own."""
     last_loss: float = math.inf
@@ -124,7 +124,7 @@ class Session:
             last = growth.fork(last)
         data = self._prepare(rows)
         while have < total:
-            pace, seconds = progress.pace or self.learner.probe.iteration_pace(len(rows)), self._seconds_left(hurry)
+            pace, seconds = progress.pace or self.learner.trial_fit.iteration_pace(len(rows)), self._seconds_left(hurry)
             if progress.pace is None and not growth.overfits:  # the probe's trees may be far quicker than this trial's
                 seconds /= 5
             in_time = pace.seconds_for(total - have) <= seconds
@@ -146,10 +146,10 @@ class Session:
 
     def _rows_to_grow_on(self, growth: Growth, total: int, hurry: Callable[[], float]) -> int:
         """All, unless too few iterations would then fit in the time. Single iterations on fewer rows show that."""
-        probe, rows = self.learner.probe, self.run.fold.train
+        trial_fit, rows = self.learner.trial_fit, self.run.fold.train
         # A forest of a few trees is worse than a larger one on fewer rows. Its trees grow side by side.
         least = min(total, _FEWEST_ROUNDS if growth.overfits else max(2, _FEWEST_TREES // self.learner.threads))
-        pace = Pace(probe.rows, probe.iteration_pace(probe.rows).seconds, 1.0 if growth.overfits else 1.3)
+        pace = Pace(trial_fit.rows, trial_fit.iteration_pace(trial_fit.rows).seconds, 1.0 if growth.overfits else 1.3)
         size = 0
         while len(rows) > max(FEWEST_ROWS, size):
             if pace.seconds_for(len(rows)) <= (seconds := self._seconds_left(hurry) / least):
@@ -168,7 +168,7 @@ class Session:
         progress, rows, trained = self.progress, self.run.fold.train, None
         wanted, have = min(wanted, len(rows)), progress.now.rows if progress.now else 0
         while have < wanted:
-            pace, size = progress.pace or self.learner.probe.row_pace(), wanted
+            pace, size = progress.pace or self.learner.trial_fit.row_pace(), wanted
             if pace.seconds_for(wanted) > (seconds := self._seconds_left(hurry)):
                 size = int(min(wanted, max(FEWEST_ROWS, min(4 * pace.amount, pace.amount_in(seconds)))))
                 if have and size < min(wanted, 1.5 * have):
@@ -205,11 +205,11 @@ class Session:
         if gives_margins(member.last, target):
             held = rows[:n_val] if n_val else rows
             truth = examples.y[held] if target.kind == "multilabel" else examples.y[held, None] == member.seen
-            sharpness = self.progress.sharpness or fit_margin_sharpness(
+            inverse_temperature = self.progress.inverse_temperature or fit_margin_inverse_temperature(
                 said[: len(held)], truth, examples.weights(held), target
             )
-            member = replace(member, sharpness=sharpness)
-        outputs = as_outputs(said, target, member.seen, member.sharpness)
+            member = replace(member, inverse_temperature=inverse_temperature)
+        outputs = as_outputs(said, target, member.seen, member.inverse_temperature)
         # One that lacked classes, rows or iterations rules out right answers, and would score worse than a guess.
         if target.kind == "classes" and n_val and (self.run.cut or len(member.seen) < target.n_outputs):
             val = rows[:n_val]

@@ -26,7 +26,7 @@ ROWS_OF_A_CLASS = 5
 
 
 @dataclass(frozen=True)
-class Probe:
+class TrialFit:
     rows: int
     fixed_seconds: float
     """Of the last step's fit, whatever its iterations."""
@@ -45,7 +45,7 @@ class Probe:
     draws: bool
     """Whether predicting draws from the global random generators."""
 
-    def for_more_classes(self, times: float) -> "Probe":
+    def for_more_classes(self, times: float) -> "TrialFit":
         """A classifier's work on each row grows with the number of classes."""
         names = ("fixed_seconds", "iteration_seconds", "predicting_seconds")
         return replace(self, **{name: times * getattr(self, name) for name in names})
@@ -110,7 +110,9 @@ def odd_rows(inputs: Any) -> Rows:
     return np.zeros(0, int)
 
 
-def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = None, *, timed: bool = False) -> Probe:
+def try_fit(
+    estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = None, *, timed: bool = False
+) -> TrialFit:
     """Fit a copy briefly and predict with it. Whatever the estimator raises passes through.
 
     With `timed`, further fits tell the cost of an iteration from that of a call, and of a first call above all.
@@ -139,7 +141,7 @@ def try_fit(estimator: Any, x: Any, y: np.ndarray, weight: np.ndarray | None = N
         if timed and hasattr(features, "shape"):
             one, predicting = _seconds(last.predict, take(features, np.arange(1))), _seconds(last.predict, features)
             predicting = max(predicting - one, 0.1 * predicting)
-    return Probe(
+    return TrialFit(
         rows=len(y),
         fixed_seconds=fixed,
         iteration_seconds=each,

@@ -1,1 +1,1 @@
-"""PyTorch: a survey of the layers, the regularisers, capacity, and the one training step."""
+"""PyTorch: a trace of the layers, the regularisers, capacity, and the one training step."""

@@ -21,10 +21,10 @@ from autoreg.data.streams import Stream, split_batch
 from autoreg.data.tables.level_means import Supervision
 from autoreg.data.targets import Hint, infer_target
 from autoreg.learners.protocol import Learner
-from autoreg.learners.torch.inspect.call_spec import Convention, copied
+from autoreg.learners.torch.inspect.call_spec import CallSpec, copied
 from autoreg.learners.torch.inspect.criterion import find_criterion
 from autoreg.learners.torch.inspect.feed import Feed, in_order
-from autoreg.learners.torch.inspect.first_call import CallFailed, find_convention
+from autoreg.learners.torch.inspect.first_call import CallFailed, find_call_spec
 from autoreg.learners.torch.inspect.init import BatchNorm, clone, in_mode, reset, unwrapped
 from autoreg.learners.torch.inspect.losses import takes_one_class, task_of
 from autoreg.learners.torch.inspect.probe import PROBE_ROWS, Example, make_probe, sums_to_one
@@ -45,7 +45,7 @@ _BUILDER_EXAMPLE = """
     autoreg.tune(build, data)"""
 
 
-class TorchSubject:
+class TorchAdapter:
     def __init__(self, model: Any, options: Options) -> None:
         self.is_builtin = isinstance(model, str)
         # The built-in network is always fresh, and a reset would wipe the scales of its encoding.
@@ -89,11 +89,11 @@ class TorchSubject:
                 output = self._meet(inputs, labels, rows, infer_target(labels, None, None, hint).n_outputs)
             except InputError:  # raised again, unless the user's own `task` mends it
                 return inputs, labels, hint
-            if not (self.criterion.whole or self.convention.target_name):
+            if not (self.criterion.whole or self.call_spec.target_name):
                 return inputs, labels, replace(hint, summed=self.criterion.summed)
             self.awaits_task = False
         criterion, usual = self.criterion, self.criterion.usual
-        if not isinstance(inputs, Stream) and (criterion.whole or self.convention.target_name):
+        if not isinstance(inputs, Stream) and (criterion.whole or self.call_spec.target_name):
             inputs = Stream.of_arrays(inputs, _as_numbers(labels))
         hint = replace(hint, summed=criterion.summed)
         if criterion.opaque and usual is None:
@@ -122,12 +122,12 @@ class TorchSubject:
     def learner(self, problem: Problem) -> Learner:
         if self.awaits_task:
             self._meet(problem.inputs, problem.y, problem.split.train, problem.target.n_outputs)
-            if self.criterion.whole or self.convention.target_name:
+            if self.criterion.whole or self.call_spec.target_name:
                 raise InputError(
                     "This model's loss decides what its outputs mean, so n_outputs cannot be inferred from the target. "
                     "Remove that argument from the builder."
                 )
-        if self.options.ensemble > 1 and self.convention.needs_target != "no":
+        if self.options.ensemble > 1 and self.call_spec.needs_target != "no":
             raise InputError("A model that needs the target in order to predict cannot be blended. Drop ensemble=.")
         probe = make_probe(
             self.model, self.criterion, problem, self.options, self.device, own_weights=not self.is_builtin
@@ -141,8 +141,8 @@ class TorchSubject:
         return learner
 
     @property
-    def convention(self) -> Convention:
-        return self.criterion.convention
+    def call_spec(self) -> CallSpec:
+        return self.criterion.call_spec
 
     def _loader_notes(self, problem: Problem) -> Iterator[str]:
         if (loader := problem.loader) is None:
@@ -172,7 +172,7 @@ class TorchSubject:
 
     def _labels_repeat(self, stream: Stream, labels: np.ndarray, rows: Rows) -> bool:
         """Whether small batches have the labels that the first reading found."""
-        blocks = Feed(stream, self.convention, CPU, own_step=False).blocks(rows[:32], 4)
+        blocks = Feed(stream, self.call_spec, CPU, own_step=False).blocks(rows[:32], 4)
         return labels.ndim == 1 or all(
             np.array_equal(as_array(block.target), labels[block.rows, : block.target.shape[1]]) for block in blocks
         )
@@ -198,12 +198,12 @@ class TorchSubject:
         read = partial(_batch, inputs, labels)
         trial = Trial(self.model, self.training.step, read, rows, self.ignore_index, self.options.seed, self.given)
         try:
-            convention, notes = find_convention(trial, "float64" if self.home[1] == torch.float64 else "float32")
+            call_spec, notes = find_call_spec(trial, "float64" if self.home[1] == torch.float64 else "float32")
         except CallFailed as failure:
             raise self._failed(failure.__cause__, failure.inputs) from failure.__cause__
-        criterion = find_criterion(trial, convention, self.training.loss)
+        criterion = find_criterion(trial, call_spec, self.training.loss)
         self.criterion = replace(criterion, notes=(*criterion.notes, *([] if self.training.loss else notes)))
-        done = trial.run(self.convention)
+        done = trial.run(self.call_spec)
         if done.target is None and not criterion.whole:
             raise InputError(
                 "The batches have no target. Make each item (x, y) or a mapping with a 'labels' key, let the model "
@@ -217,7 +217,7 @@ class TorchSubject:
         return torch.empty(0) if done.output is None else done.output.detach()
 
     def _sized(self, builder: Builder, inputs: Any, rows: Rows, n_outputs: int | None) -> Builder:
-        feed = Feed(inputs, Convention(integers="float"), CPU, own_step=self.own_step)
+        feed = Feed(inputs, CallSpec(integers="float"), CPU, own_step=self.own_step)
         few = feed.sample(rows[:PROBE_ROWS]).inputs
         if self.is_builtin:
             if not torch.is_tensor(few) or few.ndim != 2 or self.own_step:
@@ -249,7 +249,7 @@ class TorchSubject:
 
     def _labels(self, stream: Stream, rows: Rows) -> np.ndarray:
         """The targets of one batch, as training would see them."""
-        block = Feed(stream, self.convention, CPU, own_step=self.own_step).sample(rows)
+        block = Feed(stream, self.call_spec, CPU, own_step=self.own_step).sample(rows)
         return self._step_target(block.inputs) if block.labels is None else block.labels
 
     def _step_target(self, batch: Any) -> np.ndarray:
@@ -259,7 +259,7 @@ class TorchSubject:
 
     def _step_targets(self, stream: Stream, labels: np.ndarray, rows: Rows) -> np.ndarray:
         """The targets that the user's step makes. Unless they are the batch's own labels, that takes a pass."""
-        feed = Feed(stream, self.convention, CPU, own_step=True)
+        feed = Feed(stream, self.call_spec, CPU, own_step=True)
         model, self.model = self.model, clone(self.model).eval()
         try:
             batch = feed.sample(rows[:64]).inputs

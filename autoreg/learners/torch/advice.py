@@ -3,9 +3,9 @@
 from typing import Any
 
 from autoreg.learners.parameters import Params
-from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.inspect.trace import Trace
 from autoreg.learners.torch.models.capacity import size_out
-from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan, few
 from autoreg.learners.torch.train.optimization import Optimization
@@ -16,25 +16,25 @@ _AUGMENTS = {"crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip
 
 def advise(
     changed: Params,
-    blueprint: Blueprint,
+    factory: Factory,
     plan: DropoutPlan,
-    survey: Survey,
+    trace: Trace,
     stages: list[list[str]],
     optimization: Optimization,
 ) -> dict[str, str]:
     def one(name: str, value: Any) -> str:
-        if blueprint.builder and name in blueprint.builder.arguments and not isinstance(blueprint.builder.make, Mlp):
+        if factory.builder and name in factory.builder.arguments and not isinstance(factory.builder.make, Mlp):
             return f"pass {name}={value!r} to your builder"
         if name.startswith("dropout_"):
             return plan.advice(name.removeprefix("dropout_"), value)
-        if name in ("width", "depth") and name not in (arguments := blueprint.structure({name: value})):
-            together = blueprint.structure(changed)
+        if name in ("width", "depth") and name not in (arguments := factory.structure({name: value})):
+            together = factory.structure(changed)
             call = ", ".join(f"{key}={together.get(key, each)!r}" for key, each in arguments.items())
             return f"pass {call} to your builder"
         if name in ("width", "depth", "batch_norm"):
             sizes = [
                 size
-                for module in blueprint.build(changed).modules()
+                for module in factory.build(changed).modules()
                 if (size := size_out(module)) and next(module.parameters()).requires_grad
             ]
             shape = f"layer sizes {', '.join(map(str, sizes))}" if len(sizes) <= 8 else "see result.model"
@@ -43,7 +43,7 @@ def advise(
             return f"multiply every rate of your optimiser and schedule by {value / optimization.lr:.3g}"
         if name == "clip_norm" and not value:
             return "do not clip the gradients"
-        first = input_readers(blueprint.template, survey)
+        first = input_readers(factory.template, trace)
         spares = ", sparing biases and norms" if optimization.may_add_groups else ""
         return {
             "lr": lambda: f"optimizer(..., lr={value:g})",

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from autoreg.data.folds import Fold
-from autoreg.learners.calibration import sharpened
-from autoreg.learners.runs import Lesson, Run
+from autoreg.learners.calibration import with_temperature
+from autoreg.learners.runs import DistillationSet, Run
 from autoreg.learners.torch.regularizers.dropout import KINDS
 from autoreg.learners.torch.train.export import rescale
-from autoreg.learners.torch.train.step import Recipe
+from autoreg.learners.torch.train.step import StepSettings
 
 if TYPE_CHECKING:
     from autoreg.learners.torch.learner import TorchLearner
@@ -23,7 +23,7 @@ _BRISK_RATE = 1.5
 _BRISK_DECAY, _BRISK_L1 = 0.03, 1e-5
 _BRISK_BATCH, _STEPS_IN_A_PASS = 512, 40
 _AMPLE_ROWS = 40_000
-"""A shorter lesson has no time to recover from a high rate."""
+"""A shorter distillation has no time to recover from a high rate."""
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,31 @@ class TorchDistiller:
 
     def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
         task = self.learner.task.on(inputs, np.zeros(0), None)
-        return sharpened(self.learner.engines.at_best(run).outputs(task, np.arange(len(inputs))), run.best_sharpness)
+        return with_temperature(
+            self.learner.engines.at_best(run).outputs(task, np.arange(len(inputs))), run.best_inverse_temperature
+        )
 
-    def student(self, run: Run, lesson: Lesson, fold: Fold, passes: int) -> Run:
+    def student(self, run: Run, distillation_set: DistillationSet, fold: Fold, passes: int) -> Run:
         engine = self.learner.engines.at_best(run)
-        rescale(engine.model, engine.survey, [0.0], [run.best_sharpness])
+        rescale(engine.model, engine.trace, [0.0], [run.best_inverse_temperature])
         engine.weights.pull()
         anneal = (0.3 * passes * self.learner.is_dense, passes)
         state = engine.weights.new_state()
         return Run(
-            params=run.params, fold=fold, repeat=run.repeat, state=state, lesson=lesson, anneal=anneal, carries_on=True
+            params=run.params,
+            fold=fold,
+            repeat=run.repeat,
+            state=state,
+            distillation_set=distillation_set,
+            anneal=anneal,
+            carries_on=True,
         )
 
 
-def lesson_recipe(own: Recipe, rows: int, central_lr: float, *, brisk: bool) -> Recipe:
+def distillation_settings(own: StepSettings, rows: int, central_lr: float, *, brisk: bool) -> StepSettings:
     """The teachers' answers hold no noise to regularise against. A dense network has much to gain, and may move far."""
     gentle = _GENTLE_RATE * max(own.lr, central_lr / 2)
-    bare = Recipe(lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0))
+    bare = StepSettings(lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0))
     if not brisk:
         return bare
     batch_size = max(own.batch_size, min(_BRISK_BATCH, rows // _STEPS_IN_A_PASS))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from autoreg.core.options import Options
 from autoreg.data.inputs import Rows, each, leaves
 from autoreg.data.problem import Problem
-from autoreg.learners.inspector import Anatomy, Repair, Variant
+from autoreg.learners.inspector import ModelInfo, Repair, Variant
 from autoreg.learners.runs import Run
 from autoreg.learners.torch import repairs
 from autoreg.learners.torch.inspect.feed import Feed, in_order
@@ -38,47 +38,47 @@ _ROUNDING = 1e-4
 """Relative to an output's size, a smaller difference may come from the order of additions."""
 
 
-class TorchExaminer:
+class TorchInspector:
     def __init__(self, learner: "TorchLearner", problem: Problem, options: Options) -> None:
         self.learner, self.probe, self.options = learner, learner.probe, options
         self.feed = Feed(
-            problem.inputs, self.probe.loss.convention, torch.device("cpu"), own_step=options.training.step is not None
+            problem.inputs, self.probe.loss.call_spec, torch.device("cpu"), own_step=options.training.step is not None
         )
         self.y = problem.y
         self.sample = problem.split.train[:: 1 + len(problem.split.train) // _SAMPLE_ROWS]
 
     @property
     def minds_scale(self) -> bool:
-        first = next(iter(self.probe.survey.layers), "")
+        first = next(iter(self.probe.trace.layers), "")
         return not isinstance(self.probe.model.get_submodule(first), BatchNorm)
 
-    def anatomy(self) -> Anatomy:
-        probe, model, survey, loss = self.probe, self.probe.model, self.probe.survey, self.options.training.loss
+    def model_info(self) -> ModelInfo:
+        probe, model, trace, loss = self.probe, self.probe.model, self.probe.trace, self.options.training.loss
         modules = dict(model.named_modules())
-        norms = [path for path in survey.calls if isinstance(modules.get(path), BatchNorm)]
-        sites = [site for site in survey.sites if site.rate]
+        norms = [path for path in trace.calls if isinstance(modules.get(path), BatchNorm)]
+        sites = [site for site in trace.sites if site.rate]
         dropped = [
-            (path, o.op, o.dropped.site) for path, o in survey.layers.items() if o.dropped and o.dropped.site.rate
+            (path, o.op, o.dropped.site) for path, o in trace.layers.items() if o.dropped and o.dropped.site.rate
         ]
-        hidden = [(path, size) for path in survey.layers if path != survey.head and (size := size_out(modules[path]))]
-        before_norm = list(survey.calls)[: list(survey.calls).index(norms[-1])] if norms else []
+        hidden = [(path, size) for path in trace.layers if path != trace.head and (size := size_out(modules[path]))]
+        before_norm = list(trace.calls)[: list(trace.calls).index(norms[-1])] if norms else []
         changing = [*(site.path or "model" for site in sites), *norms]
         with in_mode(model, training=False), torch.random.fork_rng([]):
             usual = _seeded_output(model, probe.example, 0)
             trained_by = probe.example.total(model) if probe.loss.whole else usual  # which includes a second head
-            detached = _without_gradient(model, trained_by) - survey.unused
+            detached = _without_gradient(model, trained_by) - trace.unused
             with torch.no_grad():
                 randomness = _difference(usual, _seeded_output(model, probe.example, 1), usual)
                 if probe.loss.target.by_loss and not any(site.call for site in sites):
                     randomness = 0.0  # a VAE samples in eval mode on purpose
                 mixing = _mixing(model, probe.example, usual)
                 random_layers = _first_random_layer(model, probe.example) if randomness else ()
-        return Anatomy(
-            last_op=probe.loss.convention.link if probe.loss.convention.link != "none" else survey.output.op,
-            last_layer=survey.output.module or "",
+        return ModelInfo(
+            last_op=probe.loss.call_spec.link if probe.loss.call_spec.link != "none" else trace.output.op,
+            last_layer=trace.output.module or "",
             loss=next((name for name, call in _LOSSES.items() if loss is call or type(loss).__name__ == name), None),
             unregistered=tuple(repairs.plain_containers(model)),
-            unused=_layers_of(name for name in survey.unused if model.get_parameter(name).requires_grad),
+            unused=_layers_of(name for name in trace.unused if model.get_parameter(name).requires_grad),
             detached=_layers_of(detached),
             randomness=randomness,
             random_layers=random_layers,
@@ -96,7 +96,7 @@ class TorchExaminer:
             usual_lr=self._usual_lr(),
             usual_decay=1e-2 if self.learner.optimization.decoupled else 1e-4,
             pretrained=probe.suggests_training,
-            standardised_target=bool(probe.loss.convention.scale),
+            standardised_target=bool(probe.loss.call_spec.scale),
         )
 
     def inputs(self, rows: Rows) -> np.ndarray | None:
@@ -111,7 +111,7 @@ class TorchExaminer:
         if mode == "renewed" and not self._renew_statistics(model):
             return None
         # Neither the user's weights nor exported ones give a standardised target.
-        loss = replace(loss, convention=replace(loss.convention, shift=[], scale=[]))
+        loss = replace(loss, call_spec=replace(loss.call_spec, shift=[], scale=[]))
         return evaluate(model, Task(self.feed, self.y, None, loss, self.options.training, self.options.seed), rows)
 
     def dead_units(self, run: Run | None) -> dict[str, float]:
@@ -132,7 +132,7 @@ class TorchExaminer:
             return Variant(model, replace(training, loss=training.loss or partial(nn.functional.mse_loss)))
         change: dict[str, Callable[[nn.Module], bool]] = {
             "standardise_inputs": self._standardise,
-            "drop_activation": partial(repairs.end_at, head=self.probe.survey.head),
+            "drop_activation": partial(repairs.end_at, head=self.probe.trace.head),
             "register_layers": repairs.register_layers,
             "batch_first": repairs.put_batch_first,
             "leaky_units": repairs.make_units_leaky,
@@ -142,7 +142,7 @@ class TorchExaminer:
     def _standardise(self, model: nn.Module) -> bool:
         if (inputs := self.inputs(self.sample)) is None:
             return False
-        kept = 1 if "conv" in self.probe.survey.kinds else inputs.ndim - 1
+        kept = 1 if "conv" in self.probe.trace.kinds else inputs.ndim - 1
         over = [axis for axis in range(inputs.ndim) if axis != kept or axis == 0]
         spread, mean = torch.std_mean(torch.as_tensor(inputs), over, keepdim=True)
         return repairs.standardise_inputs(model, mean, spread.where(spread > 0, 1))
@@ -160,14 +160,14 @@ class TorchExaminer:
     def _model(self, run: Run | None) -> nn.Module:
         if run is None:
             return clone(self.probe.model)
-        return self.learner.export([run]).model.to("cpu", self.probe.loss.convention.float_type)
+        return self.learner.export([run]).model.to("cpu", self.probe.loss.call_spec.float_type)
 
     def _passes(self, model: nn.Module, rows: Rows, rng: Any = None) -> list[tuple[Rows, Tensor]]:
-        convention = self.probe.loss.convention
+        call_spec = self.probe.loss.call_spec
         with torch.no_grad():
             return [
-                (block.rows, convention.call(model, block.inputs, self.options.training.step))
-                for block in self.feed.blocks(rows, convention.rows_at_once, rng, least=2)
+                (block.rows, call_spec.call(model, block.inputs, self.options.training.step))
+                for block in self.feed.blocks(rows, call_spec.rows_at_once, rng, least=2)
                 if len(block.rows) > 1 or rng is None
             ]
 

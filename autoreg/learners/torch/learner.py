@@ -17,20 +17,20 @@ from autoreg.core.errors import InputError
 from autoreg.core.options import Options, Training
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
-from autoreg.learners.calibration import sharpened
+from autoreg.learners.calibration import with_temperature
 from autoreg.learners.identity import describe_code
 from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.protocol import Distiller, OwnLoss, Stacker
 from autoreg.learners.runs import Run
 from autoreg.learners.torch.advice import advise
-from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, lesson_recipe
+from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, distillation_settings
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.inspect.feed import Feed
 from autoreg.learners.torch.inspect.init import gradient_hooks
 from autoreg.learners.torch.inspect.probe import Probe, head_of
-from autoreg.learners.torch.inspector import TorchExaminer
+from autoreg.learners.torch.inspector import TorchInspector
 from autoreg.learners.torch.models.capacity import Chain, size_out, stages
-from autoreg.learners.torch.models.factory import Blueprint, Builder
+from autoreg.learners.torch.models.factory import Builder, Factory
 from autoreg.learners.torch.models.fitted import FittedNetwork
 from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam
@@ -45,7 +45,7 @@ from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.precision import choose_precision
 from autoreg.learners.torch.train.refit import plan_refit
-from autoreg.learners.torch.train.step import WARM_UP_STEPS, Recipe, Session
+from autoreg.learners.torch.train.step import WARM_UP_STEPS, Session, StepSettings
 from autoreg.learners.torch.train.updates import TUNED_BETAS
 
 _SHARED_UP_TO = 5_000_000
@@ -104,13 +104,13 @@ class TorchLearner:
         unused_code = _check_lightning(probe.model, self.training)
         self.optimization = Optimization.of(options, probe.model, given, problem, self.task)
         self._sizes: dict[str, int] = {}
-        self.chain = Chain.of(probe.model, probe.survey)
+        self.chain = Chain.of(probe.model, probe.trace)
         readers = self.training.step, self.training.optimizer
-        self.blueprint = Blueprint(probe.model, builder, probe.example, options.seed, readers)
-        self.plan = DropoutPlan.of(probe.model, probe.survey, float_inputs=probe.float_inputs)
-        self.stages = stages(probe.model, probe.survey)
+        self.factory = Factory(probe.model, builder, probe.example, options.seed, readers)
+        self.plan = DropoutPlan.of(probe.model, probe.trace, float_inputs=probe.float_inputs)
+        self.stages = stages(probe.model, probe.trace)
         found = catalogue(
-            probe, self.blueprint, self.plan, problem, options, self.optimization, n_stages=len(self.stages)
+            probe, self.factory, self.plan, problem, options, self.optimization, n_stages=len(self.stages)
         )
         self.parameters: Mapping[str, Parameter] = found.parameters
         self.left_out: Mapping[str, str] = found.left_out
@@ -126,16 +126,16 @@ class TorchLearner:
         self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO and not has_hooks
         self.state_bytes = 20 * sum(p.numel() for p in probe.model.parameters() if p.requires_grad)
         self.own_loss: OwnLoss | None = probe.loss.of_outputs if probe.loss.own is not None else None
-        straight = probe.loss.convention.link == "none" and head_of(probe.model, probe.survey) is not None
+        straight = probe.loss.call_spec.link == "none" and head_of(probe.model, probe.trace) is not None
         self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
         plain_rows = isinstance(problem.inputs, np.ndarray) and probe.loss.takes_soft_targets
         distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
         self.distiller: Distiller | None = TorchDistiller(self) if distils else None
-        self.engines = Engines(probe, self.blueprint, self.plan, len(self.stages), device)
+        self.engines = Engines(probe, self.factory, self.plan, len(self.stages), device)
         if not self.optimization.is_default or self.training.mixed_precision:
             self._try_update(problem)
         self.stacker: Stacker | None = TorchStacker.of(self, problem)
-        self.is_dense = problem.is_matrix and probe.survey.kinds <= {"linear"} and self.training.optimizer is None
+        self.is_dense = problem.is_matrix and probe.trace.kinds <= {"linear"} and self.training.optimizer is None
         self._row_seconds = self._time_a_row()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class TorchLearner:
     @cached_property
     def task(self) -> Task:
         inputs, y, weight = self._data
-        feed = Feed(inputs, self.probe.loss.convention, self.device, own_step=self.training.step is not None)
+        feed = Feed(inputs, self.probe.loss.call_spec, self.device, own_step=self.training.step is not None)
         return Task(feed, y, weight, self.probe.loss, self.training, self.seed, *self._loading)
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
@@ -155,7 +155,7 @@ class TorchLearner:
             sample = self.task.feed.sample(thinned(self._train, 256))
             augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
         situation = Situation(
-            kinds=probe.survey.kinds | {site.kind for site in probe.survey.sites},
+            kinds=probe.trace.kinds | {site.kind for site in probe.trace.sites},
             pretrained=probe.pretrained and probe.suggests_training,
             classifies=probe.loss.target.is_classification,
             rows=len(self._train),
@@ -180,9 +180,9 @@ class TorchLearner:
         return {}
 
     def n_parameters(self, params: Params) -> int:
-        key = repr(self.blueprint.structure(params))
+        key = repr(self.factory.structure(params))
         if key not in self._sizes:
-            model = self.blueprint.build(params) if self.blueprint.structure(params) else self.probe.model
+            model = self.factory.build(params) if self.factory.structure(params) else self.probe.model
             self._sizes[key] = sum(p.numel() for p in model.parameters())
         return self._sizes[key]
 
@@ -197,36 +197,36 @@ class TorchLearner:
 
     def open(self, run: Run) -> Session:
         state, engine = self.engines.state_to_train(run), self.engines.of(run.params)
-        recipe = self.recipe_of(run, engine)
-        if run.lesson is None:
-            return Session(engine, self.task, self.optimization, recipe, run, state)
+        settings = self.step_settings(run, engine)
+        if run.distillation_set is None:
+            return Session(engine, self.task, self.optimization, settings, run, state)
         rate = central_lr(
             self.probe, self.optimization, math.sqrt(self.n_parameters(run.params) / self.n_parameters({}))
         )
-        bare = lesson_recipe(recipe, len(run.fold.train), rate, brisk=self.is_dense)
-        bare = replace(bare, **{name: getattr(recipe, name) for name in run.lesson.kept & KEPT_IF_FIXED})
+        bare = distillation_settings(settings, len(run.fold.train), rate, brisk=self.is_dense)
+        bare = replace(bare, **{name: getattr(settings, name) for name in run.distillation_set.kept & KEPT_IF_FIXED})
         bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
-        task = self.task.on(run.lesson.inputs, run.lesson.outputs, run.lesson.weight)
+        task = self.task.on(run.distillation_set.inputs, run.distillation_set.outputs, run.distillation_set.weight)
         return Session(engine, task, self.optimization, bare, run, state)
 
     def make_room(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) and self.engines.make_room()
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
-        return sharpened(self.engines.at_best(run).outputs(self.task, rows), run.best_sharpness)
+        return with_temperature(self.engines.at_best(run).outputs(self.task, rows), run.best_inverse_temperature)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)
 
     def export(self, runs: Sequence[Run]) -> FittedNetwork:
-        convention = replace(
-            self.probe.loss.convention, shift=[], scale=[], dtype=str(self.home[1]).removeprefix("torch.")
+        call_spec = replace(
+            self.probe.loss.call_spec, shift=[], scale=[], dtype=str(self.home[1]).removeprefix("torch.")
         )
-        sizes = self.blueprint.builder.sizes if self.blueprint.builder else {}
-        structures = [sizes | self.blueprint.structure(run.params) for run in runs]
+        sizes = self.factory.builder.sizes if self.factory.builder else {}
+        structures = [sizes | self.factory.structure(run.params) for run in runs]
         members = [self._plain_model(run) for run in runs]
         return FittedNetwork(
-            members, structures, convention, self.probe.loss.target, self.probe.form, self.training.step
+            members, structures, call_spec, self.probe.loss.target, self.probe.form, self.training.step
         )
 
     def describe(self, params: Params) -> dict[str, str]:
@@ -235,7 +235,7 @@ class TorchLearner:
             for name, value in params.items()
             if name in self.parameters and value != self.parameters[name].own
         }
-        return advise(changed, self.blueprint, self.plan, self.probe.survey, self.stages, self.optimization)
+        return advise(changed, self.factory, self.plan, self.probe.trace, self.stages, self.optimization)
 
     def recipe(self, run: Run) -> list[str]:
         own_optimizer, outputs_dropped = (
@@ -245,22 +245,23 @@ class TorchLearner:
         facts = {
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
             "weights averaged over training": not run.plain,
-            f"distilled from {run.lesson}": run.lesson is not None,
+            f"distilled from {run.distillation_set}": run.distillation_set is not None,
             f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.max_epochs
-            and not run.lesson,
+            and not run.distillation_set,
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
-            f"the last layer scaled by {run.best_sharpness:.2f} for calibration": run.best_sharpness != 1,
+            f"the last layer scaled by {run.best_inverse_temperature:.2f} for calibration": run.best_inverse_temperature
+            != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
-                self.probe.loss.convention.scale
+                self.probe.loss.call_spec.scale
             ),
         }
         return [text for text, holds in facts.items() if holds]
 
-    def examiner(self, problem: Problem, options: Options) -> TorchExaminer:
-        return TorchExaminer(self, problem, options)
+    def inspector(self, problem: Problem, options: Options) -> TorchInspector:
+        return TorchInspector(self, problem, options)
 
     def identity(self) -> dict[str, str]:
-        model, builder = self.probe.model, self.blueprint.builder
+        model, builder = self.probe.model, self.factory.builder
         shapes = [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()]
         code = [type(module).forward for module in model.modules() if not type(module).__module__.startswith("torch.")]
         # The built-in network takes its shape from the data, which has a digest of its own.
@@ -288,11 +289,11 @@ class TorchLearner:
 
     def _try_update(self, problem: Problem) -> None:
         engine, baseline = self.engines.new({}), Run(params={}, fold=problem.split.folds[0], plain=True)
-        try_update(engine, self.probe.example, self.optimization, self.recipe_of(baseline, engine))
+        try_update(engine, self.probe.example, self.optimization, self.step_settings(baseline, engine))
 
     def _time_a_row(self) -> float:
         """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""
-        engine, rows = self.engines.of({}), self._train[: min(256, self.probe.loss.convention.rows_at_once)]
+        engine, rows = self.engines.of({}), self._train[: min(256, self.probe.loss.call_spec.rows_at_once)]
         for _ in range(2):
             start = time.perf_counter()
             engine.outputs(self.task, rows)
@@ -302,12 +303,12 @@ class TorchLearner:
 
     def _dropout(self, params: Params, plan: DropoutPlan) -> dict[str, float]:
         """By kind, the rates that differ from those of the model as built."""
-        builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
+        builder = self.factory.builder.arguments if self.factory.builder else {}
         wanted = {kind: params[name] for kind in KINDS if (name := f"dropout_{kind}") in params and name not in builder}
         return {kind: rate for kind, rate in wanted.items() if rate != plan.own_rates().get(kind)}
 
-    def recipe_of(self, run: Run, engine: Engine) -> Recipe:
-        builder = self.blueprint.builder.arguments if self.blueprint.builder else {}
+    def step_settings(self, run: Run, engine: Engine) -> StepSettings:
+        builder = self.factory.builder.arguments if self.factory.builder else {}
         values = {name: run.params.get(name, each.own) for name, each in self.parameters.items() if name not in builder}
         dropout, batch_size = self._dropout(run.params, engine.plan), int(values.get("batch_size", 64))
         augmentation = Augmentation(
@@ -322,7 +323,7 @@ class TorchLearner:
             precision = partial(torch.autocast, self.device.type, getattr(torch, mixed))
         elif not run.plain:
             precision = choose_precision(self.probe, engine, batch_size, self.device.type)
-        return Recipe(
+        return StepSettings(
             lr=float(values.get("lr") or self.optimization.lr or 0),
             weight_decay=values.get("weight_decay", 0.0),
             batch_size=batch_size,
@@ -335,8 +336,12 @@ class TorchLearner:
         )
 
     def _plain_model(self, run: Run) -> nn.Module:
-        engine, model = self.engines.at_best(run), self.blueprint.build(run.params)
+        engine, model = self.engines.at_best(run), self.factory.build(run.params)
         write_into(
-            model, engine, self._dropout(run.params, engine.plan), self.probe.loss.convention, run.best_sharpness
+            model,
+            engine,
+            self._dropout(run.params, engine.plan),
+            self.probe.loss.call_spec,
+            run.best_inverse_temperature,
         )
         return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()

@@ -13,7 +13,7 @@ from autoreg.core.options import Options
 from autoreg.data.problem import Problem
 from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.torch.inspect.probe import Probe
-from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.augment import AUGMENTS
 from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.train.optimization import Optimization
@@ -62,7 +62,7 @@ def central_lr(probe: Probe, optimization: Optimization, width: float = 1) -> fl
     if not is_adam(optimization):
         return optimization.lr or 1e-3
     if probe.pretrained and probe.suggests_training:
-        attends = any(site.kind == "attention" for site in probe.survey.sites)
+        attends = any(site.kind == "attention" for site in probe.trace.sites)
         return min(2e-3, (1e-4 if attends else 4e-4) * math.sqrt(1e7 / max(size, 1)))
     return 1e-2 * min(1.0, (1e5 / max(size, 1)) ** 0.5)
 
@@ -75,7 +75,7 @@ def is_adam(optimization: Optimization) -> bool:
 
 def catalogue(
     probe: Probe,
-    blueprint: Blueprint,
+    factory: Factory,
     plan: DropoutPlan,
     problem: Problem,
     options: Options,
@@ -88,9 +88,9 @@ def catalogue(
     def objection_to(params: Params) -> str | None:
         if optimization.factory.closed_over:
             return "your optimiser holds the present layers; a function of the model would allow it"
-        return blueprint.objection_to(params)
+        return factory.objection_to(params)
 
-    arguments = blueprint.builder.arguments if blueprint.builder else {}
+    arguments = factory.builder.arguments if factory.builder else {}
     for name, own in arguments.items():
         sized = name in ("width", "depth") and isinstance(own, Real) and not probe.pretrained
         values = _around(name, own) if sized else (own,)
@@ -98,7 +98,7 @@ def catalogue(
         found.offer(
             name,
             Parameter(own, values, log=sized and name == "width", searched=sized),
-            (blueprint.ignores(name, searched | dict(options.space)), "the builder's model is the same at every value"),
+            (factory.ignores(name, searched | dict(options.space)), "the builder's model is the same at every value"),
         )
 
     centre = central_lr(probe, optimization)
@@ -199,9 +199,7 @@ def catalogue(
     )
     inputs = probe.example.inputs
     is_image = (
-        getattr(inputs, "ndim", 0) == 4
-        and inputs.shape[1] == probe.survey.image_channels
-        and min(inputs.shape[2:]) >= 8
+        getattr(inputs, "ndim", 0) == 4 and inputs.shape[1] == probe.trace.image_channels and min(inputs.shape[2:]) >= 8
     )
     found.offer(
         "augment",
@@ -215,7 +213,7 @@ def catalogue(
     sizes = [
         size
         for size in (16, 32, 64, 128, 256, 512, 1024, 2048)
-        if size <= min(max(16, rows / 3), max(own_size, 4 * probe.loss.convention.rows_at_once))
+        if size <= min(max(16, rows / 3), max(own_size, 4 * probe.loss.call_spec.rows_at_once))
     ]
     found.offer(
         "batch_size",
@@ -230,7 +228,7 @@ def catalogue(
     for name in {"width", "depth", *arguments} & options.space.keys() & found.parameters.keys():
         if isinstance(given := options.space[name], Real) and given != found.parameters[name].own:
             try:
-                blueprint.build({name: given})
+                factory.build({name: given})
             except (ValueError, TypeError, RuntimeError, AssertionError) as error:
                 raise InputError(f"space gives {name}={given!r}, but that makes no model: {error}.") from error
     return found

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoreg.core.options import Training
-from autoreg.learners.inspector import Anatomy, Variant
+from autoreg.learners.inspector import ModelInfo, Variant
 from autoreg.learners.torch.inspect.init import clone
 
 _CONTAINERS: dict[type, Any] = {list: nn.ModuleList, tuple: nn.ModuleList, dict: nn.ModuleDict}
@@ -92,10 +92,10 @@ def _standardised(mean: Tensor, spread: Tensor, _: Any, args: tuple[Any, ...]) -
     return (args[0] - mean.to(args[0])) / spread.to(args[0]), *args[1:]
 
 
-def blind_repairs(model: nn.Module, training: Training) -> Iterator[tuple[Anatomy, Variant]]:
+def blind_repairs(model: nn.Module, training: Training) -> Iterator[tuple[ModelInfo, Variant]]:
     """Repairs that need no forward pass."""
     if register_layers(copy := clone(model)):
-        yield Anatomy(unregistered=tuple(plain_containers(model))), Variant(copy, training)
+        yield ModelInfo(unregistered=tuple(plain_containers(model))), Variant(copy, training)
     if put_batch_first(copy := clone(model)):
         layers = dict.fromkeys(time_first_layers(model), "batch_first=False")
-        yield Anatomy(mixing=float("inf"), mixing_layers=layers), Variant(copy, training)
+        yield ModelInfo(mixing=float("inf"), mixing_layers=layers), Variant(copy, training)

@@ -39,9 +39,9 @@ class TorchStacker:
     @classmethod
     def of(cls, learner: "TorchLearner", problem: Problem) -> "TorchStacker | None":
         """Convolutions gain nothing, `vmap` refuses recurrent layers, and it gets a `padding_idx` wrong."""
-        model, survey, training = learner.probe.model, learner.probe.survey, learner.training
-        dense = survey.kinds <= {"linear", "residual"} and not survey.moves_weights and not list(model.buffers())
-        stock_dropout = all(type(model.get_submodule(site.path or "")) is nn.Dropout for site in survey.sites)
+        model, trace, training = learner.probe.model, learner.probe.trace, learner.training
+        dense = trace.kinds <= {"linear", "residual"} and not trace.moves_weights and not list(model.buffers())
+        stock_dropout = all(type(model.get_submodule(site.path or "")) is nn.Dropout for site in trace.sites)
         untied = len(list(model.parameters())) == len(list(model.named_parameters(remove_duplicate=False)))
         findings = learner.engines.findings
         ordinary = findings.agrees and not (findings.misses_parameters or findings.counters)
@@ -62,7 +62,7 @@ class TorchStacker:
         except Exception:
             return 1  # these settings make no model: each run will fail alone, and say why
 
-    def cost(self, run: Run, members: int) -> float:
+    def relative_seconds(self, run: Run, members: int) -> float:
         costs = _COSTS[self.learner.device.type]
         arithmetic = self.learner.n_parameters(run.params) * self._batch_size(run) / costs.work
         return (costs.fixed + members * (costs.member + _STACKED_ARITHMETIC * arithmetic)) / (1 + arithmetic)
@@ -71,7 +71,7 @@ class TorchStacker:
         learner, engine = self.learner, self.learner.engines.of(runs[0].params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
-        recipes = [learner.recipe_of(run, engine) for run in runs]
+        recipes = [learner.step_settings(run, engine) for run in runs]
         states = [learner.engines.state_to_train(run) for run in runs]
         return StackedSession(engine, learner.task, recipes, runs, states)
 

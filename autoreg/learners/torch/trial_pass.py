@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows
 from autoreg.learners.torch.inspect.alignment import NoBroadcasting
-from autoreg.learners.torch.inspect.call_spec import Convention, Labelled, copied
+from autoreg.learners.torch.inspect.call_spec import CallSpec, Labelled, copied
 from autoreg.learners.torch.inspect.init import in_mode
 from autoreg.learners.torch.inspect.returned import find_output
 
@@ -42,33 +42,33 @@ class Trial:
     given: nn.Module | None
     """The user's own model, of which `model` is a copy."""
 
-    def run(self, convention: Convention, *, training: bool = False, blank: bool = False) -> Pass:
+    def run(self, call_spec: CallSpec, *, training: bool = False, blank: bool = False) -> Pass:
         """A pass that draws the same random numbers each time, and leaves the model's buffers as they were."""
         buffers = [(each, each.clone()) for each in self.model.buffers() if training]
         try:
             with private_randomness(self.seed), in_mode(self.model, training=training):
                 batch, cpu = copied(self.read(self.rows)), torch.device("cpu")
-                inputs, target = convention.split(batch, cpu, own_step=self.step is not None)
+                inputs, target = call_spec.split(batch, cpu, own_step=self.step is not None)
                 given = Labelled(inputs.inputs, torch.zeros_like(target)) if blank else inputs
-                returned, made = convention.run(self.model, given, self.step)
-                has_output = find_output(returned) is not None or convention.needs_target == "no"
-                output = convention.predictions(self.model, given, returned) if has_output else None
+                returned, made = call_spec.run(self.model, given, self.step)
+                has_output = find_output(returned) is not None or call_spec.needs_target == "no"
+                output = call_spec.predictions(self.model, given, returned) if has_output else None
         finally:
             for buffer, values in buffers:
                 buffer.data.copy_(values)  # unseen by autograd, which may have saved the buffer
         inputs = inputs.inputs if isinstance(inputs, Labelled) else inputs
-        has_rows = output is not None and convention.predicts
+        has_rows = output is not None and call_spec.predicts
         return Pass(inputs, returned, made if self.step else target, output if has_rows else None)
 
     def loss(
-        self, convention: Convention, function: LossFunction, *, training: bool = False, strict: bool = False
+        self, call_spec: CallSpec, function: LossFunction, *, training: bool = False, strict: bool = False
     ) -> Tensor | None:
         """None if it fails. With `strict`, also if it broadcasts a target against a column."""
         check = NoBroadcasting(len(self.rows)) if strict else nullcontext()
         try:
             with private_randomness(self.seed), warnings.catch_warnings(action="ignore"):
-                with check if convention.target_name else nullcontext():
-                    done = self.run(convention, training=training)
+                with check if call_spec.target_name else nullcontext():
+                    done = self.run(call_spec, training=training)
                 with check:
                     value = function(done.returned, done.target)
         except Exception:

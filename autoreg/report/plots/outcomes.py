@@ -15,7 +15,7 @@ from autoreg.report.plot import padded
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     trial: FrozenTrial
     curve: list[float]
     """The validation score after each epoch."""
@@ -32,23 +32,23 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    every: list[Outcome]
+class TrialOutcomes:
+    every: list[TrialOutcome]
     sign: int
     """Multiplies a score into something to minimise."""
 
     @classmethod
-    def of(cls, study: Study) -> "Outcomes":
+    def of(cls, study: Study) -> "TrialOutcomes":
         sign, every = -1 if study.direction == StudyDirection.MAXIMIZE else 1, []
         for trial in study.get_trials(deepcopy=False):
             curve = [value for _, value in sorted(trial.intermediate_values.items())]
             reached = (value for value in (*curve, trial.value) if value is not None and math.isfinite(value))
             score = (min if sign > 0 else max)(reached, default=math.nan)
-            every.append(Outcome(trial, curve, math.nan if trial.state == TrialState.FAIL else score))
+            every.append(TrialOutcome(trial, curve, math.nan if trial.state == TrialState.FAIL else score))
         return cls(every, sign)
 
     @cached_property
-    def scored(self) -> list[Outcome]:
+    def scored(self) -> list[TrialOutcome]:
         return [each for each in self.every if math.isfinite(each.score)]
 
     @property
@@ -72,7 +72,7 @@ class Outcomes:
         return f" Not shown: {' and '.join(parts)}." if parts else ""
 
 
-def numbered(trace: Json, outcomes: Sequence[Outcome]) -> Json:
+def numbered(trace: Json, outcomes: Sequence[TrialOutcome]) -> Json:
     """A trace with one point for each trial, which names its trial on hover."""
     numbers = [each.trial.number for each in outcomes]
     return trace | {"customdata": numbers, "hovertemplate": "trial %{customdata}: %{y:.4g}<extra></extra>"}

@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from autoreg.finalize.record import Record
 from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json, as_text
 from autoreg.report.plot import Plot, compact, line, panel, points, with_unit
-from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered
+from autoreg.report.plots.outcomes import TrialOutcome, TrialOutcomes, numbered
 from autoreg.report.terminal import show
 
 _BINS = 10
@@ -64,7 +64,7 @@ class Scale:
         return {"type": "log" if self.log else "linear", "tickvals": ticks.tolist(), "ticktext": [*map(as_text, texts)]}
 
 
-def effects(record: Record, outcomes: Outcomes) -> Plot:
+def effects(record: Record, outcomes: TrialOutcomes) -> Plot:
     title, varied = "What each parameter did", varied_parameters(outcomes.scored)
     if not varied:
         return Plot(title, "No parameter took more than one value.")
@@ -78,7 +78,7 @@ def effects(record: Record, outcomes: Outcomes) -> Plot:
     return Plot(title, note + outcomes.left_out(window), panels)
 
 
-def importances(outcomes: Outcomes) -> Plot:
+def importances(outcomes: TrialOutcomes) -> Plot:
     title, shares = "Which parameters mattered", importance_shares(outcomes)
     if len(outcomes.scored) < _MIN_TRIALS_TO_RANK:
         return Plot(title, f"Ranking parameters takes at least {_MIN_TRIALS_TO_RANK} trials with a score.")
@@ -100,7 +100,7 @@ def importances(outcomes: Outcomes) -> Plot:
     return Plot(title, note, [panel("", "share of the variance in rank", "", [bars], height=height, **axes)])
 
 
-def varied_parameters(outcomes: Sequence[Outcome]) -> dict[str, BaseDistribution]:
+def varied_parameters(outcomes: Sequence[TrialOutcome]) -> dict[str, BaseDistribution]:
     distributions = {name: each for outcome in outcomes for name, each in outcome.trial.distributions.items()}
     return {
         name: distribution
@@ -129,7 +129,7 @@ def explained_share(groups: np.ndarray, costs: np.ndarray) -> float:
     return max(0.0, float(1 - within @ within / (len(costs) - len(sizes)) / ranks.var(ddof=1)))
 
 
-def importance_shares(outcomes: Outcomes) -> dict[str, float]:
+def importance_shares(outcomes: TrialOutcomes) -> dict[str, float]:
     """Largest first. Optuna's evaluators read only completed trials, which under halving are the good few, and treat
     a list of numbers as having no order."""
     shares = {}
@@ -141,14 +141,16 @@ def importance_shares(outcomes: Outcomes) -> dict[str, float]:
     return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
 
-def _tried(outcomes: Outcomes, name: str, scale: Scale) -> tuple[list[Outcome], np.ndarray, np.ndarray]:
+def _tried(outcomes: TrialOutcomes, name: str, scale: Scale) -> tuple[list[TrialOutcome], np.ndarray, np.ndarray]:
     """The scored trials that have this parameter, their places on its scale, and their scores."""
     tried = [each for each in outcomes.scored if name in each.trial.params]
     places = [scale.place(each.trial.params[name]) for each in tried]
     return tried, np.array(places, float), np.array([each.score for each in tried])
 
 
-def _effect(record: Record, outcomes: Outcomes, name: str, distribution: BaseDistribution, window: list[float]) -> Json:
+def _effect(
+    record: Record, outcomes: TrialOutcomes, name: str, distribution: BaseDistribution, window: list[float]
+) -> Json:
     own, chosen = record.own_params.get(name), record.best_params.get(name)
     scale = Scale.of(distribution, [own, chosen])
     tried, places, scores = _tried(outcomes, name, scale)

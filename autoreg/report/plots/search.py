@@ -8,7 +8,7 @@ import numpy as np
 from autoreg.finalize.record import Record
 from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json
 from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
-from autoreg.report.plots.outcomes import Outcome, Outcomes, numbered
+from autoreg.report.plots.outcomes import TrialOutcome, TrialOutcomes, numbered
 from autoreg.report.plots.training import step_name
 
 _MOST_POINTS = 60_000
@@ -22,7 +22,7 @@ _MARKERS: dict[str, Json] = {
 }
 
 
-def trials(record: Record, outcomes: Outcomes) -> Plot:
+def trials(record: Record, outcomes: TrialOutcomes) -> Plot:
     title, step, sign = "Every trial's curve", step_name(record), outcomes.sign
     drawn = [each for each in outcomes.scored if any(map(math.isfinite, each.curve))]
     if not drawn:
@@ -45,7 +45,7 @@ def trials(record: Record, outcomes: Outcomes) -> Plot:
     return Plot(title, note + outcomes.left_out(window), [panel("", step, with_unit(record.objective), traces, **axes)])
 
 
-def history(record: Record, outcomes: Outcomes) -> Plot:
+def history(record: Record, outcomes: TrialOutcomes) -> Plot:
     title, scored, sign = "The search, trial by trial", outcomes.scored, outcomes.sign
     if not scored:
         return Plot(title, "No trial has a score.")
@@ -64,9 +64,9 @@ def history(record: Record, outcomes: Outcomes) -> Plot:
     return Plot(title, note + outcomes.left_out(window), panels)
 
 
-def by_kind(outcomes: Sequence[Outcome], winner: int) -> dict[str, list[Outcome]]:
+def by_kind(outcomes: Sequence[TrialOutcome], winner: int) -> dict[str, list[TrialOutcome]]:
     """In the order of drawing, so that the chosen trial lies on top."""
-    kinds: dict[str, list[Outcome]] = {name: [] for name in _COLORS}
+    kinds: dict[str, list[TrialOutcome]] = {name: [] for name in _COLORS}
     for each in outcomes:
         if each.is_baseline:
             kinds["untuned"].append(each)
@@ -78,7 +78,7 @@ def by_kind(outcomes: Sequence[Outcome], winner: int) -> dict[str, list[Outcome]
 
 
 def joined_curves(
-    outcomes: Sequence[Outcome], *, most: int
+    outcomes: Sequence[TrialOutcome], *, most: int
 ) -> tuple[list[float], list[float], list[tuple[int, float]]]:
     """Many curves as one line with gaps, which draws far faster than a line each; and where each one ends."""
     steps: list[float] = []

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from autoreg.training.executors import worker as remote
-from autoreg.training.executors.payload import SharedParcel
+from autoreg.training.executors.payload import SharedPayload
 from autoreg.training.executors.worker import Worker
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 from autoreg.training.trainer import Trainer
 
 _workers: list[Worker] = []
@@ -35,47 +35,47 @@ def _first_workers(count: int) -> list[Worker]:
 
 
 def start_early(module: str, count: int) -> None:
-    """Let workers import a learner's module while this process does. The next crew takes them on."""
+    """Let workers import a learner's module while this process does. The next executor takes them on."""
 
     def start(worker: Worker) -> None:
-        with worker.lock, suppress(OSError, RuntimeError):  # the crew will try again, and report it
+        with worker.lock, suppress(OSError, RuntimeError):  # the executor will try again, and report it
             worker.warm(module)
 
     for worker in _first_workers(count):
         threading.Thread(target=start, args=(worker,), daemon=True).start()
 
 
-class LocalCrew:
-    """A thread for each worker hands it orders from a shared queue. Results do not depend on who fills an order."""
+class LocalExecutor:
+    """A thread for each worker hands it requests from a shared queue. Results do not depend on who runs a request."""
 
     def __init__(self, trainer: Trainer, cores: int) -> None:
         self.trainer, self.cores = trainer, cores
         self.module = type(trainer.learner).__module__
         self.trouble: str | None = None
         """Why the workers could not help, if so."""
-        self._queue: deque[list[Order]] = deque()
+        self._queue: deque[list[TrainRequest]] = deque()
         self._changed = threading.Condition()
         self._busy, self._loading, self._closed = 0, cores - 1, False
         self._ready: set[Worker] = set()
-        self._parcel: SharedParcel | None = None
+        self._payload: SharedPayload | None = None
         if cores > 1:
             self._start_workers()
 
     @property
-    def hands(self) -> int:
-        """How many orders can be filled at once, as of now."""
+    def n_workers(self) -> int:
+        """How many requests can be run at once, as of now."""
         return 1 if self._closed else 1 + len(self._ready)
 
-    def train(self, bundles: list[list[Order]], filled: Callable[[], object] = lambda: None) -> None:
-        """Advance each order's run in place. The first bundle is filled here, so give the longest first."""
+    def train(self, groups: list[list[TrainRequest]], on_done: Callable[[], object] = lambda: None) -> None:
+        """Advance each request's run in place. The first group is run here, so give the longest first."""
         with self._changed:
-            self._queue.extend(bundles)
+            self._queue.extend(groups)
             mine = self._queue.popleft() if self._queue else None
             self._changed.notify_all()
         try:
             while mine is not None:
-                self.trainer.fill(mine)
-                filled()
+                self.trainer.run_group(mine)
+                on_done()
                 with self._changed:
                     self._changed.wait_for(lambda: self._queue or not self._busy)
                     mine = self._queue.popleft() if self._queue else None
@@ -84,17 +84,17 @@ class LocalCrew:
             raise
 
     def close(self) -> None:
-        """Stop the workers' present orders, whose results are dropped. Any later ones are filled here."""
+        """Stop the workers' present requests, whose results are dropped. Any later ones are run here."""
         with self._changed:
-            if not self._closed and self._parcel:
-                self._parcel.close()
+            if not self._closed and self._payload:
+                self._payload.close()
             self._closed, self._busy = True, 0
             self._queue.clear()
             self._changed.notify_all()
 
     def _start_workers(self) -> None:
         try:
-            self._parcel = SharedParcel(self.trainer)
+            self._payload = SharedPayload(self.trainer)
         except Exception as error:
             self.trouble = f"{type(error).__name__}: {error}"
             return
@@ -104,19 +104,19 @@ class LocalCrew:
             threading.Thread(target=self._drive, args=(worker,), daemon=True).start()
 
     def _drive(self, worker: Worker) -> None:
-        assert self._parcel is not None
+        assert self._payload is not None
         while not worker.lock.acquire(timeout=0.1):  # an earlier call may still be starting it
             if self._closed:
                 return
         try:
             worker.warm(self.module)
             if not self._closed:
-                worker.call(remote.receive, self._parcel.path, self._parcel.spans, sys.path, Path.cwd())
+                worker.call(remote.receive, self._payload.path, self._payload.spans, sys.path, Path.cwd())
             with self._changed:
                 self._loading -= 1
                 self._ready.add(worker)
                 if not self._loading:
-                    self._parcel.hide()
+                    self._payload.hide()
             while not self._closed:
                 self._fill_next(worker)
         except Exception as error:
@@ -131,21 +131,21 @@ class LocalCrew:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:
                 return
-            self._busy, bundle = self._busy + 1, self._queue.popleft()
+            self._busy, group = self._busy + 1, self._queue.popleft()
         progress: list[dict[str, object]] = []
         try:
-            progress = worker.call(remote.fill, bundle)
+            progress = worker.call(remote.run_group, group)
         except ChildProcessError as error:
-            progress = [{"stop": "failed", "error": str(error)}] * len(bundle)
+            progress = [{"stop": "failed", "error": str(error)}] * len(group)
             raise
-        except Exception:  # the order or its result would not pickle, so another takes it
+        except Exception:  # the request or its result would not pickle, so another takes it
             with self._changed:
-                self._queue.extend([] if self._closed else [bundle])
+                self._queue.extend([] if self._closed else [group])
             raise
         finally:
             with self._changed:
                 if not self._closed:
-                    for order, changes in zip(bundle, progress, strict=False):
-                        vars(order.run).update(changes)
+                    for request, changes in zip(group, progress, strict=False):
+                        vars(request.run).update(changes)
                     self._busy -= 1
                 self._changed.notify_all()

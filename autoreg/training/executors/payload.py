@@ -42,7 +42,7 @@ def _users_modules(_how_many_imported: int) -> list[ModuleType]:
     ]  # fmt: skip
 
 
-class SharedParcel:
+class SharedPayload:
     """A private file that workers map, so that all share one copy of the arrays. Its first byte says "stop"."""
 
     def __init__(self, value: Any) -> None:

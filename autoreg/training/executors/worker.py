@@ -18,7 +18,7 @@ from typing import IO, Any
 import cloudpickle
 
 from autoreg.training.executors.payload import unpack_shared
-from autoreg.training.requests import Order
+from autoreg.training.requests import TrainRequest
 
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {
     # glibc would otherwise hand each step's activations back to the system, and fault them in again on the next.
@@ -50,9 +50,9 @@ class Worker:
         self.modules.add(module)
 
     def call(self, function: Any, *args: Any) -> Any:
-        request = cloudpickle.dumps((function, args))
+        fields = cloudpickle.dumps((function, args))
         try:
-            _send(request, self.process.stdin)
+            _send(fields, self.process.stdin)
             reply = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             _end(self.process)
@@ -114,9 +114,9 @@ def receive(path: str, spans: list[tuple[int, int]], import_path: list[str], fol
     _held.scope.enter_context(_held.trainer.learner.scope(1))
 
 
-def fill(bundle: list[Order]) -> list[dict[str, Any]]:
-    _held.trainer.fill(bundle, lambda: bool(_held.signal[0]))
-    return [order.run.progress() for order in bundle]
+def run_group(group: list[TrainRequest]) -> list[dict[str, Any]]:
+    _held.trainer.run_group(group, lambda: bool(_held.signal[0]))
+    return [request.run.progress() for request in group]
 
 
 def release() -> None:

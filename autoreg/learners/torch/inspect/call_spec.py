@@ -26,7 +26,7 @@ class Labelled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convention:
+class CallSpec:
     """Everything needed to get outputs (see `Target`) from a model and its inputs. It is plain data."""
 
     dtype: str = "float32"
@@ -66,7 +66,7 @@ class Convention:
     def float_type(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
-    def ways_to_call(self, model: nn.Module, inputs: Any) -> list["Convention"]:
+    def ways_to_call(self, model: nn.Module, inputs: Any) -> list["CallSpec"]:
         """Those that the model's signature allows, the likeliest first."""
         arguments = inspect.signature(model.forward).parameters
         takes_any = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in arguments.values())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from autoreg.core.errors import InputError
 from autoreg.data.inputs import leaves
 from autoreg.learners.torch.inspect.alignment import UsualLoss, gradient_of, is_same, usual_losses
-from autoreg.learners.torch.inspect.call_spec import Convention
+from autoreg.learners.torch.inspect.call_spec import CallSpec
 from autoreg.learners.torch.inspect.returned import (
     ReturnedLoss,
     depends_on,
@@ -31,7 +31,7 @@ _WHOLE = "Training(loss=...), a function of (output, target) that is given all t
 class Criterion:
     """How the model is trained. With the defaults, by a loss of its predictions alone."""
 
-    convention: Convention
+    call_spec: CallSpec
     whole: LossFunction | None = None
     """The loss of (all that the model returns, the batch's target)."""
     usual: UsualLoss | None = None
@@ -57,10 +57,10 @@ class OfFirstOutput:
         return self.loss(first_output(returned), target)
 
 
-def find_criterion(trial: Trial, convention: Convention, user_loss: LossFunction | None) -> Criterion:
-    """`convention` is a way to call the model that works, with the target if the model takes it."""
+def find_criterion(trial: Trial, call_spec: CallSpec, user_loss: LossFunction | None) -> Criterion:
+    """`call_spec` is a way to call the model that works, with the target if the model takes it."""
     try:
-        training = trial.run(convention, training=True)
+        training = trial.run(call_spec, training=True)
     except InputError:
         raise
     except Exception as error:
@@ -68,24 +68,24 @@ def find_criterion(trial: Trial, convention: Convention, user_loss: LossFunction
     if training.output is not None:
         _check_gradient_stays(trial, training.output)
     if user_loss is not None:
-        return _users_criterion(trial, convention, user_loss, training)
-    if (own := _own_loss(trial, convention, training)) is not None:
-        return _models_criterion(trial, convention, own)
+        return _users_criterion(trial, call_spec, user_loss, training)
+    if (own := _own_loss(trial, call_spec, training)) is not None:
+        return _models_criterion(trial, call_spec, own)
     if not isinstance(training.target, Tensor) and _has_several(training.target):
         raise InputError(f"A batch has several targets. Pass {_WHOLE}, and all the targets.")
     unused = [key for key, each in tensors_in(training.returned).items() if each.requires_grad][1:]
     note = f"Only the model's first output is in the loss. To train on the others too, pass {_WHOLE}."
-    return Criterion(convention, notes=(note,) if unused else ())
+    return Criterion(call_spec, notes=(note,) if unused else ())
 
 
-def _own_loss(trial: Trial, convention: Convention, done: Pass) -> ReturnedLoss | None:
+def _own_loss(trial: Trial, call_spec: CallSpec, done: Pass) -> ReturnedLoss | None:
     """The loss among what the model returns. A term that is only a part of one is refused."""
     terms, output = loss_terms(done.returned), find_output(done.returned)
     totals = [key for key, each in terms.items() if all(depends_on(each, other) for other in terms.values())]
     totals = ["loss"] if "loss" in terms else totals
     on_output = {key for key, each in terms.items() if output is None or weights_in(output) <= weights_in(each)}
-    knows_target = convention.target_name or trial.step or done.target is None or _is_an_input(done)
-    if totals and (convention.target_name or output is None or (knows_target and totals[0] in on_output)):
+    knows_target = call_spec.target_name or trial.step or done.target is None or _is_an_input(done)
+    if totals and (call_spec.target_name or output is None or (knows_target and totals[0] in on_output)):
         return ReturnedLoss(totals[0])
     if terms and (knows_target or len(on_output) < len(terms)):
         raise InputError(
@@ -95,38 +95,38 @@ def _own_loss(trial: Trial, convention: Convention, done: Pass) -> ReturnedLoss 
     return None
 
 
-def _models_criterion(trial: Trial, convention: Convention, own: ReturnedLoss) -> Criterion:
-    convention = _fitted_to(trial, convention, own) or convention
-    done = trial.run(convention)
+def _models_criterion(trial: Trial, call_spec: CallSpec, own: ReturnedLoss) -> Criterion:
+    call_spec = _fitted_to(trial, call_spec, own) or call_spec
+    done = trial.run(call_spec)
     if own.key not in loss_terms(done.returned):
         raise InputError(
             "The model returns its loss only in training mode, so held-out rows cannot be scored by it. Return it "
             f"whenever the targets are given, {_OWN_LOOP}."
         )
-    same = _same_loss(trial, convention, own, done)
+    same = _same_loss(trial, call_spec, own, done)
     usual = same or _similar_loss(trial, own, done)
-    without_target = replace(convention, target_name="")
-    if usual and usual.shift and convention.needs_target == "no" and _is_shifted_already(done, usual):
+    without_target = replace(call_spec, target_name="")
+    if usual and usual.shift and call_spec.needs_target == "no" and _is_shifted_already(done, usual):
         note = "The labels are the next tokens already, so the model's own loss, which shifts them again, is not used."
         return Criterion(without_target, notes=(note,))
     # A few rows cannot show which tokens the model ignores, so it keeps computing a loss over tokens itself.
     per_token = done.target is not None and same is not None and same.class_axis is not None and done.target.ndim > 1
-    if same and convention.needs_target == "no" and not (per_token and find_output(done.returned) is not None):
+    if same and call_spec.needs_target == "no" and not (per_token and find_output(done.returned) is not None):
         return Criterion(without_target, usual=same)
-    criterion = Criterion(convention, own, usual, opaque=same is None)
+    criterion = Criterion(call_spec, own, usual, opaque=same is None)
     return criterion if same else _with_averaging(trial, criterion, own)
 
 
-def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, training: Pass) -> Criterion:
+def _users_criterion(trial: Trial, call_spec: CallSpec, loss: LossFunction, training: Pass) -> Criterion:
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise InputError(
             "Your loss has trainable parameters, which would not be trained. If they are meant to stay fixed, call "
             f"loss.requires_grad_(False). Otherwise let the model hold them and return its loss, {_OWN_LOOP}."
         )
     first, is_bare = OfFirstOutput(loss), isinstance(training.returned, Tensor) and not _has_several(training.target)
-    whole = None if is_bare else _fitted_to(trial, convention, loss)
+    whole = None if is_bare else _fitted_to(trial, call_spec, loss)
     for function in (first, loss):
-        if (value := trial.loss(whole or convention, function, training=True)) is not None:
+        if (value := trial.loss(whole or call_spec, function, training=True)) is not None:
             _check_gradient_stays(trial, value)
     if whole is not None and (_has_several(training.target) or not _are_equal(trial, whole, loss, first)):
         if trial.loss(whole, loss) is None:
@@ -142,7 +142,7 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
     if (
         _has_several(training.target)
         or training.output is None
-        or (error and _takes_rows_for_outputs(trial, convention, first))
+        or (error and _takes_rows_for_outputs(trial, call_spec, first))
     ):
         raise InputError(
             f"The loss fails on what the model returns: {error}. It must take all the outputs and all the targets, "
@@ -150,10 +150,10 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
         )
 
     # The loss is one of the predictions alone. Later it gets its target encoded, so it need not work on this one.
-    plain = replace(convention, target_name="") if convention.needs_target == "no" else convention
+    plain = replace(call_spec, target_name="") if call_spec.needs_target == "no" else call_spec
     criterion = Criterion(plain, summed=getattr(loss, "reduction", None) == "sum", whole_error=error)
     if getattr(training.target, "ndim", 0) > 1:
-        _check_who_shifts(trial, convention, loss)
+        _check_who_shifts(trial, call_spec, loss)
     if (fitted := _fitted_to(trial, plain, first)) is None:
         return criterion
     usual = _similar_loss(trial, first, trial.run(fitted))
@@ -166,9 +166,9 @@ def _users_criterion(trial: Trial, convention: Convention, loss: LossFunction, t
     return replace(criterion, summed=summed, flat_target=needs_flat)
 
 
-def _fitted_to(trial: Trial, convention: Convention, loss: LossFunction) -> Convention | None:
+def _fitted_to(trial: Trial, call_spec: CallSpec, loss: LossFunction) -> CallSpec | None:
     """The way to call under which the loss works. A target of shape (N, 1) has lost its last axis by now."""
-    ways = (convention, replace(convention, column=True))
+    ways = (call_spec, replace(call_spec, column=True))
     for strict in (True, False):  # a loss over pairs of rows broadcasts on purpose
         for way in ways:
             if trial.loss(way, loss, training=True, strict=strict) is not None:
@@ -176,9 +176,9 @@ def _fitted_to(trial: Trial, convention: Convention, loss: LossFunction) -> Conv
     return None
 
 
-def _are_equal(trial: Trial, convention: Convention, one: LossFunction, other: LossFunction) -> bool:
+def _are_equal(trial: Trial, call_spec: CallSpec, one: LossFunction, other: LossFunction) -> bool:
     for training in (True, False):
-        first, second = (trial.loss(convention, loss, training=training) for loss in (one, other))
+        first, second = (trial.loss(call_spec, loss, training=training) for loss in (one, other))
         if first is None or second is None or not torch.equal(first, second):
             return False
     return True
@@ -191,14 +191,14 @@ def _error_of(loss: LossFunction, done: Pass) -> str:
         return f"{type(error).__name__}: {error}"
 
 
-def _takes_rows_for_outputs(trial: Trial, convention: Convention, first: OfFirstOutput) -> bool:
+def _takes_rows_for_outputs(trial: Trial, call_spec: CallSpec, first: OfFirstOutput) -> bool:
     """A loss that is meant for several outputs may run on one tensor by accident, as `output[0]` is then a row."""
 
     def gradient(returned: Any, target: Any) -> Tensor:
         output = first_output(returned)
         return gradient_of(first.loss(output, target), [output]).view(len(output), -1)[len(tensors_in(returned)) :]
 
-    later_rows = trial.loss(convention, gradient, training=True)
+    later_rows = trial.loss(call_spec, gradient, training=True)
     return later_rows is not None and len(later_rows) > 2 and not later_rows.any()
 
 
@@ -210,9 +210,9 @@ def _check_gradient_stays(trial: Trial, value: Tensor) -> None:
         )
 
 
-def _check_who_shifts(trial: Trial, convention: Convention, loss: LossFunction) -> None:
+def _check_who_shifts(trial: Trial, call_spec: CallSpec, loss: LossFunction) -> None:
     """A language model that is given its inputs as labels, under a loss that does not shift them, learns to copy."""
-    done = trial.run(convention)
+    done = trial.run(call_spec)
     if not (type(loss).__module__.startswith("torch.") or loss is nn.functional.cross_entropy):
         return
     own = ReturnedLoss("loss" if "loss" in (terms := loss_terms(done.returned)) else next(iter(terms), None))
@@ -224,7 +224,7 @@ def _check_who_shifts(trial: Trial, convention: Convention, loss: LossFunction) 
         )
 
 
-def _same_loss(trial: Trial, convention: Convention, own: LossFunction, done: Pass) -> UsualLoss | None:
+def _same_loss(trial: Trial, call_spec: CallSpec, own: LossFunction, done: Pass) -> UsualLoss | None:
     """The usual loss that equals the model's own, in both modes."""
 
     def equals(usual: UsualLoss, each: Pass) -> bool:
@@ -244,7 +244,7 @@ def _same_loss(trial: Trial, convention: Convention, own: LossFunction, done: Pa
         same.class_axis and torch.allclose(done.output.sum(same.class_axis), torch.ones(()).to(done.output))
     ):
         return None
-    return same if equals(same, trial.run(convention, training=True)) else None
+    return same if equals(same, trial.run(call_spec, training=True)) else None
 
 
 def _similar_loss(trial: Trial, loss: LossFunction, done: Pass) -> UsualLoss | None:
@@ -270,11 +270,11 @@ def _similar_loss(trial: Trial, loss: LossFunction, done: Pass) -> UsualLoss | N
 
 def _with_averaging(trial: Trial, criterion: Criterion, loss: LossFunction) -> Criterion:
     """Compare the loss of a batch with those of its halves."""
-    convention, usual = criterion.convention, criterion.usual
+    call_spec, usual = criterion.call_spec, criterion.usual
     halves = [replace(trial, rows=trial.rows[start::2]) for start in (0, 1)]
 
     def value_of(part: Trial, n_draws: int) -> float:
-        values = [replace(part, seed=part.seed + draw).loss(convention, loss) for draw in range(n_draws)]
+        values = [replace(part, seed=part.seed + draw).loss(call_spec, loss) for draw in range(n_draws)]
         return sum(math.nan if value is None else value.mean().item() for value in values) / n_draws
 
     samples = value_of(trial, 1) != value_of(trial, 2)  # as a VAE does
@@ -283,7 +283,7 @@ def _with_averaging(trial: Trial, criterion: Criterion, loss: LossFunction) -> C
         return replace(criterion, couples_rows=True)
     if abs(both - sum(parts)) < (0.4 if samples else 0.15) * abs(both):
         return replace(criterion, summed=True)
-    shares = [usual.n_counted(half.run(convention).target) if usual else len(half.rows) for half in halves]
+    shares = [usual.n_counted(half.run(call_spec).target) if usual else len(half.rows) for half in halves]
     mean = sum(part * share for part, share in zip(parts, shares, strict=True)) / max(1, sum(shares))
     return replace(criterion, couples_rows=abs(both - mean) > (0.2 if samples else 1e-4) * abs(both))
 

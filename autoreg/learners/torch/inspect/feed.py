@@ -8,7 +8,7 @@ import torch
 
 from autoreg.data.inputs import Rows, each, leaves, take
 from autoreg.data.streams import Epoch, Stream, labels_of, split_batch
-from autoreg.learners.torch.inspect.call_spec import Convention
+from autoreg.learners.torch.inspect.call_spec import CallSpec
 
 _BLOCK_BYTES = 1 << 21
 
@@ -27,8 +27,8 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, inputs: Any, convention: Convention, device: torch.device, *, own_step: bool) -> None:
-        self.inputs, self.convention, self.device, self.own_step = inputs, convention, device, own_step
+    def __init__(self, inputs: Any, call_spec: CallSpec, device: torch.device, *, own_step: bool) -> None:
+        self.inputs, self.call_spec, self.device, self.own_step = inputs, call_spec, device, own_step
         self.streams = isinstance(inputs, Stream)
         self.row_bytes = 0 if self.streams else sum(array[:1].nbytes for array in leaves(inputs))
         if device.type == "cuda" and not self.streams:
@@ -51,16 +51,16 @@ class Feed:
         """For training with `rng` (see `Epoch`). A last batch of under `least` rows joins the one before."""
         if self.streams:
             for batch, found in self.inputs.read(rows, size, rng and Epoch(rng, shuffle, true_rows)):
-                inputs, target = self.convention.split(batch, self.device, own_step=self.own_step)
+                inputs, target = self.call_spec.split(batch, self.device, own_step=self.own_step)
                 labels = (
-                    None if self.own_step or self.convention.n_inputs else labels_of(split_batch(batch)[1], len(found))
+                    None if self.own_step or self.call_spec.n_inputs else labels_of(split_batch(batch)[1], len(found))
                 )
                 yield Block(inputs, found, labels, [len(found)], target)
             return
         rows = rng.permutation(rows) if rng and shuffle else rows
         per_block = size * (1 if rng is None else max(1, _BLOCK_BYTES // (size * self.row_bytes)))
         for block in np.split(rows, np.cumsum(batch_sizes(len(rows), per_block, least))[:-1]):
-            inputs = self.convention.tensors(take(self.inputs, block), self.device)
+            inputs = self.call_spec.tensors(take(self.inputs, block), self.device)
             yield Block(inputs, block, None, batch_sizes(len(block), size, least))
 
     def batch_sizes(self, rows: Rows, size: int, *, least: int = 1) -> list[int]:

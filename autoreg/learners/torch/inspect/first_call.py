@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autoreg.core.errors import InputError
 from autoreg.data.streams import LABEL_KEYS, split_batch
-from autoreg.learners.torch.inspect.call_spec import Convention
+from autoreg.learners.torch.inspect.call_spec import CallSpec
 from autoreg.learners.torch.inspect.returned import find_output, loss_terms
 from autoreg.learners.torch.trial_pass import Pass, Trial
 
@@ -22,15 +22,15 @@ class CallFailed(Exception):
         self.inputs = inputs
 
 
-def find_convention(trial: Trial, dtype: str) -> tuple[Convention, list[str]]:
+def find_call_spec(trial: Trial, dtype: str) -> tuple[CallSpec, list[str]]:
     """Try each type for integer inputs, and each way to pass several, until one works. Returns notes too."""
     model, own_step, batch = trial.model, trial.step is not None, trial.read(trial.rows)
     takes_ids = own_step or any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
     failures = []
     for integers in ("long", "kept", "float") if takes_ids else ("kept", "float", "long"):
-        convention = Convention(dtype, integers, needs_target="values")
-        inputs = convention.split(batch, torch.device("cpu"), own_step=own_step)[0]
-        for way in [convention] if own_step else convention.ways_to_call(model, inputs):
+        call_spec = CallSpec(dtype, integers, needs_target="values")
+        inputs = call_spec.split(batch, torch.device("cpu"), own_step=own_step)[0]
+        for way in [call_spec] if own_step else call_spec.ways_to_call(model, inputs):
             alone = _attempt(trial, way)
             names = () if own_step or split_batch(batch)[1] is None else _target_names(model, way, inputs)
             notes = []
@@ -50,7 +50,7 @@ def find_convention(trial: Trial, dtype: str) -> tuple[Convention, list[str]]:
     raise CallFailed(failures[0][1]) from failures[0][0]
 
 
-def _attempt(trial: Trial, way: Convention, *, training: bool = False, blank: bool = False) -> Pass | Exception:
+def _attempt(trial: Trial, way: CallSpec, *, training: bool = False, blank: bool = False) -> Pass | Exception:
     try:
         return trial.run(way, training=training, blank=blank)
     except InputError:
@@ -59,7 +59,7 @@ def _attempt(trial: Trial, way: Convention, *, training: bool = False, blank: bo
         return error
 
 
-def _target_names(model: nn.Module, way: Convention, inputs: Any) -> Iterator[str]:
+def _target_names(model: nn.Module, way: CallSpec, inputs: Any) -> Iterator[str]:
     """The arguments under which the model may take the target."""
     parameters = inspect.signature(model.forward).parameters
     args, kwargs = way.arguments(inputs)
@@ -72,7 +72,7 @@ def _target_names(model: nn.Module, way: Convention, inputs: Any) -> Iterator[st
         yield from ([name for name in LABEL_KEYS if name in free] or free[:1] + ["labels"] * takes_any)
 
 
-def _adds_a_loss(trial: Trial, way: Convention, given: Pass, alone: Pass | Exception) -> bool:
+def _adds_a_loss(trial: Trial, way: CallSpec, given: Pass, alone: Pass | Exception) -> bool:
     """Whether the model answers the target with a loss. Otherwise it could read its predictions from the target."""
     with_target: Pass | Exception = given
     if way.target_name in LABEL_KEYS and not loss_terms(given.returned):  # some do so only in training mode
@@ -81,7 +81,7 @@ def _adds_a_loss(trial: Trial, way: Convention, given: Pass, alone: Pass | Excep
     return any(key not in before or not torch.equal(before[key], term) for key, term in after.items())
 
 
-def _with_needs(trial: Trial, way: Convention, given: Pass, alone: Pass | Exception) -> Convention:
+def _with_needs(trial: Trial, way: CallSpec, given: Pass, alone: Pass | Exception) -> CallSpec:
     """Find out what the model needs of the target in order to predict."""
     n_rows = len(trial.rows)
     if isinstance(alone, Pass) and _has_rows(alone, n_rows) and (given.output is None or _match(given, alone)):

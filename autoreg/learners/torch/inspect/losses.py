@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from autoreg.core.errors import InputError
 from autoreg.core.target import Target
-from autoreg.learners.torch.inspect.call_spec import Convention
+from autoreg.learners.torch.inspect.call_spec import CallSpec
 
 # Each usual loss, with the last operation that it expects of a model.
 _USUAL = {
@@ -81,7 +81,7 @@ class WholeLoss:
 @dataclass(frozen=True)
 class Loss:
     target: Target
-    convention: Convention
+    call_spec: CallSpec
     output_shape: tuple[int, ...]
     """For one row."""
     own: Callable[[Any, Any], Any] | None = None
@@ -96,7 +96,7 @@ class Loss:
 
     @property
     def n_logits(self) -> int:
-        return self.convention.n_logits
+        return self.call_spec.n_logits
 
     @property
     def takes_soft_targets(self) -> bool:
@@ -104,12 +104,12 @@ class Loss:
 
     def targets(self, y: np.ndarray, device: torch.device, *, smoothing: float = 0.0, soft: bool = False) -> Tensor:
         """Encoded targets in the form that the loss takes."""
-        target, convention = self.target, self.convention
-        if self.own is None and convention.scale:
-            y = (y - np.reshape(convention.shift, target.shape)) / np.reshape(convention.scale, target.shape)
+        target, call_spec = self.target, self.call_spec
+        if self.own is None and call_spec.scale:
+            y = (y - np.reshape(call_spec.shift, target.shape)) / np.reshape(call_spec.scale, target.shape)
         values = torch.as_tensor(y, device=device)
         if target.kind == "custom":
-            return values.to(convention.float_type) if values.is_floating_point() else values
+            return values.to(call_spec.float_type) if values.is_floating_point() else values
         if target.kind == "classes" and values.ndim == 2:  # a teacher's probabilities
             values = values if self.n_logits > 1 else values[:, 1]
         elif target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
@@ -118,20 +118,18 @@ class Loss:
             values = F.one_hot(values, self.n_logits)
         elif self.own is not None and target.kind == "classes" and np.array_equal(np.asarray(target.classes), [-1, 1]):
             values = values if task_of(self.own) else 2 * values - 1  # a margin loss
-        values = values.to(convention.float_type)
+        values = values.to(call_spec.float_type)
         even = 1 / max(2, self.n_logits) if target.kind == "classes" else 0.5
         return values * (1 - smoothing) + smoothing * even if smoothing else values
 
     def __call__(self, output: Tensor, y: Tensor, weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
-        output, kind = output.to(self.convention.float_type), self.target.kind
+        output, kind = output.to(self.call_spec.float_type), self.target.kind
         if self.own is not None:
-            in_units = (
-                self.convention.in_units(output, self.target).view_as(output) if self.convention.scale else output
-            )
+            in_units = self.call_spec.in_units(output, self.target).view_as(output) if self.call_spec.scale else output
             return self._own(in_units, y, weight)
         if kind == "tokens":
             counted = y != self.target.ignore_index
-            logits = self.convention.logits(output, self.target).flatten(0, -2)
+            logits = self.call_spec.logits(output, self.target).flatten(0, -2)
             losses = F.cross_entropy(
                 logits, y.flatten(), ignore_index=self.target.ignore_index, reduction="none", label_smoothing=smoothing
             )
@@ -141,22 +139,22 @@ class Loss:
 
     def of_members(self, output: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The loss of each member of a stack, which is the first axis. Only for one that takes soft targets."""
-        output = output.to(self.convention.float_type).reshape(-1, *self.output_shape)
+        output = output.to(self.call_spec.float_type).reshape(-1, *self.output_shape)
         losses = self._usual(output, y.flatten(0, 1), "none").view(*y.shape[:2], -1)
         return (losses if weight is None else losses * weight[..., None]).mean((1, 2))
 
     def _usual(self, output: Tensor, y: Tensor, reduction: str) -> Tensor:
         if self.target.kind == "regression":
             losses = F.mse_loss(output.reshape(y.shape), y, reduction=reduction)
-            return losses if self.convention.scale or self.unit == 1 else losses / self.unit
-        logits = self.convention.logits(output, self.target)
+            return losses if self.call_spec.scale or self.unit == 1 else losses / self.unit
+        logits = self.call_spec.logits(output, self.target)
         if self.target.kind == "multilabel" or self.n_logits == 1:
             return F.binary_cross_entropy_with_logits(logits.view(y.shape), y, reduction=reduction)
         return F.cross_entropy(logits, y, reduction=reduction)
 
     def of_outputs(self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
         """The user's own loss for outputs that were already computed."""
-        output = self.convention.raw(outputs, self.target).to(self.device)
+        output = self.call_spec.raw(outputs, self.target).to(self.device)
         output = output if self.target.kind in ("tokens", "custom") else output.reshape(-1, *self.output_shape)
         weights = None if weight is None else torch.as_tensor(weight).to(output)
         with torch.no_grad():
@@ -175,7 +173,7 @@ class Loss:
         if y.numel() == output.numel() and y.is_floating_point():
             y = y if self.flat_target else y.reshape(output.shape)  # (N,) against (N, 1) would broadcast to (N, N)
         elif self.target.kind == "tokens" and takes_one_class(loss):
-            output = output if self.convention.classes_first else output.movedim(-1, 1)
+            output = output if self.call_spec.classes_first else output.movedim(-1, 1)
         if weight is not None and hasattr(loss, "reduction"):
             loss = copy.copy(loss)
             loss.reduction = "none"

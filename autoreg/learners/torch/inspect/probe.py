@@ -16,13 +16,13 @@ from autoreg.core.options import Options, Training
 from autoreg.core.randomness import random_state
 from autoreg.data.inputs import Rows, as_array, each, leaves, thinned
 from autoreg.data.problem import Problem
-from autoreg.learners.torch.inspect.call_spec import Convention, Form, Labelled, copied, is_float
+from autoreg.learners.torch.inspect.call_spec import CallSpec, Form, Labelled, copied, is_float
 from autoreg.learners.torch.inspect.criterion import Criterion
 from autoreg.learners.torch.inspect.feed import Block, Feed
 from autoreg.learners.torch.inspect.init import in_mode, looks_pretrained, reset
 from autoreg.learners.torch.inspect.losses import Loss, WholeLoss, is_usual
 from autoreg.learners.torch.inspect.returned import output_key, total_of
-from autoreg.learners.torch.inspect.trace import Survey, survey
+from autoreg.learners.torch.inspect.trace import Trace, trace
 
 PROBE_ROWS = 7
 """Odd, so that a model that takes another dimension for the rows is unlikely to pass."""
@@ -34,30 +34,30 @@ class Example:
     """A few rows, to try a model on."""
 
     inputs: Any
-    convention: Convention
+    call_spec: CallSpec
     step: Callable[..., Any] | None
     shape: tuple[int, ...] = ()
     """Of the user's model's output for them."""
 
     def output(self, model: nn.Module) -> Tensor:
         device = next(model.parameters()).device
-        return self.convention.call(model, copied(self.convention.tensors(self.inputs, device)), self.step)
+        return self.call_spec.call(model, copied(self.call_spec.tensors(self.inputs, device)), self.step)
 
     def total(self, model: nn.Module) -> Tensor:
         """One number that depends on all that the model returns."""
-        inputs = copied(self.convention.tensors(self.inputs, next(model.parameters()).device))
-        return total_of(self.convention.run(model, inputs, self.step)[0])
+        inputs = copied(self.call_spec.tensors(self.inputs, next(model.parameters()).device))
+        return total_of(self.call_spec.run(model, inputs, self.step)[0])
 
-    def survey(self, model: nn.Module) -> Survey:
+    def trace(self, model: nn.Module) -> Trace:
         with in_mode(model, training=True):
-            return survey(model, lambda: self.output(model))
+            return trace(model, lambda: self.output(model))
 
 
 @dataclass(frozen=True)
 class Probe:
     model: nn.Module
     example: Example
-    survey: Survey
+    trace: Trace
     loss: Loss
     form: Form
     pretrained: bool
@@ -80,14 +80,14 @@ def make_probe(
     own_weights: bool,
 ) -> Probe:
     training, target, train = options.training, problem.target.predicted, problem.split.train
-    convention = criterion.convention
-    feed = Feed(problem.inputs, convention, torch.device("cpu"), own_step=training.step is not None)
+    call_spec = criterion.call_spec
+    feed = Feed(problem.inputs, call_spec, torch.device("cpu"), own_step=training.step is not None)
     block = feed.sample(train[:PROBE_ROWS])
-    example = Example(block.inputs, convention, training.step)
+    example = Example(block.inputs, call_spec, training.step)
     if options.weights == "reset":
         reset(model)
     try:
-        found = example.survey(model)
+        found = example.trace(model)
         with in_mode(model, training=False):
             first = example.output(model)
     except Exception as error:
@@ -105,7 +105,7 @@ def make_probe(
         spread = spread_of(_bare(sample.inputs), per_column=not pads)
         well_scaled = all(map(_well_scaled, leaves(_bare(sample.inputs))))
         before = random_state()
-        output = convention.call(model, copied(sample.inputs), training.step)
+        output = call_spec.call(model, copied(sample.inputs), training.step)
         draws = random_state() != before
         form = _form(model, example)
     if not output.isfinite().all():
@@ -114,8 +114,8 @@ def make_probe(
     last_op = "softmax" if sums_to_one(output) and target.is_classification else found.output.op
     if last_op == "softmax" and (target.kind == "multilabel" or output[0].numel() == 1):
         raise InputError("The model ends in a softmax, which needs one label and an output for each class. Remove it.")
-    convention = replace(
-        convention,
+    call_spec = replace(
+        call_spec,
         link=last_op if target.is_classification and last_op in ("softmax", "sigmoid") else "none",  # type: ignore[arg-type]
         classes_first=target.kind == "tokens" and _classes_first(output, target.n_outputs, found),
         n_logits=output[0].numel(),
@@ -124,7 +124,7 @@ def make_probe(
     )
     suggests = own_weights and options.weights != "reset" and looks_pretrained(model)
     if options.weights == "auto" and own_weights and (problem.target.measurable or not problem.target.by_loss):
-        outputs, is_linear = convention.outputs(output, target), found.output.depth < 2
+        outputs, is_linear = call_spec.outputs(output, target), found.output.depth < 2
         if evidence := _knows_the_rows(problem, sample.rows, outputs, suggests=suggests, is_linear=is_linear):
             if "val" not in problem.sizes:
                 raise InputError(
@@ -138,7 +138,7 @@ def make_probe(
     whole = _whole_loss(criterion, problem, training)
     own = whole.function if whole and problem.target.by_loss else own
     shape = tuple(output.shape[1:])
-    loss = Loss(problem.target, convention, shape, own, device=device, whole=whole, flat_target=criterion.flat_target)
+    loss = Loss(problem.target, call_spec, shape, own, device=device, whole=whole, flat_target=criterion.flat_target)
     # A Poisson loss takes logarithms, and a whole loss has the target's units built in.
     if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss) and whole is None:
         loss = _with_target_scale(loss, problem.y[train], model, found, output, fresh=not pretrained)
@@ -148,8 +148,8 @@ def make_probe(
         _try_loss(loss, problem, sample.rows, sample.labels, output.to(device), criterion.whole_error)
     parts = leaves(_bare(block.inputs))
     floats = [is_float(part) for part in parts] if training.step is None else [False]
-    mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and convention.needs_target != "values"
-    example = replace(example, convention=loss.convention, shape=tuple(first.shape))
+    mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and call_spec.needs_target != "values"
+    example = replace(example, call_spec=loss.call_spec, shape=tuple(first.shape))
     return Probe(model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled)
 
 
@@ -165,7 +165,7 @@ def _whole_loss(criterion: Criterion, problem: Problem, training: Training) -> W
     return WholeLoss(function, criterion.summed, criterion.couples_rows, size, split.units, split.in_order)
 
 
-def _classes_first(output: Tensor, n_classes: int, found: Survey) -> bool:
+def _classes_first(output: Tensor, n_classes: int, found: Trace) -> bool:
     """Where both axes have that length: a convolution puts the classes first, unless they were moved since."""
     if output.ndim > 2 and output.shape[1] == output.shape[-1]:
         return (found.output.kind == "conv") == output.is_contiguous()
@@ -188,20 +188,20 @@ def _well_scaled(part: Any) -> bool:
 
 
 def _form(model: nn.Module, example: Example) -> Form:
-    inputs, convention = example.inputs, example.convention
+    inputs, call_spec = example.inputs, example.call_spec
     if example.step is not None:
         parts = tuple(inputs) if isinstance(inputs, list | tuple) else ()
         is_pair = len(parts) == 2 and isinstance(parts[1], Tensor)
         names = [f"x{i}" for i in range(len(leaves(parts[0] if is_pair else parts)))]
         labels = (str(as_array(parts[1]).dtype), list(parts[1].shape[1:])) if is_pair else ("", [])
         return Form(names, False, None, False, *labels)
-    returned = convention.forward(model, copied(_bare(inputs) if convention.needs_target == "no" else inputs))
+    returned = call_spec.forward(model, copied(_bare(inputs) if call_spec.needs_target == "no" else inputs))
     key, labels = output_key(returned), ("", [])
-    if convention.needs_target == "shape":
+    if call_spec.needs_target == "shape":
         target, like = inputs.target, getattr(leaves(inputs.inputs)[0], "shape", ())
         per_position = target.shape == like[: target.ndim]
         labels = str(as_array(target).dtype), [-1 if per_position else size for size in target.shape[1:]]
-    args, kwargs = convention.arguments(_bare(inputs))
+    args, kwargs = call_spec.arguments(_bare(inputs))
     arguments = list(kwargs) or [f"x{i}" for i in range(len(args))]
     return Form(arguments, bool(kwargs), key, isinstance(key, str) and not isinstance(returned, Mapping), *labels)
 
@@ -226,7 +226,7 @@ def _knows_the_rows(
     return f"{metric.label} {own:.3g}, against {blind:.3g} for a guess" if knows else None
 
 
-def head_of(model: nn.Module, found: Survey) -> nn.Linear | None:
+def head_of(model: nn.Module, found: Trace) -> nn.Linear | None:
     """The last layer, if it can take in a scale: it serves nothing else, and at most a ReLU follows it."""
     if (
         found.head is None
@@ -241,7 +241,7 @@ def head_of(model: nn.Module, found: Survey) -> nn.Linear | None:
 
 
 def _with_target_scale(
-    loss: Loss, y: np.ndarray, model: nn.Module, found: Survey, output: Tensor, *, fresh: bool
+    loss: Loss, y: np.ndarray, model: nn.Module, found: Trace, output: Tensor, *, fresh: bool
 ) -> Loss:
     """Let the model learn targets of ordinary size, unless they are so already or its outputs are in their units."""
     head = head_of(model, found)
@@ -257,7 +257,7 @@ def _with_target_scale(
     if head is None or in_units:
         return replace(loss, unit=unit)
     shift, scale = (np.broadcast_to(v, loss.target.shape).ravel().tolist() for v in (shift, scale))
-    return replace(loss, unit=unit, convention=replace(loss.convention, shift=shift, scale=scale))
+    return replace(loss, unit=unit, call_spec=replace(loss.call_spec, shift=shift, scale=scale))
 
 
 def _try_loss(
@@ -265,7 +265,7 @@ def _try_loss(
 ) -> None:
     y = problem.y[rows]
     if loss.target.kind == "tokens" and loss.target.shape:
-        y = y[:, : output.shape[2 if loss.convention.classes_first else 1]]
+        y = y[:, : output.shape[2 if loss.call_spec.classes_first else 1]]
     if labels is not None and not np.array_equal(loss.target.encode(labels).ravel(), y.ravel()):
         raise InputError(
             "The same rows get other targets each time they are read, so no score would repeat. Make the targets in "
@@ -288,7 +288,7 @@ def _try_loss(
 
 def _try_whole_loss(loss: WholeLoss, model: nn.Module, example: Example, block: Block, weight: Any) -> None:
     with in_mode(model, training=False):
-        returned, made = example.convention.run(model, copied(block.inputs), example.step)
+        returned, made = example.call_spec.run(model, copied(block.inputs), example.step)
     weight = None if weight is None else torch.as_tensor(weight[block.rows])
     _check_value(loss(returned, block.target if made is None else made, weight, torch.device("cpu")))
 

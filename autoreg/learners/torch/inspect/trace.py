@@ -57,7 +57,7 @@ class _Use:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Upstream:
     """Where a tensor came from."""
 
     kind: str = "input"
@@ -79,15 +79,15 @@ class Origin:
 
 
 @dataclass
-class Survey:
-    layers: dict[str, Origin] = field(default_factory=dict)
+class Trace:
+    layers: dict[str, Upstream] = field(default_factory=dict)
     """Modules with weights in the order of their first call, with the origin of their input."""
     calls: Counter[str] = field(default_factory=Counter)
     kinds: set[str] = field(default_factory=set)
     sites: list[Site] = field(default_factory=list)
     branches: list[str] = field(default_factory=list)
     """Modules whose output is added to a skip connection."""
-    output: Origin = Origin()
+    output: Upstream = Upstream()
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
     """Of every tensor that the model returns."""
     heads: set[str] = field(default_factory=set)
@@ -114,7 +114,7 @@ class Survey:
         return self.output.layer
 
 
-def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
+def trace(model: nn.Module, forward: Callable[[], Tensor]) -> Trace:
     """Trace `forward`, a pass through `model`. The model is left as it was."""
     tracer = _Tracer(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -137,10 +137,10 @@ def survey(model: nn.Module, forward: Callable[[], Tensor]) -> Survey:
         for buffer, values in buffers:
             buffer.copy_(values)
     found = tracer.found
-    found.output = tracer.origin(output)
+    found.output = tracer.upstream(output)
     returned = tracer.returned or [output]
     found.output_shapes = [tuple(tensor.shape) for tensor in returned]
-    found.heads = {layer for tensor in (output, *returned) if tensor.ndim for layer in tracer.origin(tensor).sources}
+    found.heads = {layer for tensor in (output, *returned) if tensor.ndim for layer in tracer.upstream(tensor).sources}
     found.unused = {name for name, parameter in model.named_parameters() if id(parameter) not in tracer.used}
     found.moves_weights = any(parameter.data_ptr() != data.data_ptr() for parameter, data in storage)
     if found.output.dropped is not None:
@@ -197,24 +197,24 @@ def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: st
 class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.found, self.model = Survey(), model
+        self.found, self.model = Trace(), model
         self.marks = {_MARK + i * _MARK_STEP: site for i, site in enumerate(_rate_attributes(model))}
-        self.origins: dict[int, tuple[Tensor, Origin]] = {}  # holds the tensors, so that no id is used twice
+        self.upstreams: dict[int, tuple[Tensor, Upstream]] = {}  # holds the tensors, so that no id is used twice
         self.stack: list[str] = []
         self.used: set[int] = set()
         self.uses: list[_Use] = []
         self.returned: list[Tensor] = []
         self.softmax_ndim = 0
 
-    def origin(self, tensor: Any) -> Origin:
-        return self.origins.get(id(tensor), (None, Origin()))[1]
+    def upstream(self, tensor: Any) -> Upstream:
+        return self.upstreams.get(id(tensor), (None, Upstream()))[1]
 
     def enter(self, path: str) -> Callable[[nn.Module, Any], None]:
         def hook(module: nn.Module, args: Any) -> None:
             self.stack.append(path)
             self.found.calls[path] += 1
             if any(p is not None for p in module._parameters.values()) or hasattr(module, "parametrizations"):
-                self.found.layers.setdefault(path, self.origin(next(_tensors(args), None)))
+                self.found.layers.setdefault(path, self.upstream(next(_tensors(args), None)))
 
         return hook
 
@@ -222,8 +222,8 @@ class _Tracer(TorchFunctionMode):
         path = self.stack.pop()
         if module is self.model:
             self.returned += _returned_tensors(output)
-        if isinstance(output, Tensor) and (not module._modules or self.origin(output).module is None):
-            self.origins[id(output)] = output, replace(self.origin(output), module=path)
+        if isinstance(output, Tensor) and (not module._modules or self.upstream(output).module is None):
+            self.upstreams[id(output)] = output, replace(self.upstream(output), module=path)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -232,27 +232,27 @@ class _Tracer(TorchFunctionMode):
         if made:
             operands = list(_tensors([args, list(kwargs.values())]))
             self.used.update(id(tensor) for tensor in operands if isinstance(tensor, nn.Parameter))
-            origin = self._trace(getattr(func, "__name__", ""), operands, args, kwargs)
-            if origin.depth:
+            upstream = self._trace(getattr(func, "__name__", ""), operands, args, kwargs)
+            if upstream.depth:
                 self.found.largest_activation = max(self.found.largest_activation, made[0].numel())
-            if origin.op == getattr(func, "__name__", "") and origin.op in ("linear", "conv1d", "conv2d", "conv3d"):
-                self.found.work[str(origin.layer)] += made[0].numel() * operands[1][0].numel()
-            self.origins.update({id(tensor): (tensor, origin) for tensor in made})
+            if upstream.op == getattr(func, "__name__", "") and upstream.op in ("linear", "conv1d", "conv2d", "conv3d"):
+                self.found.work[str(upstream.layer)] += made[0].numel() * operands[1][0].numel()
+            self.upstreams.update({id(tensor): (tensor, upstream) for tensor in made})
         return result
 
-    def _trace(self, name: str, operands: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Origin:
-        origins = [self.origin(tensor) for tensor in operands]
-        source = max(origins, key=lambda origin: origin.depth, default=Origin())
+    def _trace(self, name: str, operands: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Upstream:
+        upstreams = [self.upstream(tensor) for tensor in operands]
+        source = max(upstreams, key=lambda upstream: upstream.depth, default=Upstream())
         if name in _RESHAPES:
             return replace(source, module=None)
-        sources = frozenset[str]().union(*(origin.sources for origin in origins))
+        sources = frozenset[str]().union(*(upstream.sources for upstream in upstreams))
         if len(sources) > 1:
             self.found.joined |= sources
         if name in _LAYERS:
             self._note_layer(name, source, operands[0], args, kwargs)
             self.found.feeding |= sources
             layer = self.stack[-1] if self.stack else None
-            return Origin(_LAYERS[name], source.depth + 1, layer, name, sources=frozenset(self.stack[-1:]))
+            return Upstream(_LAYERS[name], source.depth + 1, layer, name, sources=frozenset(self.stack[-1:]))
         if name in RATE_ARGUMENTS:
             attends = name == "scaled_dot_product_attention"
             place, keyword = RATE_ARGUMENTS[name]
@@ -266,16 +266,16 @@ class _Tracer(TorchFunctionMode):
             return replace(source, module=None)
         if name == "softmax":
             self.softmax_ndim = operands[0].ndim
-        if name in _PRODUCTS and self.softmax_ndim > 2 and any(o.op == "softmax" and not o.dropped for o in origins):
+        if name in _PRODUCTS and self.softmax_ndim > 2 and any(o.op == "softmax" and not o.dropped for o in upstreams):
             self._use("attention", 0.0, ("softmax", 0.0, self.softmax_ndim))
         if name in _ADDS and len(operands) == 2 and operands[0].shape == operands[1].shape:
-            self._note_sum(source, min(origins, key=lambda origin: origin.depth), operands)
+            self._note_sum(source, min(upstreams, key=lambda upstream: upstream.depth), operands)
         dropped, rectified = source.dropped if name in _LINKS else None, (name, source.op) == ("relu", "linear")
         self.found.repeated_norms += name in source.norms
         norms = source.norms | ({name} & _NORMS)
         return replace(source, op=name, module=None, dropped=dropped, rectified=rectified, sources=sources, norms=norms)
 
-    def _note_layer(self, name: str, source: Origin, first: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+    def _note_layer(self, name: str, source: Upstream, first: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
         module = self.model.get_submodule(self.stack[-1]) if self.stack else None
         self.found.kinds.add(_LAYERS[name])
         if name == "conv2d" and source.kind == "input" and isinstance(module, CONVOLUTIONS):
@@ -288,7 +288,7 @@ class _Tracer(TorchFunctionMode):
             if isinstance(module, nn.RNNBase) and module.num_layers > 1:  # with one layer, torch ignores the rate
                 self._use("recurrent", module.dropout, None)
 
-    def _note_sum(self, branch: Origin, skip: Origin, operands: list[Tensor]) -> None:
+    def _note_sum(self, branch: Upstream, skip: Upstream, operands: list[Tensor]) -> None:
         if (
             branch.depth <= skip.depth
             or branch.kind == "embedding"

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from torch import nn
 
 from autoreg.learners.torch.inspect.init import CONVOLUTIONS, DENSE, BatchNorm, configs_of
-from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.inspect.trace import Trace
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm2d)
 _RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
@@ -35,20 +35,20 @@ class Chain:
     """For each layer that feeds another, the last operation between them."""
 
     @classmethod
-    def of(cls, model: nn.Module, survey: Survey) -> "Chain | None":
+    def of(cls, model: nn.Module, trace: Trace) -> "Chain | None":
         """None unless all the weights sit, unshared, in layers whose sizes can be set."""
-        layers = [model.get_submodule(path) for path in survey.layers]
+        layers = [model.get_submodule(path) for path in trace.layers]
         owned = [id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)]
         plain = all(type(layer) in _RESIZABLE and not layer._forward_pre_hooks for layer in layers)
-        used = {id(parameter) for name, parameter in model.named_parameters() if name not in survey.unused}
-        if not plain or len(owned) != len(set(owned)) or not used <= set(owned) or not survey.head:
+        used = {id(parameter) for name, parameter in model.named_parameters() if name not in trace.unused}
+        if not plain or len(owned) != len(set(owned)) or not used <= set(owned) or not trace.head:
             return None
         # Attention keeps its sizes outside its layers, and a Hugging Face model in its config.
-        if any(site.kind == "attention" for site in survey.sites) or configs_of(model):
+        if any(site.kind == "attention" for site in trace.sites) or configs_of(model):
             return None
-        activations = {str(origin.layer): origin.op.rstrip("_") for origin in survey.layers.values()}
-        feeds = {path: origin.layer for path, origin in survey.layers.items()}
-        return cls(feeds, sorted(survey.feeding - survey.heads), sorted(survey.joined), activations)
+        activations = {str(upstream.layer): upstream.op.rstrip("_") for upstream in trace.layers.values()}
+        feeds = {path: upstream.layer for path, upstream in trace.layers.items()}
+        return cls(feeds, sorted(trace.feeding - trace.heads), sorted(trace.joined), activations)
 
     def hidden(self, model: nn.Module) -> list[str]:
         sized = (*DENSE, *_RECURRENT, nn.Embedding)
@@ -151,10 +151,10 @@ def _deepen(model: nn.Module, last: nn.Module, by: int, activation: type[nn.Modu
     return added
 
 
-def stages(model: nn.Module, survey: Survey) -> list[list[str]]:
+def stages(model: nn.Module, trace: Trace) -> list[list[str]]:
     """The trainable weights in running order, one list for each weighted layer together with the norms after it."""
     found: list[list[str]] = []
-    for path in survey.layers:
+    for path in trace.layers:
         module = model.get_submodule(path)
         whole = isinstance(module, nn.MultiheadAttention) or hasattr(module, "parametrizations")
         own = {name: p for name, p in module.named_parameters(path, recurse=whole) if p.requires_grad}

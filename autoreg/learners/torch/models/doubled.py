@@ -11,4 +11,4 @@ from autoreg.learners.torch.models.fitted import FittedNetwork
 def in_double_precision(fitted: Fitted) -> Fitted:
     assert isinstance(fitted, FittedNetwork)
     members = [copy.deepcopy(member).cpu().double() for member in fitted.members]
-    return cast(Fitted, replace(fitted, members=members, convention=replace(fitted.convention, dtype="float64")))
+    return cast(Fitted, replace(fitted, members=members, call_spec=replace(fitted.call_spec, dtype="float64")))

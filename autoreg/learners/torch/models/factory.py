@@ -110,7 +110,7 @@ def _middle(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Factory:
     template: nn.Module
     """The user's model with the weights that trials start from. It is never trained."""
     builder: Builder | None

@@ -29,7 +29,7 @@ from autoreg.data.inputs import (
     take,
 )
 from autoreg.data.streams import split_batch
-from autoreg.learners.torch.inspect.call_spec import Convention, Form, Labelled, copied, join_outputs
+from autoreg.learners.torch.inspect.call_spec import CallSpec, Form, Labelled, copied, join_outputs
 from autoreg.learners.torch.inspect.feed import Feed, in_order
 from autoreg.learners.torch.inspect.init import in_mode
 
@@ -39,7 +39,7 @@ class FittedNetwork:
     members: Sequence[nn.Module]
     structures: Sequence[dict[str, Any]]
     """For each member, the parameters that made it differ from the user's model."""
-    convention: Convention
+    call_spec: CallSpec
     target: Target
     form: Form
     step: Callable[..., Any] | None = None
@@ -51,17 +51,17 @@ class FittedNetwork:
         return (nn.ModuleList(self.members) if self.step else self._blend()).eval()
 
     def outputs(self, inputs: Any) -> np.ndarray:
-        if not self.convention.predicts:
+        if not self.call_spec.predicts:
             raise InputError("This model returns no predictions with a row for each input. Call result.model yourself.")
         device = next(self.members[0].parameters()).device
         try:
             with ExitStack() as modes, torch.no_grad():
-                if self.convention.draws or isinstance(inputs, Selection) or is_dataset(inputs):
+                if self.call_spec.draws or isinstance(inputs, Selection) or is_dataset(inputs):
                     modes.enter_context(private_randomness(0))
                 for member in self.members:
                     modes.enter_context(in_mode(member, training=False))
                 if isinstance(inputs, Selection):
-                    blocks = Feed(inputs.stream, self.convention, device, own_step=bool(self.step)).blocks(
+                    blocks = Feed(inputs.stream, self.call_spec, device, own_step=bool(self.step)).blocks(
                         inputs.rows, 64
                     )
                     return in_order(
@@ -82,10 +82,10 @@ class FittedNetwork:
             ) from error
 
     def _outputs(self, batch: Any, device: torch.device) -> np.ndarray:
-        convention, tensors = self.convention, self.convention.tensors(batch, device)
+        call_spec, tensors = self.call_spec, self.call_spec.tensors(batch, device)
 
         def of(member: nn.Module) -> np.ndarray:
-            return convention.outputs(convention.call(member, copied(tensors), self.step), self.target)
+            return call_spec.outputs(call_spec.call(member, copied(tensors), self.step), self.target)
 
         return reduce(operator.add, map(of, self.members)) / len(self.members)
 
@@ -99,9 +99,9 @@ class FittedNetwork:
 
     def _with_target(self, inputs: Any, target: Any) -> Any:
         """Some models that compute their own loss must be given a target even to predict."""
-        if self.convention.needs_target == "no":
+        if self.call_spec.needs_target == "no":
             return inputs
-        if target is None and self.convention.needs_target == "values":
+        if target is None and self.call_spec.needs_target == "values":
             raise InputError(
                 "This model's outputs depend on the targets, as a decoder's do. Pass rows that have them, or call "
                 "result.model yourself, for example its generate method."
@@ -116,8 +116,8 @@ class FittedNetwork:
         inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
         inputs, target = split_batch(inputs) if isinstance(inputs, Mapping) and not self.step else (inputs, None)
         check_finite(inputs)
-        for start in range(0, max(1, count(inputs)), self.convention.rows_at_once):
-            rows = slice(start, start + self.convention.rows_at_once)
+        for start in range(0, max(1, count(inputs)), self.call_spec.rows_at_once):
+            rows = slice(start, start + self.call_spec.rows_at_once)
             batch = each(densify, take(inputs, rows))
             if not self.step:
                 batch = self._with_target(batch, None if target is None else take(target, rows))
@@ -141,12 +141,12 @@ class FittedNetwork:
         if form.key is not None:
             outputs = [getattr(output, str(form.key)) if form.attribute else output[form.key] for output in outputs]
         stacked = torch.stack(outputs)
-        if not self.target.is_classification or self.convention.link != "none":
+        if not self.target.is_classification or self.call_spec.link != "none":
             blend = stacked.mean(0)
-        elif self.target.kind == "multilabel" or self.convention.n_logits == 1:
+        elif self.target.kind == "multilabel" or self.call_spec.n_logits == 1:
             blend = stacked.sigmoid().mean(0).logit(1e-7)
         else:
-            blend = stacked.log_softmax(2 if self.convention.classes_first else -1).logsumexp(0) - float(
+            blend = stacked.log_softmax(2 if self.call_spec.classes_first else -1).logsumexp(0) - float(
                 np.log(len(members))
             )
         graph.output(blend.node)  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from autoreg.core.randomness import private_randomness
 from autoreg.learners.identity import describe_code
 from autoreg.learners.torch.inspect.init import clone, in_mode
 from autoreg.learners.torch.inspect.probe import Example
-from autoreg.learners.torch.inspect.trace import Survey, survey
+from autoreg.learners.torch.inspect.trace import Trace, trace
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -25,7 +25,7 @@ class Behaviour:
     """What a model does with a few rows, in training mode and then in eval mode."""
 
     model: nn.Module
-    passes: tuple[Survey, Survey]
+    passes: tuple[Trace, Trace]
     outputs: tuple[Tensor, ...]
 
     @classmethod
@@ -37,9 +37,9 @@ class Behaviour:
             outputs.append(example.output(copy))
             return outputs[-1]
 
-        def one_pass(*, training: bool) -> Survey:
+        def one_pass(*, training: bool) -> Trace:
             with private_randomness(0), in_mode(copy, training=training):
-                return survey(copy, forward)
+                return trace(copy, forward)
 
         try:
             return cls(model, (one_pass(training=True), one_pass(training=False)), tuple(outputs))

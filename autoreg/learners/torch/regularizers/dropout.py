@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoreg.learners.torch.inspect.init import CONVOLUTIONS, configs_of
-from autoreg.learners.torch.inspect.trace import RATE_ARGUMENTS, Site, Survey, argument
+from autoreg.learners.torch.inspect.trace import RATE_ARGUMENTS, Site, Trace, argument
 from autoreg.learners.torch.regularizers.noise import Noise, Rate
 
 KINDS = ("linear", "conv", "recurrent", "attention", "residual", "embedding", "input")
@@ -38,10 +38,10 @@ class DropoutPlan:
     """Whether input dropout is applied to the batch, as the model has none of its own."""
 
     @classmethod
-    def of(cls, model: nn.Module, survey: Survey, *, float_inputs: bool) -> "DropoutPlan":
-        present = {site.kind for site in survey.sites}
-        additions = tuple(each for each in _places(model, survey) if each.kind not in present)
-        return cls(tuple(survey.sites), additions, float_inputs and "input" not in present)
+    def of(cls, model: nn.Module, trace: Trace, *, float_inputs: bool) -> "DropoutPlan":
+        present = {site.kind for site in trace.sites}
+        additions = tuple(each for each in _places(model, trace) if each.kind not in present)
+        return cls(tuple(trace.sites), additions, float_inputs and "input" not in present)
 
     def own_rates(self) -> dict[str, float]:
         """For each kind that can act, the model's rate: the mean, where its layers differ."""
@@ -134,16 +134,16 @@ def few(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:2])} and {len(names) - 2} more"
 
 
-def _places(model: nn.Module, survey: Survey) -> Iterator[Addition]:
+def _places(model: nn.Module, trace: Trace) -> Iterator[Addition]:
     """Dropout goes on the input of the next weighted layer: so after norms and activations, and never on outputs."""
-    layers = {path: model.get_submodule(path) for path in survey.layers}
-    between_convs = [p for p, m in layers.items() if isinstance(m, CONVOLUTIONS) and survey.layers[p].kind == "conv"]
+    layers = {path: model.get_submodule(path) for path in trace.layers}
+    between_convs = [p for p, m in layers.items() if isinstance(m, CONVOLUTIONS) and trace.layers[p].kind == "conv"]
     for path, module in layers.items():
-        if isinstance(module, nn.Linear) and survey.layers[path].kind in ("linear", "conv"):
+        if isinstance(module, nn.Linear) and trace.layers[path].kind in ("linear", "conv"):
             yield Addition("linear", path, before=True)
         elif path in between_convs:
             yield Addition("conv", path, before=True)
-        elif path == survey.head:
+        elif path == trace.head:
             continue
         elif isinstance(module, CONVOLUTIONS) and not between_convs:
             yield Addition("conv", path, before=False)
@@ -151,8 +151,8 @@ def _places(model: nn.Module, survey: Survey) -> Iterator[Addition]:
             yield Addition("embedding", path, before=False)
         elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
             yield Addition("recurrent", path, before=False)
-    for path in dict.fromkeys(survey.branches):
-        if not f"{survey.head}.".startswith(f"{path}.") and survey.branches.count(path) == survey.calls[path]:
+    for path in dict.fromkeys(trace.branches):
+        if not f"{trace.head}.".startswith(f"{path}.") and trace.branches.count(path) == trace.calls[path]:
             yield Addition("residual", path, before=False)
 
 

@@ -19,7 +19,7 @@ from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.train.engine import Engine
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.optimizers import SEVERAL
-from autoreg.learners.torch.train.step import Recipe
+from autoreg.learners.torch.train.step import StepSettings
 from autoreg.learners.torch.train.updates import StockUpdate
 
 _STEPS = 2
@@ -52,17 +52,17 @@ def compare_paths(probe: Probe, plan: DropoutPlan, device: torch.device, make_en
     return replace(findings, agrees=all(map(_is_close, found, expected)))
 
 
-def try_update(engine: Engine, example: Example, optimization: Optimization, recipe: Recipe) -> None:
+def try_update(engine: Engine, example: Example, optimization: Optimization, settings: StepSettings) -> None:
     """Take one step with the user's optimiser and precision, so that one that cannot work is refused now."""
 
     def gradients() -> Tensor:
-        with recipe.precision():
+        with settings.precision():
             output = example.output(engine.model)
         update.backward(loss := _loss(output))
         return loss.detach()
 
     try:
-        update = StockUpdate(optimization, engine, {}, recipe, plain=True)
+        update = StockUpdate(optimization, engine, {}, settings, plain=True)
         update.step(gradients, 1.0)
     except Exception as error:
         remedy = "It may not support your mixed_precision." if optimization.training.mixed_precision else SEVERAL

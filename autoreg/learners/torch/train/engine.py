@@ -11,7 +11,7 @@ from torch import nn
 from autoreg.data.inputs import Rows
 from autoreg.learners.torch.inspect.init import BatchNorm
 from autoreg.learners.torch.inspect.probe import Example
-from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.inspect.trace import Trace
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan, use_cheap_masks
 from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.learners.torch.train.forward import Task, evaluate
@@ -30,7 +30,7 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
-        survey: Survey,
+        trace: Trace,
         plan: DropoutPlan,
         frozen_norms: list[nn.Module],
         *,
@@ -39,14 +39,14 @@ class Engine:
     ) -> None:
         self.stock = not findings.agrees
         """With `stock`, the model runs as it would in any loop."""
-        self.model, self.survey, self.plan, self.frozen_norms = model, survey, plan, frozen_norms
+        self.model, self.trace, self.plan, self.frozen_norms = model, trace, plan, frozen_norms
         self.noise = Noise()
         self._takes_mixed: bool | None = None
         self.modules = list(model.modules())
         self.own_modes = self.stock or any(type(module).train is not nn.Module.train for module in self.modules)
         self._set_training(True)
         self.has_batch_norm = any(isinstance(module, BatchNorm) and module.training for module in self.modules)
-        self.weights = FlatWeights(model, survey, aliased=aliased, counters=findings.counters)
+        self.weights = FlatWeights(model, trace, aliased=aliased, counters=findings.counters)
         self.first = self.weights.values.clone(), self.weights.buffers()
         # `train` cannot take merged weights out again once a run has made them NaN, and all runs share the frozen ones.
         frozen = [p for p in model.parameters() if findings.eval_changes_frozen and not p.requires_grad]

@@ -13,7 +13,7 @@ from autoreg.learners.runs import Run
 from autoreg.learners.torch.inspect.init import clone, frozen_norms, reshuffle
 from autoreg.learners.torch.inspect.probe import Probe
 from autoreg.learners.torch.models.capacity import freeze_below, stages
-from autoreg.learners.torch.models.factory import Blueprint
+from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
 from autoreg.learners.torch.train.agreement import Findings, compare_paths
 from autoreg.learners.torch.train.engine import Engine
@@ -23,10 +23,8 @@ _MOST_KEPT, _MOST_PARAMETERS = 24, 20_000_000
 
 
 class Engines:
-    def __init__(
-        self, probe: Probe, blueprint: Blueprint, plan: DropoutPlan, n_stages: int, device: torch.device
-    ) -> None:
-        self.probe, self.blueprint, self.plan, self.device = probe, blueprint, plan, device
+    def __init__(self, probe: Probe, factory: Factory, plan: DropoutPlan, n_stages: int, device: torch.device) -> None:
+        self.probe, self.factory, self.plan, self.device = probe, factory, plan, device
         self.n_stages = n_stages
         self.channels_last = _takes_channels_last(probe)
         size = sum(p.numel() for p in probe.model.parameters())
@@ -41,7 +39,7 @@ class Engines:
         return vars(self) | {"_kept": OrderedDict(), "_states": WeakSet()}
 
     def shape_of(self, params: Params) -> str:
-        return repr((self.blueprint.structure(params), params.get("trainable_layers", self.n_stages)))
+        return repr((self.factory.structure(params), params.get("trainable_layers", self.n_stages)))
 
     def of(self, params: Params, *, for_stacks: bool = False) -> Engine:
         """Stacks have their own: a tensor that a model keeps from a pass under `vmap` would break a later plain one."""
@@ -74,26 +72,26 @@ class Engines:
         engine = self.of(run.params)
         engine.weights.load(*engine.first)
         if run.repeat and not self.probe.pretrained:
-            seed_all(derive(self.blueprint.seed, run.repeat))
+            seed_all(derive(self.factory.seed, run.repeat))
             reshuffle(engine.model)
             engine.weights.pull()
         return engine.weights.new_state()
 
     def new(self, params: Params) -> Engine:
         """One that no run shares."""
-        structure, trainable = self.blueprint.structure(params), params.get("trainable_layers", self.n_stages)
-        model = self.blueprint.build(structure)
-        survey = self.probe.example.survey(model) if structure else self.probe.survey
+        structure, trainable = self.factory.structure(params), params.get("trainable_layers", self.n_stages)
+        model = self.factory.build(structure)
+        trace = self.probe.example.trace(model) if structure else self.probe.trace
         if trainable < self.n_stages:
-            freeze_below(model, stages(model, survey), trainable)
+            freeze_below(model, stages(model, trace), trainable)
         frozen, stock = frozen_norms(model), not self.findings.agrees
         model.to(self.device)
         if self.channels_last and not stock:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        plan = DropoutPlan.of(model, survey, float_inputs=self.probe.float_inputs) if structure else self.plan
+        plan = DropoutPlan.of(model, trace, float_inputs=self.probe.float_inputs) if structure else self.plan
         # cuDNN keeps a recurrent layer's weights in a buffer of its own.
-        aliased = not (stock or survey.moves_weights) and (self.device.type == "cpu" or "recurrent" not in survey.kinds)
-        return Engine(model, survey, plan, frozen, aliased=aliased, findings=self.findings)
+        aliased = not (stock or trace.moves_weights) and (self.device.type == "cpu" or "recurrent" not in trace.kinds)
+        return Engine(model, trace, plan, frozen, aliased=aliased, findings=self.findings)
 
 
 def _takes_channels_last(probe: Probe) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from autoreg.learners.torch.inspect.call_spec import Convention
+from autoreg.learners.torch.inspect.call_spec import CallSpec
 from autoreg.learners.torch.inspect.probe import head_of
-from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.inspect.trace import Trace
 from autoreg.learners.torch.train.engine import Engine
 
 
 def write_into(
-    model: nn.Module, engine: Engine, dropout: Mapping[str, float], convention: Convention, sharpness: float
+    model: nn.Module, engine: Engine, dropout: Mapping[str, float], call_spec: CallSpec, inverse_temperature: float
 ) -> None:
     """Give a new model of the same structure the engine's weights, the tuned rates, and the target's units."""
     model.train()  # as the engine is: a layer may hold other weights in each mode
@@ -22,13 +22,13 @@ def write_into(
             setattr(copy, name, getattr(trained, name))
     engine.plan.set_rates(model, dropout)
     engine.plan.write_config(model, dropout)
-    rescale(model, engine.survey, convention.shift or [0.0], convention.scale or [sharpness])
+    rescale(model, engine.trace, call_spec.shift or [0.0], call_spec.scale or [inverse_temperature])
     model.zero_grad()
 
 
-def rescale(model: nn.Module, survey: Survey, shift: list[float], scale: list[float]) -> None:
+def rescale(model: nn.Module, trace: Trace, shift: list[float], scale: list[float]) -> None:
     """Fold `output * scale + shift` into the last layer."""
-    if (shift, scale) != ([0], [1]) and (head := head_of(model, survey)) is not None:
+    if (shift, scale) != ([0], [1]) and (head := head_of(model, trace)) is not None:
         shifts, scales = (head.weight.new_tensor(values[: head.out_features]) for values in (shift, scale))
         with torch.no_grad():
             head.weight.mul_(scales[:, None])

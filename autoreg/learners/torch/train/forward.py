@@ -48,7 +48,7 @@ class Task:
     def on(self, inputs: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> "Task":
         """The same task on other rows."""
         return replace(
-            self, feed=Feed(inputs, self.feed.convention, self.feed.device, own_step=False), y=y, weight=weight
+            self, feed=Feed(inputs, self.feed.call_spec, self.feed.device, own_step=False), y=y, weight=weight
         )
 
     def encoded(self, labels: np.ndarray) -> np.ndarray:
@@ -88,11 +88,11 @@ class Forward:
         """The loss on one batch, ready for `backward`."""
         task, loss = self.task, self.task.loss
         with self.precision(), self.intercept():
-            returned, made = loss.convention.run(model, inputs, task.training.step)
+            returned, made = loss.call_spec.run(model, inputs, task.training.step)
             is_regularised = self.label_smoothing or self.soft_targets or weight is not None
             if loss.whole and (loss.target.by_loss or not is_regularised):
                 return loss.whole(returned, y if made is None else made, weight, task.feed.device)
-            output = loss.convention.predictions(model, inputs, returned)
+            output = loss.call_spec.predictions(model, inputs, returned)
         if made is not None:
             y = self._targets(task.encoded(as_array(first_output(made))))
         return loss(output, y, weight, self.label_smoothing)
@@ -149,9 +149,7 @@ class Forward:
     def _split(self, block: Block, encoded: np.ndarray, noise: Noise) -> Iterator[Batch]:
         """The block's batches, after augmentation."""
         task = self.task
-        weight = (
-            None if task.weight is None else task.loss.convention.tensors(task.weight[block.rows], task.feed.device)
-        )
+        weight = None if task.weight is None else task.loss.call_spec.tensors(task.weight[block.rows], task.feed.device)
         if task.training.step is not None:
             yield len(block.rows), block.inputs, None, weight
             return
@@ -179,12 +177,12 @@ class Forward:
 @torch.no_grad()
 def evaluate(model: nn.Module, task: Task, rows: Rows) -> np.ndarray:
     """The outputs (see `Target`) for `rows`, of a model that is in the mode wanted."""
-    convention, target = task.loss.convention, task.loss.target
+    call_spec, target = task.loss.call_spec, task.loss.target
     if target.by_loss:
         return _evaluate_by_loss(model, task, rows)
     pieces = [
-        (block.rows, convention.outputs(convention.call(model, block.inputs, task.training.step), target))
-        for block in task.feed.blocks(rows, convention.rows_at_once)
+        (block.rows, call_spec.outputs(call_spec.call(model, block.inputs, task.training.step), target))
+        for block in task.feed.blocks(rows, call_spec.rows_at_once)
     ]
     return in_order(pieces, rows, partial(_joined, target))
 
@@ -210,7 +208,7 @@ def _evaluate_by_loss(model: nn.Module, task: Task, rows: Rows) -> np.ndarray:
 def _measure(model: nn.Module, task: Task, block: Block, number: int) -> np.ndarray:
     loss, target, n_rows = task.loss, task.loss.target, len(block.rows)
     assert loss.whole is not None
-    returned, made = loss.convention.run(model, block.inputs, task.training.step)
+    returned, made = loss.call_spec.run(model, block.inputs, task.training.step)
     values = loss.whole.values(returned, block.target if made is None else made, task.feed.device).cpu()
     by_row = values.reshape(n_rows, -1).mean(1) if values.shape[:1] == (n_rows,) else values.mean()
     share = loss.share_of(task.labels_of(block))
@@ -218,6 +216,6 @@ def _measure(model: nn.Module, task: Task, block: Block, number: int) -> np.ndar
     outputs[:, LOSS] = by_row.numpy() / (n_rows if target.summed else 1) if share else 0
     outputs[:, SHARE], outputs[:, BLOCK] = share / n_rows, number
     if target.measurable:
-        predicted = loss.convention.outputs(loss.convention.predictions(model, block.inputs, returned), target)
+        predicted = loss.call_spec.outputs(loss.call_spec.predictions(model, block.inputs, returned), target)
         outputs[:, PREDICTIONS:] = _joined(target.predicted, [predicted]).reshape(n_rows, -1)
     return outputs

@@ -20,9 +20,9 @@ def choose_precision(
     """For a tuned run, if the user trains in single precision."""
     loss, mixed = probe.loss, partial(torch.autocast, device, torch.bfloat16)
     # Probabilities near 1, and inputs or outputs far from 0, would lose their detail in 16 bits.
-    keeps_detail = probe.well_scaled and loss.convention.link == "none" and (loss.unit == 1 or loss.convention.scale)
-    work = max(engine.survey.work.values(), default=0) * batch_size / probe.example.shape[0]
-    pays = loss.convention.dtype == "float32" and work >= _WORTHWHILE_WORK and has_bfloat16(device)
+    keeps_detail = probe.well_scaled and loss.call_spec.link == "none" and (loss.unit == 1 or loss.call_spec.scale)
+    work = max(engine.trace.work.values(), default=0) * batch_size / probe.example.shape[0]
+    pays = loss.call_spec.dtype == "float32" and work >= _WORTHWHILE_WORK and has_bfloat16(device)
     return mixed if pays and keeps_detail and engine.runs_under(mixed(), probe.example) else nullcontext
 
 

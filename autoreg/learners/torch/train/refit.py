@@ -24,13 +24,13 @@ def plan_refit(
     per_epoch = run.seconds / run.epochs * len(rows) / (len(run.fold.train) + len(run.fold.val) / 3)
     affordable, best = seconds / max(per_epoch, 1e-9), int(np.nanargmin(curve)) + 1
     fresh = Run(params=run.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.plain)
-    fresh.sharpness = [float(np.mean([each.sharpness[:best][-1] for each in runs]))]
+    fresh.inverse_temperature = [float(np.mean([each.inverse_temperature[:best][-1] for each in runs]))]
     fresh.watched = max(runs, key=lambda each: each.epochs).watched.copy()
     if scheduled or (run.plain and affordable >= best):  # the user's own way of training stays as it is
         return (fresh, best) if affordable >= best else None
 
     # The lowest point of a flat curve is luck, and a falling rate needs some epochs of its own.
-    losses = mean_curve([replace(each, val_cost=each.val_loss) for each in runs])
+    losses = mean_curve([replace(each, val_objective=each.val_loss) for each in runs])
     flat_until = (
         np.flatnonzero(losses <= losses[best - 1] + max(_FLAT * abs(losses[best - 1]), run.noise) / len(runs))[-1] + 1
     )

@@ -18,7 +18,7 @@ from autoreg.learners.torch.inspect.returned import first_output
 from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.learners.torch.train.engine import Engine
 from autoreg.learners.torch.train.forward import Batch, Task
-from autoreg.learners.torch.train.step import Recipe, Step
+from autoreg.learners.torch.train.step import Step, StepSettings
 from autoreg.learners.torch.train.updates import StackedAdamW
 from autoreg.learners.torch.train.weights import BEST, CURRENT, StackedWeights, State
 
@@ -28,12 +28,14 @@ class StackedSession(Step):
 
     exhausted = False
 
-    def __init__(self, engine: Engine, task: Task, recipes: list[Recipe], runs: list[Run], states: list[State]) -> None:
+    def __init__(
+        self, engine: Engine, task: Task, all_settings: list[StepSettings], runs: list[Run], states: list[State]
+    ) -> None:
         vectors = torch.stack([each.vectors.to(task.feed.device) for each in states], 1)
         state = replace(states[0], vectors=vectors)
         weights = StackedWeights(engine.model, engine.weights, vectors[CURRENT])
-        update = StackedAdamW(weights, state, recipes, runs[0].plain)
-        super().__init__(engine, task, recipes, runs, state, weights, update)
+        update = StackedAdamW(weights, state, all_settings, runs[0].plain)
+        super().__init__(engine, task, all_settings, runs, state, weights, update)
         self.own_states, self.stacked, self.places = states, weights, torch.arange(len(runs), device=vectors.device)
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> list[float]:
@@ -49,7 +51,7 @@ class StackedSession(Step):
 
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
         assert y is not None
-        with self.recipe.precision():
+        with self.settings.precision():
             output = vmap(self._forward, randomness="different")(self.places, inputs, *self.stacked.parameters)
         losses = self.task.loss.of_members(output, y, weight)
         # This raises if a layer was skipped. The members then carry on alone, where it can miss its update.
@@ -68,12 +70,12 @@ class StackedSession(Step):
         parameters = self.stacked.views_of(self.returned)
         forward = vmap(self._forward, (0, None, *[0] * len(parameters)), randomness="different")
         with self.engine.evaluating(), torch.no_grad():
-            blocks = self.task.feed.blocks(rows, max(1, 4 * loss.convention.rows_at_once // count))
+            blocks = self.task.feed.blocks(rows, max(1, 4 * loss.call_spec.rows_at_once // count))
             pieces = [
                 forward(self.places, block.inputs, *parameters).reshape(count, -1, *loss.output_shape)
                 for block in blocks
             ]
-        outputs = loss.convention.outputs(torch.cat(pieces, 1).flatten(0, 1), loss.target)
+        outputs = loss.call_spec.outputs(torch.cat(pieces, 1).flatten(0, 1), loss.target)
         return [each.copy() for each in np.split(outputs, count)]
 
     def end_epoch(self, val_losses: list[float], *, best: list[bool]) -> None:

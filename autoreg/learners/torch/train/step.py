@@ -30,7 +30,7 @@ AVERAGE_POWER = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class StepSettings:
     """How one run trains."""
 
     lr: float
@@ -53,31 +53,31 @@ class Step(ABC):
         self,
         engine: Engine,
         task: Task,
-        recipes: list[Recipe],
+        all_settings: list[StepSettings],
         runs: list[Run],
         state: State,
         weights: FlatWeights | StackedWeights,
         update: Update,
     ) -> None:
-        self.engine, self.task, self.recipes, self.runs, self._state = engine, task, recipes, runs, state
-        self.recipe, self.run, self.weights, self.update = recipes[0], runs[0], weights, update
+        self.engine, self.task, self.all_settings, self.runs, self._state = engine, task, all_settings, runs, state
+        self.settings, self.run, self.weights, self.update = all_settings[0], runs[0], weights, update
         self.mean = None if self.run.plain else state.vectors[MEAN]
         self.returned = weights.values if self.mean is None else self.mean
-        soft_targets = any(recipe.augmentation.mixup for recipe in recipes)
-        soft_targets |= len({recipe.label_smoothing for recipe in recipes}) > 1
+        soft_targets = any(settings.augmentation.mixup for settings in all_settings)
+        soft_targets |= len({settings.label_smoothing for settings in all_settings}) > 1
         self.forwards = [
             Forward(
                 task=task,
-                batch_size=recipe.batch_size,
-                augmentation=recipe.augmentation,
-                label_smoothing=recipe.label_smoothing,
+                batch_size=settings.batch_size,
+                augmentation=settings.augmentation,
+                label_smoothing=settings.label_smoothing,
                 soft_targets=soft_targets,
                 plain=self.run.plain,
                 has_batch_norm=engine.has_batch_norm,
-                precision=recipe.precision,
-                intercept=engine.plan.interceptor(recipe.dropout),
+                precision=settings.precision,
+                intercept=engine.plan.interceptor(settings.dropout),
             )
-            for recipe in recipes
+            for settings in all_settings
         ]
 
     @abstractmethod
@@ -97,10 +97,10 @@ class Step(ABC):
         noises = engine.noise.restart(seeds)
         losses: list[Tensor] = []
         seen, used = 0, 0.0
-        # A lesson is paced by the clock. Other runs are planned to end in time, and anneal early only if they will not.
-        closing = 1 - run.anneal[0] / run.anneal[1] if run.anneal and run.lesson else 1 / 3
-        with engine.plan.applied(engine.model, [recipe.dropout for recipe in self.recipes], engine.noise):
-            for done, batches in enumerate(chunks(self._next_batches(noises), self.recipe.accumulation_steps), 1):
+        # A distillation is paced by the clock. Other runs are planned to end in time, and anneal early only if they will not.
+        closing = 1 - run.anneal[0] / run.anneal[1] if run.anneal and run.distillation_set else 1 / 3
+        with engine.plan.applied(engine.model, [settings.dropout for settings in self.all_settings], engine.noise):
+            for done, batches in enumerate(chunks(self._next_batches(noises), self.settings.accumulation_steps), 1):
                 pace = 1.0 if run.plain else min(1.0, (state.steps + 1) / WARM_UP_STEPS)
                 if run.anneal:
                     left = (run.anneal[1] - epoch - seen / len(run.fold.train)) / (run.anneal[1] - run.anneal[0])
@@ -134,23 +134,23 @@ class Session(Step):
     exhausted = False
 
     def __init__(
-        self, engine: Engine, task: Task, optimization: Optimization, recipe: Recipe, run: Run, state: State
+        self, engine: Engine, task: Task, optimization: Optimization, settings: StepSettings, run: Run, state: State
     ) -> None:
         state.vectors = state.vectors.to(task.feed.device)
         engine.weights.load(state.vectors[CURRENT], state.buffers)
         fused = optimization.is_default and not engine.stock and task.feed.device.type in ("cpu", "cuda")
         update = (
-            FusedAdamW(engine.weights, state, recipe, run.plain)
+            FusedAdamW(engine.weights, state, settings, run.plain)
             if fused
-            else StockUpdate(optimization, engine, state.optimizer, recipe, run.plain)
+            else StockUpdate(optimization, engine, state.optimizer, settings, run.plain)
         )
-        super().__init__(engine, task, [recipe], [run], state, engine.weights, update)
+        super().__init__(engine, task, [settings], [run], state, engine.weights, update)
         self.schedule, self.score, self._score_now = optimization.schedule, optimization.score, math.nan
         self.scheduled = update if isinstance(update, StockUpdate) and self.schedule else None
 
     @cached_property
     def _updates_in_epoch(self) -> int:
-        return max(1, math.ceil(self.forwards[0].n_batches(self.run.fold.train) / self.recipe.accumulation_steps))
+        return max(1, math.ceil(self.forwards[0].n_batches(self.run.fold.train) / self.settings.accumulation_steps))
 
     def _after_update(self, epoch: int, done: int) -> None:
         if self.scheduled and done < self._updates_in_epoch and epoch < self.task.training.max_epochs:
@@ -164,7 +164,7 @@ class Session(Step):
 
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
         loss = self.forwards[0].loss(self.engine.model, inputs, y, weight)
-        self.update.backward(loss / steps if (steps := self.recipe.accumulation_steps) > 1 else loss)
+        self.update.backward(loss / steps if (steps := self.settings.accumulation_steps) > 1 else loss)
         return loss
 
     def outputs(self, rows: Rows) -> np.ndarray:

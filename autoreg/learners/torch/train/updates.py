@@ -15,7 +15,7 @@ from autoreg.learners.torch.train.optimizers import groups_of, set_decay, spare_
 from autoreg.learners.torch.train.weights import MOMENTUM, VARIANCE, FlatWeights, StackedWeights, State
 
 if TYPE_CHECKING:
-    from autoreg.learners.torch.train.step import Recipe
+    from autoreg.learners.torch.train.step import StepSettings
 
 PLAIN_BETAS, TUNED_BETAS = (0.9, 0.999), (0.9, 0.99)
 
@@ -42,11 +42,16 @@ def column(values: list[float], like: Tensor) -> Tensor:
 class FlatAdamW:
     """A plain run decays every parameter, as `AdamW(model.parameters())` does. Others spare biases and norms."""
 
-    def __init__(self, weights: FlatWeights | StackedWeights, state: State, recipes: list["Recipe"], plain: bool):
+    def __init__(
+        self, weights: FlatWeights | StackedWeights, state: State, all_settings: list["StepSettings"], plain: bool
+    ):
         size, values = weights.trainable.shape[-1], weights.values
-        self.decays = any(recipe.weight_decay for recipe in recipes)
+        self.decays = any(settings.weight_decay for settings in all_settings)
         self.decayed = weights.trainable if plain else weights.trainable[..., : weights.n_decayed]
-        l1, clip = [recipe.l1 for recipe in recipes], [recipe.clip_norm or torch.inf for recipe in recipes]
+        l1, clip = (
+            [settings.l1 for settings in all_settings],
+            [settings.clip_norm or torch.inf for settings in all_settings],
+        )
         self.l1 = column(l1, values) if any(l1) else None
         self.clip_norm = column(clip, values) if min(clip) < torch.inf else None
         self.gradients = weights.gradients
@@ -79,9 +84,9 @@ class FlatAdamW:
 
 
 class FusedAdamW(FlatAdamW):
-    def __init__(self, weights: FlatWeights, state: State, recipe: "Recipe", plain: bool) -> None:
-        super().__init__(weights, state, [recipe], plain)
-        self.weights, self.lr, self.shrinkage = weights, recipe.lr, recipe.lr * recipe.weight_decay
+    def __init__(self, weights: FlatWeights, state: State, settings: "StepSettings", plain: bool) -> None:
+        super().__init__(weights, state, [settings], plain)
+        self.weights, self.lr, self.shrinkage = weights, settings.lr, settings.lr * settings.weight_decay
         self.backward = weights.backward
         self.n_decayed = len(weights.parameters if plain else weights.decayed)
         self.skipped: list[int] = list(state.optimizer.get("skipped", ()))
@@ -131,10 +136,10 @@ class FusedAdamW(FlatAdamW):
 
 
 class StackedAdamW(FlatAdamW):
-    def __init__(self, weights: StackedWeights, state: State, recipes: list["Recipe"], plain: bool) -> None:
-        super().__init__(weights, state, recipes, plain)
-        self.weights, self.lr = weights, column([recipe.lr for recipe in recipes], weights.values)
-        self.shrinkage = self.lr * column([recipe.weight_decay for recipe in recipes], weights.values)
+    def __init__(self, weights: StackedWeights, state: State, all_settings: list["StepSettings"], plain: bool) -> None:
+        super().__init__(weights, state, all_settings, plain)
+        self.weights, self.lr = weights, column([settings.lr for settings in all_settings], weights.values)
+        self.shrinkage = self.lr * column([settings.weight_decay for settings in all_settings], weights.values)
 
     def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
         loss = gradients()
@@ -152,21 +157,21 @@ class StockUpdate:
     """Torch's own optimisers, schedulers and loss scaling, on each parameter's own gradient."""
 
     def __init__(
-        self, optimization: Optimization, engine: Engine, saved: dict[str, Any], recipe: "Recipe", plain: bool
+        self, optimization: Optimization, engine: Engine, saved: dict[str, Any], settings: "StepSettings", plain: bool
     ) -> None:
         training, self.schedule = optimization.training, optimization.schedule
-        self.weights, self.recipe = engine.weights, recipe
-        self.multiplier = recipe.lr / optimization.lr if optimization.lr else 1.0
+        self.weights, self.settings = engine.weights, settings
+        self.multiplier = settings.lr / optimization.lr if optimization.lr else 1.0
         self.optimizers = optimization.factory(engine.model)
-        set_decay(self.optimizers, recipe.weight_decay)
+        set_decay(self.optimizers, settings.weight_decay)
         if not plain and training.optimizer is None:
             self.optimizers[0].param_groups[0]["betas"] = TUNED_BETAS
         if not plain and optimization.may_add_groups and self.weights.decayed:
             spare_from_decay(self.optimizers, self.weights.parameters[len(self.weights.decayed) :])
         self.schedulers = [self.schedule(each) for each in self.optimizers] if self.schedule else []
-        self.scaler = torch.amp.GradScaler(self.weights.values.device.type, enabled=recipe.scales_loss)
+        self.scaler = torch.amp.GradScaler(self.weights.values.device.type, enabled=settings.scales_loss)
         self.takes_closure = "closure" in inspect.signature(self.optimizers[0].step).parameters
-        self.takes_closure &= len(self.optimizers) == 1 and not recipe.scales_loss
+        self.takes_closure &= len(self.optimizers) == 1 and not settings.scales_loss
         sparse = groups_of([each for each in self.optimizers if isinstance(each, torch.optim.SparseAdam)])
         self.kept_sparse = {id(p) for group in sparse for p in group["params"]}
         self.calls = saved.get("calls", 0)
@@ -219,12 +224,12 @@ class StockUpdate:
                 )
             if gradient is not None:
                 gradients.append(gradient.values() if gradient.is_sparse else gradient)
-        for parameter in self.weights.penalised if self.recipe.l1 else ():
+        for parameter in self.weights.penalised if self.settings.l1 else ():
             if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.add_(parameter.sgn(), alpha=self.recipe.l1)
-        if self.recipe.clip_norm and gradients:  # as clip_grad_norm_, which refuses sparse gradients
+                parameter.grad.add_(parameter.sgn(), alpha=self.settings.l1)
+        if self.settings.clip_norm and gradients:  # as clip_grad_norm_, which refuses sparse gradients
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, (self.recipe.clip_norm / (norm + 1e-6)).clamp(max=1))
+            torch._foreach_mul_(gradients, (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1))
 
     def advance(self, epochs: float, *watched: float) -> None:
         """Step the schedulers to where they stand after so many epochs."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autoreg.learners.torch.inspect.init import BatchNorm
-from autoreg.learners.torch.inspect.trace import Survey
+from autoreg.learners.torch.inspect.trace import Trace
 
 CURRENT, MOMENTUM, VARIANCE, MEAN, BEST = range(5)
 
@@ -53,16 +53,14 @@ def _state(arrays: list[Any], steps: int, optimizer: dict[str, Any]) -> State:
 class FlatWeights:
     """`values` holds the weights that read the inputs, the other weights, biases and norms, then running statistics."""
 
-    def __init__(
-        self, model: nn.Module, survey: Survey, *, aliased: bool, counters: Collection[tuple[str, str]]
-    ) -> None:
+    def __init__(self, model: nn.Module, trace: Trace, *, aliased: bool, counters: Collection[tuple[str, str]]) -> None:
         """Without `aliased` the model keeps its own storage, which `push` and `pull` copy to and from `values`.
 
         `counters` names plain numbers, by class and attribute, that each run keeps with its buffers.
         """
         norms = [m for m in model.modules() if isinstance(m, BatchNorm | nn.LayerNorm | nn.GroupNorm)]
         exempt = {id(p) for norm in norms for p in norm.parameters()}
-        first = {id(p) for path in input_readers(model, survey) for p in model.get_submodule(path).parameters(False)}
+        first = {id(p) for path in input_readers(model, trace) for p in model.get_submodule(path).parameters(False)}
 
         def group(parameter: Tensor) -> int:
             return 2 if parameter.ndim < 2 or id(parameter) in exempt else int(id(parameter) not in first)
@@ -164,12 +162,12 @@ class StackedWeights:
         return [piece.view(len(rows), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
 
-def input_readers(model: nn.Module, survey: Survey) -> list[str]:
+def input_readers(model: nn.Module, trace: Trace) -> list[str]:
     """The first layers that learn: those that read the inputs, or a frozen encoding of them."""
-    layers = {path: model.get_submodule(path) for path in survey.layers}
+    layers = {path: model.get_submodule(path) for path in trace.layers}
     learns = {path: any(p.requires_grad and p.ndim > 1 for p in each.parameters()) for path, each in layers.items()}
-    depth = min((origin.depth for path, origin in survey.layers.items() if learns[path]), default=0)
-    return [path for path, origin in survey.layers.items() if learns[path] and origin.depth == depth]
+    depth = min((upstream.depth for path, upstream in trace.layers.items() if learns[path]), default=0)
+    return [path for path, upstream in trace.layers.items() if learns[path] and upstream.depth == depth]
 
 
 def _real(tensor: Tensor) -> Tensor:
