@@ -50,7 +50,7 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
         error = InputError(f"The model fails in training: {run.error}")
         error.add_note(run.traceback or "")
         raise error
-    epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.seconds_per_epoch())
+    epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.traits.seconds_per_epoch)
     trials = context.options.n_trials or (math.inf if context.options.timeout else 3 * BRACKET)
     # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
     training = epoch * budget.usual_epochs if budget.has_epochs else epoch
@@ -62,7 +62,7 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
         describe_split(context, budget.folds),
         space.describe() | replayed | space.describe(),
         space.left_out,
-        (*context.problem.notes, *learner.notes),
+        (*context.problem.notes, *learner.traits.notes),
         min(seconds, context.options.timeout or math.inf),
     )
     print(found)

@@ -165,10 +165,12 @@ def _closing_seconds(context: Context) -> float:
         1.3
         * (members + 1 + 2 * (context.options.incumbent is not None))
         * len(context.problem.split.test)
-        * learner.seconds_per_row()
+        * learner.traits.seconds_per_row
     )
     scoring = 0.006 if context.metric.scorer is None else 0.15
-    return min(0.5 * timeout, predicting + scoring + members * learner.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout)
+    return min(
+        0.5 * timeout, predicting + scoring + members * learner.traits.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout
+    )
 
 
 def _show(bar: Progress, search: Search) -> None:

@@ -46,8 +46,8 @@ def test_the_number_of_trees_is_the_one_reported_under_any_name(alias):
 def test_a_setting_that_an_alias_overrides_is_not_searched():
     model = lightgbm.LGBMRegressor(min_data=9, sub_feature=0.8, bagging_freq=1, boosting="dart", num_threads=8)
     learner = (context := set_up(model, (X, Y), Options(n_jobs=1))).learner
-    assert learner.left_out.keys() == {"min_child_samples", "colsample_bytree"}
-    assert learner.parameters["subsample"].searched and learner.growth is None
+    assert learner.tunables.left_out.keys() == {"min_child_samples", "colsample_bytree"}
+    assert learner.tunables.parameters["subsample"].searched and learner.growth is None
     assert learner.configure(context.baseline()).num_threads == 1
 
 

@@ -33,7 +33,7 @@ def test_a_factory_keeps_its_own_decay_unless_training_gives_one():
         return AdamW(params, lr, weight_decay=0.3)
 
     context = context_of(seeded(zoo.mlp), zoo.table(), training=Training(make))
-    assert context.learner.parameters["weight_decay"].own == 0.3
+    assert context.learner.tunables.parameters["weight_decay"].own == 0.3
     assert groups_in(context) == [1e-3, 0.3]
     assert groups_in(context, params={"weight_decay": 1.0}, plain=False) == [1e-3, 1.0, 1e-3, 0.0]
     assert groups_in(context_of(seeded(zoo.mlp), zoo.table(), training=Training(make, weight_decay=0.1))) == [1e-3, 0.1]
@@ -127,7 +127,7 @@ def test_merging_layers_survive_a_diverged_run_scoring_export_and_saving(mode, t
         context.train([TrainRequest(wild := context.baseline(params={"lr": 1e30}), 1)])
     assert wild.stop == "diverged"
     run, trained = train(context, 3)
-    rows = torch.tensor(x[run.fold.val])
+    rows = torch.tensor(x[run.spec.fold.val])
     for training in (False, True):
         assert trained.train(training)(rows).softmax(1).detach().numpy() == pytest.approx(run.outputs, abs=1e-5)
     torch.testing.assert_close(trained[0].weight, frozen)

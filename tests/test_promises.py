@@ -133,14 +133,14 @@ def test_6_the_same_seed_gives_the_same_result_whoever_trains(rings, network):
 
 def test_7_every_searched_parameter_acts(rings, network):
     context = set_up(network, rings, Options(n_jobs=1))
-    searched = {name: each for name, each in context.learner.parameters.items() if each.searched}
+    searched = {name: each for name, each in context.learner.tunables.parameters.items() if each.searched}
     assert {"weight_decay", "l1", "dropout_linear", "dropout_input", "width", "depth", "mixup"} <= searched.keys()
     runs = {name: context.baseline(params={name: each.values[-1]}) for name, each in searched.items()}
     own = context.baseline()
     with context.workers():
         context.train([TrainRequest(run, 2) for run in (own, *runs.values())])
     assert [name for name, run in runs.items() if run.error or run.val_loss == own.val_loss] == []
-    assert context.learner.left_out["dropout_conv"] == "the model has no hidden conv layer"
+    assert context.learner.tunables.left_out["dropout_conv"] == "the model has no hidden conv layer"
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_the_rate_multiplies_a_schedule_that_keeps_its_shape_at_any_batch_size(r
     own = rates_of()
     assert (len(own), own[0], own.max()) == pytest.approx((24, 0.02 / 25, 0.02), rel=0.01)
     assert own[-1] < 1e-6
-    assert context.learner.parameters["lr"].own == 0.02
+    assert context.learner.tunables.parameters["lr"].own == 0.02
     assert rates_of(lr=0.06) == pytest.approx(3 * own)
     assert rates_of(batch_size=32) == pytest.approx(own[::2])
     small = rates_of(batch_size=4)

@@ -46,7 +46,7 @@ def test_a_layer_whose_output_is_returned_keeps_its_size():
 
 def test_an_output_of_eval_mode_alone_is_checked_too():
     model = seeded(Heads, lambda model, logits, hidden: (logits, model.second(hidden) if model.training else hidden))
-    assert "shapes of its outputs" in context_of(model, zoo.table()).learner.left_out["width"]
+    assert "shapes of its outputs" in context_of(model, zoo.table()).learner.tunables.left_out["width"]
 
 
 def test_a_builders_width_may_not_change_an_output_unless_space_names_its_argument():
@@ -58,7 +58,7 @@ def test_a_builders_width_may_not_change_an_output_unless_space_names_its_argume
         def forward(self, x):
             return self.head(code := self.body(x).relu()), code
 
-    assert "shapes of its outputs" in context_of(Coded, zoo.table()).learner.left_out["width"]
+    assert "shapes of its outputs" in context_of(Coded, zoo.table()).learner.tunables.left_out["width"]
     chosen = context_of(Coded, zoo.table(), space={"hidden": CategoricalDistribution([4, 8])})
     assert chosen.learner.factory.build({"hidden": 4}).body.out_features == 4
 
@@ -67,14 +67,16 @@ def test_a_layer_that_forward_does_not_call_still_fits_every_model_on_offer():
     model = seeded(zoo.Net)
     model.decoder = nn.Linear(8, 5)
     learner = context_of(model, zoo.table()).learner
-    assert "decoder.weight" in learner.left_out["width"]
-    assert learner.parameters["depth"].values == (0, 1, 2)
+    assert "decoder.weight" in learner.tunables.left_out["width"]
+    assert learner.tunables.parameters["depth"].values == (0, 1, 2)
     deeper = learner.factory.build({"depth": 2})
     assert deeper.decoder(deeper.fc2(deeper.fc1(torch.zeros(1, 5)))).shape == (1, 5)
 
 
 def test_no_layer_is_taken_out_of_a_residual_block():
-    assert -1 not in getattr(context_of(seeded(zoo.ResNet), zoo.images()).learner.parameters.get("depth"), "values", ())
+    assert -1 not in getattr(
+        context_of(seeded(zoo.ResNet), zoo.images()).learner.tunables.parameters.get("depth"), "values", ()
+    )
     with pytest.raises(ValueError, match="conv2 is part of a block"):
         context_of(seeded(zoo.ResNet), zoo.images()).learner.factory.build({"depth": -1})
 
@@ -112,7 +114,7 @@ class Careless(zoo.Net):
 def test_an_argument_that_nothing_reads_is_refused(name):
     space = {name: CategoricalDistribution([2, 6]) if name == "spare" else RATES}
     context = context_of(Careless, zoo.table(), space=space)
-    assert "width" not in context.learner.parameters
+    assert "width" not in context.learner.tunables.parameters
     with pytest.raises(InputError, match=f"'{name}', which cannot act"):
         plan_search(context)
 

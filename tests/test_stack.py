@@ -186,7 +186,7 @@ def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
     def sizes(model, count, cores=1, **params):
         context = set_up(model, rings, Options(n_jobs=1, device="cpu"))
         requests = [TrainRequest(context.baseline(params=params, repeat=repeat), 5) for repeat in range(count)]
-        return [len(group) for group in grouped(requests, context.learner.stacker, cores)]
+        return [len(group) for group in grouped(requests, context.learner.extensions.stacker, cores)]
 
     normalised = copy.deepcopy(network).insert(1, nn.BatchNorm1d(24))
     assert sizes(network, 16) == [16]
@@ -198,7 +198,9 @@ def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
 def test_the_order_of_the_orders_does_not_change_the_stacks(rings, network):
     context = set_up(network, rings, Options(n_jobs=1, device="cpu"))
     requests = [TrainRequest(context.baseline(params={"lr": 0.001 * n}), 5) for n in range(1, 17)]
-    stacks = [grouped(each, context.learner.stacker, 2) for each in (requests, [*requests[3:], *requests[2::-1]])]
+    stacks = [
+        grouped(each, context.learner.extensions.stacker, 2) for each in (requests, [*requests[3:], *requests[2::-1]])
+    ]
     assert set(map(tuple, stacks[0])) == set(map(tuple, stacks[1]))
 
 

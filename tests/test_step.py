@@ -45,7 +45,7 @@ class MaxNorm(nn.Module):
 def trained(model, data, training, stops=(EPOCHS,), device="cpu", **fields):
     context = set_up(model, data, Options(training=training, n_jobs=1, device=device))
     run = context.baseline(**fields)
-    run.fold = run.fold._replace(train=run.fold.train[:384], val=run.fold.val[:0])
+    run = run.afresh(fold=run.spec.fold._replace(train=run.spec.fold.train[:384], val=run.spec.fold.val[:0]))
     with context.workers():
         for stop in stops:
             context.train([TrainRequest(run, stop)])
@@ -80,7 +80,8 @@ def test_the_baseline_is_textbook_adamw(make, device, rings):
     run, ours = trained(model, rings, Training(lr=0.01, weight_decay=0.3), device=device)
     theirs = copy.deepcopy(model)
     assert_same(
-        ours, textbook(theirs, rings, run.fold.train, torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.3))
+        ours,
+        textbook(theirs, rings, run.spec.fold.train, torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.3)),
     )
 
 
@@ -90,7 +91,7 @@ def test_the_users_optimiser_and_scheduler_carry_on_across_rungs(rings):
     schedule = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
     run, ours = trained(model, rings, Training(make, scheduler=schedule), stops=(1, 2, 3))
     optimizer = make((theirs := copy.deepcopy(model)).parameters())
-    assert_same(ours, textbook(theirs, rings, run.fold.train, optimizer, scheduler=schedule(optimizer)))
+    assert_same(ours, textbook(theirs, rings, run.spec.fold.train, optimizer, scheduler=schedule(optimizer)))
 
 
 def test_a_tuned_run_is_the_recipe_that_the_result_prints(rings):
@@ -119,7 +120,13 @@ def test_a_tuned_run_is_the_recipe_that_the_result_prints(rings):
             old.lerp_(new, 9 / (len(steps) + 8))
 
     textbook(
-        theirs, rings, run.fold.train, optimizer, before_step=penalise_and_clip, after_step=average, label_smoothing=0.1
+        theirs,
+        rings,
+        run.spec.fold.train,
+        optimizer,
+        before_step=penalise_and_clip,
+        after_step=average,
+        label_smoothing=0.1,
     )
     assert_same(ours, mean)
 
@@ -157,7 +164,7 @@ def test_the_best_weights_come_back_however_training_ends(patience, min_delta, r
     with context.workers():
         context.train([TrainRequest(run, 30)])
         model = context.learner.export([run]).model
-    x, y = (torch.tensor(part[run.fold.val]) for part in rings)
+    x, y = (torch.tensor(part[run.spec.fold.val]) for part in rings)
     assert run.best_epoch < run.epochs
     assert F.cross_entropy(model(x), y).item() == pytest.approx(min(run.val_loss), rel=1e-4)
     assert run.epochs == (replay_patience([*run.val_objective, *[9] * 9], patience, min_delta)[0] if patience else 30)

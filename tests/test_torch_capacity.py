@@ -50,7 +50,7 @@ def count(model, kind):
 )
 def test_layers_get_the_sizes_asked_for_and_all_of_them_train(make, data, params, expected):
     context = context_of(seeded(make), data(120))
-    assert all(value in context.learner.parameters[name].values for name, value in params.items())
+    assert all(value in context.learner.tunables.parameters[name].values for name, value in params.items())
     first, (_, model) = context.learner.factory.build(params), train(context, **params)
     assert sizes(model) == expected
     assert isinstance(model, type(context.learner.probe.model))
@@ -88,7 +88,7 @@ def test_what_cannot_act_is_refused_with_the_reason():
         tune(seeded(Fixed), zoo.table(), space={"width": 2.0})
     with pytest.raises(InputError, match="would not change"):
         tune(seeded(Listed), zoo.table(), space={"batch_norm": True})
-    assert "builder" in context_of(seeded(zoo.Transformer), zoo.tokens()).learner.left_out["width"]
+    assert "builder" in context_of(seeded(zoo.Transformer), zoo.tokens()).learner.tunables.left_out["width"]
 
 
 def test_a_transformers_builder_gets_width_and_depth_through_its_arguments():

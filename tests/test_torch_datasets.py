@@ -100,7 +100,7 @@ def test_a_weighted_sampler_shapes_training_but_never_draws_held_out_rows():
     rows = np.concatenate([rows for _, rows in batches(context)])
     assert set(rows) <= set(context.problem.split.train)
     assert (context.problem.y[rows] == 0).mean() == pytest.approx(10 / 12, abs=0.06)
-    assert context.learner.parameters["batch_size"].own == 16
+    assert context.learner.tunables.parameters["batch_size"].own == 16
     assert torch.equal(generator.get_state(), state)
 
 
@@ -126,7 +126,7 @@ def test_a_batch_sampler_keeps_its_batches_and_shuffles_with_its_own_generator()
     context = context_of(seeded(zoo.mlp), DataLoader(Items(), batch_sampler=sampler))
     assert [set(context.problem.y[rows]) for _, rows in batches(context)] == [{0}, {1}, {2}]
     assert not np.array_equal(batches(context, 0)[0][1], batches(context, 1)[0][1])
-    assert "batch_sampler" in context.learner.left_out["batch_size"]
+    assert "batch_sampler" in context.learner.tunables.left_out["batch_size"]
 
 
 def sequences():

@@ -89,7 +89,9 @@ CASES = {
 def test_each_kind_is_found_at_its_own_rate_and_changes_training(name):
     make, data, expected = CASES[name]
     context = context_of(seeded(make), data(120))
-    found = {name: each.own for name, each in context.learner.parameters.items() if name.startswith("dropout_")}
+    found = {
+        name: each.own for name, each in context.learner.tunables.parameters.items() if name.startswith("dropout_")
+    }
     assert found == {f"dropout_{kind}": rate for kind, rate in expected.items()}
 
     none = dict.fromkeys(found, 0.0)
@@ -169,5 +171,5 @@ def test_tuned_rates_go_back_into_a_hugging_face_config():
     for each in (model, rebuilt):
         layer = each.bert.encoder.layer[0]
         assert (layer.attention.self.dropout.p, layer.output.dropout.p, each.dropout.p) == (0.3, 0.2, 0.4)
-    assert "width" in context_of(given, zoo.tokens(120)).learner.left_out  # which the config would not follow
+    assert "width" in context_of(given, zoo.tokens(120)).learner.tunables.left_out  # which the config would not follow
     assert given.config.attention_probs_dropout_prob == 0.1

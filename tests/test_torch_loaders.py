@@ -111,7 +111,7 @@ def test_the_baseline_keeps_its_loaders_order_and_last_batch(form, drop_last):
     run, _ = train(context, 3)
     _, expected = plain_loop(model, (loader, val, test), 3, lambda model: torch.optim.AdamW(model.parameters(), 0.02))
     assert run.val_loss == pytest.approx(expected, rel=1e-4)
-    assert any("does not shuffle" in note for note in context.learner.notes)
+    assert any("does not shuffle" in note for note in context.learner.traits.notes)
 
 
 def test_a_random_sampler_keeps_its_number_of_samples():

@@ -104,7 +104,7 @@ def test_nanogpt_is_trained_by_its_loss_and_predicts_every_position():
     targets = torch.where(torch.arange(7) < 2, -1, IDS[:, 1:])
     context, run = matches(seeded(Gpt), loaders((IDS[:, :-1], targets)), lambda model, batch: model(*batch)[1])
     assert (context.learner.export([run]).outputs(IDS[:, :3]).argmax(-1) == IDS[:, 1:4].numpy()).mean() > 0.8
-    assert "label_smoothing" in context.learner.parameters
+    assert "label_smoothing" in context.learner.tunables.parameters
 
 
 def test_a_hugging_face_causal_model_learns_the_next_token():
@@ -166,7 +166,7 @@ def test_labels_drawn_anew_for_each_batch_are_scored_by_the_models_loss():
 def test_an_own_loss_that_is_the_inferred_one_changes_nothing(finalize):
     found = [tune(seeded(Returning, each), (X, Y), epochs=2) for each in (finalize, lambda logits, *_: logits)]
     assert found[0].scores == found[1].scores
-    assert found[0].context.learner.parameters.keys() == found[1].context.learner.parameters.keys()
+    assert found[0].context.learner.tunables.parameters.keys() == found[1].context.learner.tunables.parameters.keys()
 
 
 def test_a_smoothed_loss_is_told_from_the_inferred_one_at_even_odds():
@@ -276,8 +276,8 @@ def test_a_loss_of_the_first_output_keeps_working():
         return F.cross_entropy(model(batch[0])[0], batch[1])
 
     context, _ = matches(seeded(Returning, heads), loaders((X, Y)), loss_of, loss=nn.CrossEntropyLoss())
-    assert "mixup" in context.learner.parameters
-    assert "first output" in context_of(seeded(Returning, heads), (X, Y)).learner.notes[0]
+    assert "mixup" in context.learner.tunables.parameters
+    assert "first output" in context_of(seeded(Returning, heads), (X, Y)).learner.traits.notes[0]
 
 
 @pytest.mark.parametrize(

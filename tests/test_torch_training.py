@@ -39,7 +39,7 @@ def test_the_baseline_is_the_users_own_loop(settings):
     context = context_of(model, (x, y), training=Training(lr=0.01, batch_size=len(x), **settings))
     run, _ = train(context, 5)
 
-    rows, model = run.fold.train, copy.deepcopy(model)
+    rows, model = run.spec.fold.train, copy.deepcopy(model)
     optimizer = settings.get("optimizer", torch.optim.AdamW)(model.parameters(), lr=0.01)
     scheduler = settings.get("scheduler", partial(StepLR, step_size=100))(optimizer)
 
@@ -91,7 +91,7 @@ def test_squared_error_on_a_classifier_is_not_swapped_for_cross_entropy():
     training = Training(loss=nn.MSELoss(), batch_size=len(x))
     run, _ = train(context_of(model, Data((x, y), task="classification"), training=training))
     output = model(torch.tensor(x)).detach().numpy()[:, 0]
-    assert run.train_loss[0] == pytest.approx(((output - y) ** 2)[run.fold.train].mean(), rel=1e-4)
+    assert run.train_loss[0] == pytest.approx(((output - y) ** 2)[run.spec.fold.train].mean(), rel=1e-4)
 
 
 def test_a_step_may_make_its_own_targets():

@@ -58,7 +58,7 @@ def test_word_vectors_that_may_train_are_not_thrown_away():
     rng, model = np.random.default_rng(0), seeded(zoo.Recurrent)
     vectors = rng.normal(size=(500, 8)) + rng.normal(size=8)
     model.embed = nn.Embedding.from_pretrained(torch.tensor(vectors).float(), freeze=False)
-    assert "supplied weights are kept" in context_of(model, zoo.tokens()).learner.left_out["width"]
+    assert "supplied weights are kept" in context_of(model, zoo.tokens()).learner.tunables.left_out["width"]
 
 
 def test_weights_that_predict_the_data_stop_the_call(trained):
@@ -73,7 +73,11 @@ def test_weights_that_predict_the_data_stop_the_call(trained):
 def test_keep_and_val_start_from_the_weights_and_reset_does_not(trained):
     def first_loss(data, **options):
         learner = (context := context_of(trained, data, **options)).learner
-        return train(context)[0].train_loss[0], "width" in learner.parameters, "trainable_layers" in learner.parameters
+        return (
+            train(context)[0].train_loss[0],
+            "width" in learner.tunables.parameters,
+            "trainable_layers" in learner.tunables.parameters,
+        )
 
     for loss, *capacity in (
         first_loss(zoo.table(), weights="keep"),
@@ -92,8 +96,8 @@ def test_weights_from_another_task_are_fine_tuned_gently_and_in_part(trained):
     _, model = train(context, trainable_layers=1)
     assert [torch.equal(model[i].weight, trained[i].weight) for i in (0, 2, 4)] == [True, True, False]
     assert all(parameter.requires_grad for parameter in model.parameters())
-    assert max(context.learner.parameters["lr"].values) < max(
-        context_of(zoo.mlp, (x, y)).learner.parameters["lr"].values
+    assert max(context.learner.tunables.parameters["lr"].values) < max(
+        context_of(zoo.mlp, (x, y)).learner.tunables.parameters["lr"].values
     )
 
 
@@ -131,7 +135,7 @@ def test_a_lucky_fresh_head_does_not_stop_the_call():
         return nn.Sequential(body, nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
 
     x, y = load_digits(return_X_y=True)
-    assert "trainable_layers" in context_of(seeded(build), (x[:1000] / 16, y[:1000])).learner.parameters
+    assert "trainable_layers" in context_of(seeded(build), (x[:1000] / 16, y[:1000])).learner.tunables.parameters
 
 
 def test_an_overconfident_model_that_is_mostly_right_does(trained):

@@ -49,23 +49,26 @@ def _checks(
     runs = [each for each in winner.runs if each.outputs is not None]
     if run.outputs is None:
         return
-    rows, outputs = np.concatenate([each.fold.val for each in runs]), np.concatenate([each.outputs for each in runs])
+    rows, outputs = (
+        np.concatenate([each.spec.fold.val for each in runs]),
+        np.concatenate([each.outputs for each in runs]),
+    )
     loss = evaluator.score(evaluator.loss, rows, outputs)
     guess = math.inf if problem.target.kind == "custom" else evaluator.score(evaluator.loss, rows, context.guess(rows))
     if 0 < 0.95 * guess < loss and not _is_rushed(context, winner):
         yield [_no_signal(context, rows, outputs, guess)]
     yield evidence.class_suspicions(context, rows, outputs, len(rows))
     # What follows reads rows and runs the model, and neither can be interrupted.
-    affordable = (deadline - time.monotonic()) / max(3 * context.learner.seconds_per_row(), 1e-12)
+    affordable = (deadline - time.monotonic()) / max(3 * context.learner.traits.seconds_per_row, 1e-12)
     if affordable < _FEWEST_ROWS:
         return
-    inspector, most = context.learner.inspector(problem, context.options), int(min(_SAMPLE_ROWS, affordable))
+    inspector, most = context.inspector(), int(min(_SAMPLE_ROWS, affordable))
     sampler = evidence.RowSamples(problem, inspector, most)
     if loss < 0.6 * guess:  # with a leak, it would do better than that
         yield [evidence.leak(sampler)]
     yield model_rules.model_suspicions(inspector.model_info(), problem.target, problem.y[sampler.train])
     yield [evidence.scale(sampler)]
-    trained = evidence.some(run.fold.train, min(most, max(_FEWEST_ROWS, len(run.fold.val))))
+    trained = evidence.some(run.spec.fold.train, min(most, max(_FEWEST_ROWS, len(run.spec.fold.val))))
     fit = evidence.fit_of(context, evaluator.loss, run, trained, context.learner.outputs(run, trained))
     goal, score = context.options.goal, scores.score
     short = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
@@ -88,7 +91,9 @@ def _no_signal(context: Context, rows: Rows, outputs: np.ndarray, guess: float) 
 def _is_rushed(context: Context, winner: Candidate) -> bool:
     """A model that had no time to learn says nothing about the data."""
     run = winner.run
-    return run.cut or (context.learner.has_epochs and not run.stop and run.best_epoch >= run.epochs and run.epochs < 10)
+    return run.cut or (
+        context.learner.traits.has_epochs and not run.stop and run.best_epoch >= run.epochs and run.epochs < 10
+    )
 
 
 def no_gain(scores: Scores) -> Suspicion | None:
@@ -113,7 +118,7 @@ def _boundaries(context: Context, search: Search, winner: Candidate) -> Iterator
     for name, axis in search.study.space.axes.items():
         if not axis.given and (name.rpartition("__")[2] not in _DEFAULT_EDGES or len(leaders) < 3):
             continue
-        parameter, value = context.learner.parameters.get(name), winner.params.get(name)
+        parameter, value = context.learner.tunables.parameters.get(name), winner.params.get(name)
         # Of the many default ranges, some would end near the winner by chance, so all the leaders must agree.
         edges = {_edge(axis, each.params.get(name)) for each in ([winner] if axis.given else leaders)}
         if parameter is None or len(edges) > 1 or (edge := edges.pop()) is None:

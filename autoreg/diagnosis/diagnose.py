@@ -93,7 +93,7 @@ def _with_supplied_weights(
 
 def _examine_supplied(context: Context, data: Any, *, knows_rows: bool) -> tuple[list[Suspicion | None], bool]:
     """Faults that show at inference, and whether the weights have been trained for this task."""
-    inspector, rows = context.learner.inspector(context.problem, context.options), context.problem.split.val
+    inspector, rows = context.inspector(), context.problem.split.val
     model_info = inspector.model_info()
     if not (model_info.pretrained or knows_rows) or (in_eval := inspector.outputs(None, rows, "eval")) is None:
         return [], False
@@ -125,7 +125,7 @@ def _trials(context: Context, data: Any, model_info: ModelInfo) -> Trials:
         model_info, target
     ):  # a loss that is misused cannot judge its own cure
         metric, loss = context.metric, default_metric(target)
-    inspector = context.learner.inspector(context.problem, context.options)
+    inspector = context.inspector()
     return Trials(context, data, inspector, loss if metric.name == loss.name else metric, loss)
 
 
@@ -140,9 +140,11 @@ class _Examination:
 
     def __post_init__(self) -> None:
         self.problem = self.context.problem
-        self.inspector = self.context.learner.inspector(self.problem, self.context.options)
+        self.inspector = self.context.inspector()
         self.model_info = self.inspector.model_info()
-        affordable = _SAMPLING_SHARE * self.context.seconds_left / max(self.context.learner.seconds_per_row(), 2e-5)
+        affordable = (
+            _SAMPLING_SHARE * self.context.seconds_left / max(self.context.learner.traits.seconds_per_row, 2e-5)
+        )
         self.sampler = evidence.RowSamples(self.problem, self.inspector, int(max(50, min(_SAMPLE_ROWS, affordable))))
         self.trials = _trials(self.context, self.data, self.model_info)
         self.baseline = self.trials.baseline
@@ -190,7 +192,7 @@ class _Examination:
         yield model_rules.dead_units(self.inspector.dead_units(None), from_start=True)
 
     def _without_a_model(self) -> list[Suspicion | None]:
-        if not self.context.learner.has_epochs:
+        if not self.context.learner.traits.has_epochs:
             return [Suspicion("unstable", "Its predictions are not finite.", [remedies.LOWER_RATE], "error")]
         unknown = Fit(train_loss=np.nan, val_loss=np.nan, guess_loss=np.nan, accuracies=None, rows=0)
         return [fit_rules.unstable(self._network(unknown))]
@@ -201,9 +203,9 @@ class _Examination:
             return
         fit = evidence.fit_of(context, trials.loss, run, rows, context.learner.outputs(run, rows))
         self._add([evidence.shift(self.sampler, fit, run), self._statistics()])
-        half = context.baseline(Fold(evidence.some(run.fold.train, max(2, fit.rows // 2)), run.fold.val))
+        half = context.baseline(Fold(evidence.some(run.spec.fold.train, max(2, fit.rows // 2)), run.spec.fold.val))
         hungry = fit_rules.needs_more_data(fit) is not None and not self._is_explained("needs_more_data")
-        if context.learner.has_epochs:
+        if context.learner.traits.has_epochs:
             self._add(fit_rules.network_suspicions(self._network(fit)), [half] * hungry)
         else:
             self._add(fit_rules.estimator_suspicions(fit, self._own(), self.model_info), [half] * hungry)
@@ -215,7 +217,7 @@ class _Examination:
             self._add(self._classes(fit))
 
     def _own(self) -> dict[str, Any]:
-        return {name: each.own for name, each in self.context.learner.parameters.items()}
+        return {name: each.own for name, each in self.context.learner.tunables.parameters.items()}
 
     def _network(self, fit: Fit) -> Network:
         training, run = self.context.options.training, self.baseline
@@ -243,7 +245,7 @@ class _Examination:
         trials = self.trials
         if trials.guess is None or fit.val_loss < 0.2 * fit.guess_loss:
             return
-        tried, has_epochs = "neither your model nor any remedy", self.context.learner.has_epochs
+        tried, has_epochs = "neither your model nor any remedy", self.context.learner.traits.has_epochs
         for name, outputs in self._references().items():
             trials.outputs.append(outputs)
             tried = "neither your model, nor any remedy, nor a linear model, nor nearest neighbours"
@@ -284,27 +286,27 @@ class _Examination:
         problem, run, learner = self.problem, self.baseline, self.context.learner
         if problem.target.kind != "classes" or run.outputs is None:
             return []
-        y = problem.y[run.fold.val]
+        y = problem.y[run.spec.fold.val]
         if fit.gap < 0.03:  # it has not memorised its training rows, so they are evidence too
             rows, outputs = (
-                np.r_[run.fold.val, run.fold.train],
-                np.r_[run.outputs, learner.outputs(run, run.fold.train)],
+                np.r_[run.spec.fold.val, run.spec.fold.train],
+                np.r_[run.outputs, learner.outputs(run, run.spec.fold.train)],
             )
         elif self._is_explained("label_noise") or (label_ranks(y, run.outputs)[0] > 0).sum() <= len(y) / 60:
-            rows, outputs = run.fold.val, run.outputs
+            rows, outputs = run.spec.fold.val, run.outputs
         else:
             rows, outputs = self._cross_predicted()
         return evidence.class_suspicions(self.context, rows, outputs, len(y))
 
     def _cross_predicted(self) -> tuple[np.ndarray, np.ndarray]:
         """The validation rows and then the training rows, each with the outputs of a model that never saw it."""
-        run, has_epochs = self.baseline, self.context.learner.has_epochs
-        units, everything = self.problem.split.units[run.fold.train], np.r_[run.fold]
-        halves = [run.fold.train[side] for side in (units <= np.median(units), units > np.median(units))]
+        run, has_epochs = self.baseline, self.context.learner.traits.has_epochs
+        units, everything = self.problem.split.units[run.spec.fold.train], np.r_[run.spec.fold]
+        halves = [run.spec.fold.train[side] for side in (units <= np.median(units), units > np.median(units))]
         others = [self.context.baseline(Fold(np.setdiff1d(everything, half), half)) for half in halves if len(half)]
         epochs = min(run.epochs, 2 * run.best_epoch) if has_epochs else run.epochs
         self.trials.train([TrainRequest(other, epochs, deadline=self.trials.deadline) for other in others])
-        done = [(each.fold.val, each.outputs) for each in (run, *others) if each.outputs is not None]
+        done = [(each.spec.fold.val, each.outputs) for each in (run, *others) if each.outputs is not None]
         return np.concatenate([rows for rows, _ in done]), np.concatenate([outputs for _, outputs in done])
 
     def _confidence(self) -> Suspicion | None:
@@ -334,5 +336,5 @@ class _Examination:
                 f"Gains are in {trials.metric.label} on {len(trials.rows):,} validation rows, with 95% intervals."
             )
         curves = {"training loss": run.train_loss, "validation loss": run.val_loss}
-        shown = curves if self.context.learner.has_epochs else None
+        shown = curves if self.context.learner.traits.has_epochs else None
         return Findings(findings, notes=notes, curves=shown, doubt=doubt)

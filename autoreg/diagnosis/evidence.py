@@ -140,7 +140,7 @@ def scale(sampler: RowSamples) -> Suspicion | None:
 def fit_of(context: Context, loss: Metric, run: Run, rows: Rows, outputs: np.ndarray) -> Fit:
     """`outputs` are the run's for `rows`, some of those that it trained on."""
     assert run.outputs is not None
-    problem, evaluator, val = context.problem, context.evaluator, run.fold.val
+    problem, evaluator, val = context.problem, context.evaluator, run.spec.fold.val
     accuracies = None
     if problem.target.kind == "classes":
         hits = (said.argmax(1) == problem.y[part] for part, said in ((rows, outputs), (val, run.outputs)))
@@ -152,7 +152,7 @@ def fit_of(context: Context, loss: Metric, run: Run, rows: Rows, outputs: np.nda
         val_loss=evaluator.score(loss, val, run.outputs),
         guess_loss=guess or 1e-12,
         accuracies=accuracies,  # type: ignore[arg-type]
-        rows=len(run.fold.train),
+        rows=len(run.spec.fold.train),
         luck=guess - evaluator.score(loss, rows, context.guess(rows)) if is_binary else 0.0,
     )
 

@@ -18,7 +18,7 @@ from autoreg.learners.inspector import Inspector, Repair
 from autoreg.learners.runs import Run
 from autoreg.search.full_runs import is_finished
 from autoreg.training.context import Context, set_up
-from autoreg.training.requests import TrainRequest, afresh
+from autoreg.training.requests import TrainRequest
 
 _BASELINE_SHARE = 0.5
 _LAST_ORDER_SHARE = 0.85
@@ -44,7 +44,9 @@ class Trials:
         """Returns whether it finished."""
         context, run = self.context, self.baseline
         seconds = _BASELINE_SHARE * context.seconds_left
-        context.train([request := TrainRequest(run, context.learner.max_epochs, seconds, self.deadline, insist=True)])
+        context.train(
+            [request := TrainRequest(run, context.learner.traits.max_epochs, seconds, self.deadline, insist=True)]
+        )
         if run.error:
             raise InputError(f"Training fails with {run.error}. Check the model, and Training(...) if you passed it.")
         return is_finished(request)
@@ -75,7 +77,7 @@ class Trials:
         self.train([*requests.values(), *(TrainRequest(run, self._epochs(), deadline=self.deadline) for run in others)])
         for key, request in requests.items():
             self._record(key, request)
-        if tried := [key for key, request in requests.items() if request.run.params and key in self.outcomes]:
+        if tried := [key for key, request in requests.items() if request.run.spec.params and key in self.outcomes]:
             leaders = sorted(tried, key=lambda key: -self.outcomes[key].gain.value)[:2]
             self._second_opinion(self.context, {key: requests[key].run for key in leaders})
 
@@ -88,7 +90,7 @@ class Trials:
             return
 
         def again(run: Run, on: Context) -> TrainRequest:
-            return TrainRequest(afresh(run, fold=folds[1], repeat=1), self._epochs(on), deadline=self.deadline)
+            return TrainRequest(run.afresh(fold=folds[1], repeat=1), self._epochs(on), deadline=self.deadline)
 
         self._second_baseline = control = self._second_baseline or again(baseline, self.context)
         requests = {key: again(run, context) for key, run in runs.items()}
@@ -118,7 +120,7 @@ class Trials:
             return
         if not self.has_time():
             return
-        problem, weights = self.context.problem, "keep" if self.context.learner.has_epochs else "auto"
+        problem, weights = self.context.problem, "keep" if self.context.learner.traits.has_epochs else "auto"
         options = replace(self.context.options, training=variant.training, weights=weights)  # type: ignore[arg-type]
         try:
             context = set_up(variant.model, self.data, options)
@@ -142,20 +144,22 @@ class Trials:
     def _epochs(self, context: Context | None = None) -> int:
         """Little more than the baseline took, which bounds the cost. A gain by then is a gain."""
         learner = (context or self.context).learner
-        if not learner.has_epochs:
-            return learner.max_epochs
-        return min(learner.max_epochs, max(_LEAST_EPOCHS, round(1.2 * self.baseline.epochs)))
+        if not learner.traits.has_epochs:
+            return learner.traits.max_epochs
+        return min(learner.traits.max_epochs, max(_LEAST_EPOCHS, round(1.2 * self.baseline.epochs)))
 
     def _request(self, remedy: Remedy) -> TrainRequest:
         context, params = self.context, remedy.params
-        if context.learner.has_epochs and params.keys() & {"max_epochs", "patience"}:
+        if context.learner.traits.has_epochs and params.keys() & {"max_epochs", "patience"}:
             run = copy.deepcopy(self.baseline)
-            run.stop, run.patience = None, params.get("patience", run.patience)
-            epochs = params.get("max_epochs", min(context.learner.max_epochs, max(_LEAST_EPOCHS, 3 * run.epochs)))
+            run.stop, run.spec = None, replace(run.spec, patience=params.get("patience", run.spec.patience))
+            epochs = params.get(
+                "max_epochs", min(context.learner.traits.max_epochs, max(_LEAST_EPOCHS, 3 * run.epochs))
+            )
             return TrainRequest(run, epochs, deadline=self.deadline)
         run = context.baseline(params=params)
-        if context.learner.has_epochs:  # the best weights are kept, so a long wait for nothing can be spared
-            run.patience = min(run.patience or 20, 20)
+        if context.learner.traits.has_epochs:  # the best weights are kept, so a long wait for nothing can be spared
+            run = run.afresh(patience=min(run.spec.patience or 20, 20))
         return TrainRequest(run, self._epochs(), deadline=self.deadline)
 
     def _record(self, key: str, request: TrainRequest) -> None:

@@ -15,7 +15,7 @@ from autoreg.core.intervals import Scored
 from autoreg.core.metrics import companion_metric
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis.history import diagnose_history
-from autoreg.experiments.inputs import RunOnInputs
+from autoreg.experiments.inputs import SpecOnInputs
 from autoreg.experiments.uncertainty import mean_gain, mean_score
 from autoreg.finalize.record import Curves
 from autoreg.learners.runs import Run
@@ -99,7 +99,7 @@ class Experiment:
     def __post_init__(self) -> None:
         seconds = _SCORING_SHARE * (self.context.options.timeout or math.inf) / self.expected_runs
         self.rows = distinct_sample(
-            self.rows, max(_FEW_ROWS, seconds / max(self.context.learner.seconds_per_row(), 1e-6))
+            self.rows, max(_FEW_ROWS, seconds / max(self.context.learner.traits.seconds_per_row, 1e-6))
         )
 
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
@@ -111,7 +111,7 @@ class Experiment:
         if self.context.options.timeout is None:
             self._train_out({request: arm for wave in waves for request, arm in wave.items()})
         else:
-            scoring = 3 * len(arms) * (len(self.rows) * self.context.learner.seconds_per_row() + 0.002)
+            scoring = 3 * len(arms) * (len(self.rows) * self.context.learner.traits.seconds_per_row + 0.002)
             seconds = share * self.context.seconds_left
             deadline = time.monotonic() + max(0.7 * seconds, 0.97 * seconds - scoring)
             for seed, wave in enumerate(waves):
@@ -155,8 +155,8 @@ class Experiment:
         return [*notes, *self.context.problem.notes]
 
     def _request(self, arm: Arm, seed: int) -> TrainRequest:
-        run = RunOnInputs(**vars(new_run(self.context, arm.settings, repeat=seed)), inputs=arm.inputs)
-        return TrainRequest(run, self.epochs)
+        spec = new_run(self.context, arm.settings, repeat=seed).spec
+        return TrainRequest(Run(SpecOnInputs(**vars(spec), inputs=arm.inputs)), self.epochs)
 
     def _train_out(self, arms: dict[TrainRequest, Arm]) -> None:
         train_and_collect(self.context, list(arms), lambda request: self._collect(arms[request], request.run))
@@ -186,16 +186,19 @@ class Experiment:
             self.cut, self.epochs = True, max(1, int(np.median([run.epochs for run in unfinished])))
         elif unfinished:  # the runs that stop soonest are no fair sample of the seed
             for run, arm in of_run.items():
-                arm.outcomes.pop(run.repeat, None)
+                arm.outcomes.pop(run.spec.repeat, None)
         return not unfinished
 
     def _collect(self, arm: Arm, run: Run) -> None:
         if not has_model(run):
-            arm.failures[run.repeat] = why_no_model(run)
+            arm.failures[run.spec.repeat] = why_no_model(run)
             return
-        context, seen = self.context, distinct_sample(run.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
+        context, seen = (
+            self.context,
+            distinct_sample(run.spec.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS)),
+        )
         outputs, companion = context.learner.outputs(run, self.rows), companion_metric(context.metric)
-        arm.outcomes[run.repeat] = ScoredRun(
+        arm.outcomes[run.spec.repeat] = ScoredRun(
             Curves.of(run),
             run.objective,
             context.scored(self.rows, outputs),
@@ -209,7 +212,7 @@ class Experiment:
 
     def _verdict(self, arm: Arm) -> str:
         """What most seeds' curves show. Empty for a model that has none."""
-        if not arm.outcomes or not self.context.learner.has_epochs:
+        if not arm.outcomes or not self.context.learner.traits.has_epochs:
             return "" if arm.outcomes else "no model"
         return Counter(map(_read, arm.curves)).most_common(1)[0][0]
 

@@ -15,7 +15,7 @@ from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows, as_inputs, count, take
 from autoreg.learners.dispatch import open_adapter
 from autoreg.learners.protocol import Learner, Session
-from autoreg.learners.runs import Run
+from autoreg.learners.runs import Run, RunSpec
 from autoreg.search.full_runs import has_model, share_of_time
 from autoreg.training.context import Context, set_up
 from autoreg.training.requests import TrainRequest
@@ -27,8 +27,8 @@ _PRETRAINING_SHARE = 0.1
 _MOST_VALUES = 50_000_000
 
 
-@dataclass(kw_only=True, eq=False)
-class RunOnInputs(Run):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SpecOnInputs(RunSpec):
     inputs: int = 0
 
     @property
@@ -37,16 +37,19 @@ class RunOnInputs(Run):
 
 
 class LearnerOfInputs:
-    """Stands in for the first learner, and hands each run to the one that holds its inputs. So all are one cohort."""
+    """Stands in for the first learner, and hands each run to the one that holds its inputs. So all train together."""
 
     def __init__(self, learners: list[Learner]) -> None:
         self.learners = learners
 
-    def open(self, run: RunOnInputs) -> Session:
-        return self.learners[run.inputs].open(run)
+    def open(self, run: Run) -> Session:
+        return self._learner_of(run).open(run)
 
-    def outputs(self, run: RunOnInputs, rows: Rows) -> np.ndarray:
-        return self.learners[run.inputs].outputs(run, rows)
+    def outputs(self, run: Run, rows: Rows) -> np.ndarray:
+        return self._learner_of(run).outputs(run, rows)
+
+    def _learner_of(self, run: Run) -> Learner:
+        return self.learners[run.spec.inputs if isinstance(run.spec, SpecOnInputs) else 0]
 
     def __getattr__(self, name: str) -> Any:
         if name == "learners" or name.startswith("__"):  # asked for while unpickling

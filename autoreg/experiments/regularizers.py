@@ -136,7 +136,7 @@ def compare_regularizers(
     strengths = [arm for arms in plan.arms.values() for arm in arms]
     runs = len(strengths) + (seeds - 1) * len(plan.arms) + pairs * seeds * _PAIRED
     with context.workers(), open_progress("compare_regularizers", shown=context.options.progress) as bar:
-        experiment = Experiment(context, context.problem.split.test, bar, runs, context.learner.max_epochs)
+        experiment = Experiment(context, context.problem.split.test, bar, runs, context.learner.traits.max_epochs)
         experiment.train(strengths, 1, _STRENGTHS_SHARE if pairs or seeds > 1 else 1)
         alone = {name: min(arms, key=lambda arm: arm.objective) for name, arms in plan.arms.items()}
         together = _pairs_of_the_best(plan, alone) if pairs else {}

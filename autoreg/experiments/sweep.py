@@ -84,7 +84,9 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
     context = set_up(model, data, replace(given, space={**given.space, name: values[-1]}))
     with context.workers(), open_progress("sweep", shown=given.progress) as bar:
         arms = [_arm(context, name, value) for value in values]
-        experiment = Experiment(context, context.problem.split.val, bar, seeds * len(arms), context.learner.max_epochs)
+        experiment = Experiment(
+            context, context.problem.split.val, bar, seeds * len(arms), context.learner.traits.max_epochs
+        )
         experiment.train(arms, seeds)
     summaries = [experiment.summary(arm) for arm in arms]
     best = min(
@@ -121,14 +123,14 @@ def _listed(values: Any) -> list[Any]:
 
 def _arm(context: Context, name: str, value: Any) -> Arm:
     learner = context.learner
-    known = [*learner.parameters, *["patience"] * learner.has_epochs]
-    if name in learner.left_out:
-        raise InputError(f"{name} cannot act here: {learner.left_out[name]}. Sweep another parameter.")
+    known = [*learner.tunables.parameters, *["patience"] * learner.traits.has_epochs]
+    if name in learner.tunables.left_out:
+        raise InputError(f"{name} cannot act here: {learner.tunables.left_out[name]}. Sweep another parameter.")
     if name not in known:
         raise InputError(f"This model has no parameter {name!r}. {did_you_mean(name, known)}")
     try:
         settings = fixed_settings(context, {**context.options.space, name: value})
-        learner.n_parameters(settings)  # builds the model, if the value changes its structure
+        learner.tunables.n_parameters(settings)  # builds the model, if the value changes its structure
     except Exception as error:
         reason = str(error).replace(f"space gives {name}={value!r}, but ", "")
         raise InputError(f"The sweep cannot try {name}={value!r}: {reason}") from error

@@ -34,10 +34,14 @@ class Treatments:
         self.learners: list[Learner] = [learner]
         """One for each version of the inputs."""
         self.left_out: dict[str, str] = {}
-        self.free = {name: each for name, each in learner.parameters.items() if name not in context.options.space}
+        self.free = {
+            name: each for name, each in learner.tunables.parameters.items() if name not in context.options.space
+        }
         off = [name for name in self.free if name in ("weight_decay", "l1") or name.startswith("dropout_")]
-        self.base = dict.fromkeys(off if learner.has_epochs else (), 0.0) | fixed_settings(context)
-        known = REGULARIZERS if learner.has_epochs else [name for name, each in self.free.items() if each.searched]
+        self.base = dict.fromkeys(off if learner.traits.has_epochs else (), 0.0) | fixed_settings(context)
+        known = (
+            REGULARIZERS if learner.traits.has_epochs else [name for name, each in self.free.items() if each.searched]
+        )
         names = _checked(known if names is None else names, known, own)
         # The user's own come first, so that a mistake in one is reported before anything is pretrained.
         self.arms = {NONE: [Arm(NONE, self.base)]} | {name: self._own(name, given) for name, given in own.items()}
@@ -91,7 +95,7 @@ class Treatments:
 
     def _built_in(self, name: str) -> list[Arm]:
         learner = self.context.learner
-        if not learner.has_epochs:
+        if not learner.traits.has_epochs:
             return self._ladder(name)
         if name == "dropout":
             kinds = [kind for kind in self.free if kind.startswith("dropout_") and kind != "dropout_input"]
@@ -108,19 +112,19 @@ class Treatments:
             return [self._on_inputs(f"code of {code:.0%}", inputs, seconds) for code, inputs, seconds in fronts]
         if name == "batch_norm" and name in self.free:
             try:
-                if learner.n_parameters(self.base | {name: True}) == learner.n_parameters(self.base):
+                if learner.tunables.n_parameters(self.base | {name: True}) == learner.tunables.n_parameters(self.base):
                     raise _LeftOut("the model has it already, or no hidden layer to take it")
             except ValueError as error:
                 raise _LeftOut(error) from error
             return [self._arm({name: True})]
         if name == "augmentation":
-            return self._ladder("augment" if "augment" in learner.parameters else "mixup")
+            return self._ladder("augment" if "augment" in learner.tunables.parameters else "mixup")
         return self._ladder(name)
 
     def _ladder(self, name: str) -> list[Arm]:
         """A few values from the range that `tune` would search."""
         if name not in self.free:
-            raise _LeftOut(self.context.learner.left_out.get(name, "space sets it"))
+            raise _LeftOut(self.context.learner.tunables.left_out.get(name, "space sets it"))
         values = [value for value in self.free[name].values if value != self.base.get(name, self.free[name].own)]
         if not values:
             raise _LeftOut("it has no other value to try")

@@ -42,7 +42,7 @@ class Blend:
 
 def distil(search: Search, teachers: list[Run], count: int, trees: Trees | None) -> list[Run]:
     """The first `count` teachers, each after the distillation if that brought it nearer to the blend."""
-    distiller, students = search.learner.distiller, teachers[:count]
+    distiller, students = search.learner.extensions.distiller, teachers[:count]
     if distiller is None or (len(teachers) == count and trees is None):
         return students
     try:
@@ -95,7 +95,8 @@ def _take(
         context.train([*new, *([] if turns else search.last_baseline_requests())])
     note_failures(search, "Distillation", [request.run.error for request in requests])
     for request in requests:  # the result tells of the distillation, but need not hold its rows
-        request.run.distillation_set = replace(distillation_set, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
+        emptied = replace(distillation_set, inputs=np.zeros(0), outputs=np.zeros(0), weight=None)
+        request.run.spec = replace(request.run.spec, distillation_set=emptied)
     return [request.run if is_sound(request) else None for request in requests]
 
 

@@ -17,7 +17,7 @@ def choose_members(context: Context, finalists: list[Candidate], count: int) -> 
     # Only those that met the winner on most of its folds compete, and on all of those folds.
     rivals = [each for each in finalists if 2 * len(each.runs) >= len(members[0].runs)]
     folds = min(len(each.runs) for each in rivals)
-    rows = np.concatenate([run.fold.val for run in members[0].runs[:folds]])
+    rows = np.concatenate([run.spec.fold.val for run in members[0].runs[:folds]])
     outputs = {each: np.concatenate([np.asarray(run.outputs) for run in each.runs[:folds]]) for each in rivals}
     while len(members) < count:
         total = sum(outputs[each] for each in members)

@@ -76,10 +76,11 @@ class Record:
 
 def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
     winner, space, learner, options = members[0], search.study.space, context.learner, context.options
-    settled = learner.settled(final[0] if final else winner.run)
+    described = learner.describe(final[0] if final else winner.run)
+    settled = dict(described.settled)
     best, own = winner.params | settled, space.own_params | {name: space.own[name] for name in settled}
     curve = winner.on_folds(len(search.folds)).curve.tolist()
-    stopping, advice = [], learner.describe({**winner.run.params, **settled})
+    stopping, advice = [], dict(described.changes)
     if has_epochs := search.budget.has_epochs:
         for patience in PATIENCES:
             epoch, objective = replay_patience(curve, patience, options.training.min_delta)
@@ -102,10 +103,10 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         best_params=best,
         own_params=own,
         changes=advice,
-        techniques=_techniques(context, members, final),
+        techniques=[*described.techniques, *_techniques(context, members, final)],
         space=space.describe(),
         left_out=space.left_out,
-        notes=[*context.problem.notes, *learner.notes, *_notes(context, search, final)],
+        notes=[*context.problem.notes, *learner.traits.notes, *_notes(context, search, final)],
         winner=winner.number,
         tuned=Curves.of(winner.run),
         untuned=Curves.of(search.baseline.run),
@@ -115,7 +116,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         interrupted=search.interrupted,
         goal=options.goal,
         call=options.describe(),
-        model=context.model_name + (f", {size:,} parameters" if (size := learner.n_parameters({})) else ""),
+        model=context.model_name + (f", {size:,} parameters" if (size := learner.tunables.n_parameters({})) else ""),
         versions=_versions(),
     )
 
@@ -131,7 +132,7 @@ def _versions() -> dict[str, str]:
 
 def _techniques(context: Context, members: list[Candidate], final: list[Run] | None) -> list[str]:
     runs = final or [each.run for each in members]
-    techniques = list(context.learner.techniques(runs[0]))
+    techniques = []
     if final:
         techniques.append(f"refitted on all {len(context.problem.split.refit):,} rows")
     if len(runs) > 1:

@@ -50,5 +50,5 @@ def note_failures(search: Search, what: str, errors: Iterable[str | Exception | 
 def is_sound(request: TrainRequest) -> bool:
     """A run that carried on from another is good at any point. A fresh one must have come most of the way."""
     run = request.run
-    far_enough = run.carries_on or run.epochs >= 0.6 * request.epochs
+    far_enough = run.spec.carries_on or run.epochs >= 0.6 * request.epochs
     return run.best_epoch > 0 and run.stop not in ("failed", "diverged") and far_enough

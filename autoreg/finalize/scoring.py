@@ -73,7 +73,7 @@ def _validated(members: Sequence[Candidate]) -> tuple[Rows, np.ndarray] | None:
     if not folds:
         return None
     outputs = [np.mean([run.outputs for run in runs], axis=0) for runs in folds]  # type: ignore[arg-type]
-    return np.concatenate([runs[0].fold.val for runs in folds]), np.concatenate(outputs)
+    return np.concatenate([runs[0].spec.fold.val for runs in folds]), np.concatenate(outputs)
 
 
 def _threshold(context: Context, members: Sequence[Candidate]) -> float | None:

@@ -82,7 +82,7 @@ def grow(context: Context, networks: list[Candidate], size: Size, deadline: floa
     if likely_seconds(context, size) > deadline - time.monotonic():
         return None
     problem, by_fold = context.problem, list(zip(*(each.runs for each in networks), strict=False))
-    folds = [runs[0].fold for runs in by_fold]
+    folds = [runs[0].spec.fold for runs in by_fold]
     theirs = [np.mean([np.asarray(run.outputs) for run in runs], axis=0) for runs in by_fold]
 
     def losses(ours: list[np.ndarray], shares: tuple[float, ...] = _SHARES) -> np.ndarray:

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from autoreg.core.options import Training
-    from autoreg.data.inputs import Rows
-    from autoreg.learners.runs import Run
+from autoreg.core.options import Training
+from autoreg.data.inputs import Rows
+from autoreg.learners.runs import Run
 
 Repair = Literal[
     "standardise_inputs", "raw_target", "drop_activation", "infer_loss", "register_layers", "batch_first", "leaky_units"
@@ -20,7 +19,7 @@ class Variant(NamedTuple):
     """A changed copy of the user's model, and how to train it."""
 
     model: Any
-    training: "Training"
+    training: Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,22 +66,30 @@ class ModelInfo:
     """For an estimator: values of its parameters that regularise more, and less, than the user's."""
 
 
-class Inspector(Protocol):
+class Inspector:
+    """By itself it sees nothing. A learner overrides what it can answer."""
+
     @property
     def minds_scale(self) -> bool:
         """Whether the scale of `inputs` can matter to the model."""
+        return False
 
-    def model_info(self) -> ModelInfo: ...
+    def model_info(self) -> ModelInfo:
+        return ModelInfo()
 
-    def inputs(self, rows: "Rows") -> np.ndarray | None:
+    def inputs(self, rows: Rows) -> np.ndarray | None:
         """The numbers that the model takes for these rows. None unless they are one array of quantities."""
+        return None
 
-    def outputs(self, run: "Run | None", rows: "Rows", mode: Literal["eval", "train", "renewed"]) -> np.ndarray | None:
+    def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "renewed"]) -> np.ndarray | None:
         """At the run's best epoch, or with the supplied weights. "renewed" first measures BatchNorm's statistics
         again on training rows. None where the mode does not apply."""
+        return None
 
-    def dead_units(self, run: "Run | None") -> dict[str, float]:
+    def dead_units(self, run: Run | None) -> dict[str, float]:
         """For each layer before a ReLU, the share of its units that no training row switches on."""
+        return {}
 
     def variant(self, repair: Repair) -> Variant | None:
         """None if this model cannot be changed so."""
+        return None

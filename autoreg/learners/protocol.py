@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
+from autoreg.core.options import Options
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
+from autoreg.data.problem import Problem, Reader
+from autoreg.learners.inspector import Inspector
 from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.runs import DistillationSet, Run
-
-if TYPE_CHECKING:
-    from autoreg.core.options import Options
-    from autoreg.data.problem import Problem, Reader
-    from autoreg.learners.inspector import Inspector
 
 OwnLoss = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
 
@@ -91,48 +90,85 @@ class Distiller(Protocol):
         """A run that starts from this one's best weights, and learns the distillation's rows in `fold`."""
 
 
-class Learner(Protocol):
-    """Trains copies of one model on one problem. It is pickled once to each worker."""
+class Tunables(Protocol):
+    """What can be changed about one model."""
 
-    parameters: Mapping[str, Parameter]
-    left_out: Mapping[str, str]
-    """Known parameters that cannot act on this model, with the reason."""
-    notes: Sequence[str]
-    has_epochs: bool
-    """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
-    calibrates: bool
-    distiller: Distiller | None
-    stacker: Stacker | None
-    max_epochs: int
-    may_train_on: bool
-    """Whether a leader may pass `max_epochs`."""
-    in_workers: bool
-    """Whether other processes should share the work."""
-    state_bytes: int
-    own_loss: OwnLoss | None
-    """The user's custom loss as a function of (y, outputs, weight)."""
+    @property
+    def parameters(self) -> Mapping[str, Parameter]: ...
+
+    @property
+    def left_out(self) -> Mapping[str, str]:
+        """Known parameters that cannot act on this model, with the reason."""
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
         """Configurations worth trying first, best first, when each core has time for about `epochs` epochs."""
 
-    def settled(self, run: Run) -> dict[str, Any]:
-        """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
+    def n_parameters(self, params: Params) -> int | None:
+        """The number of weights in the model that these settings make, if it has such a number."""
 
-    def n_parameters(self, params: Params) -> int | None: ...
 
-    def seconds_per_row(self) -> float:
-        """Roughly what predicting one row costs."""
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What planning needs to know about how a model trains."""
 
-    def seconds_per_epoch(self) -> float:
-        """A rough guess, before any has been timed."""
+    max_epochs: int
+    seconds_per_epoch: float
+    """A rough guess, before any has been timed."""
+    seconds_per_row: float
+    """Roughly what predicting one row takes."""
+    state_bytes: int = 0
+    has_epochs: bool = True
+    """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
+    may_train_on: bool = False
+    """Whether a leader may pass `max_epochs`."""
+    calibrates: bool = False
+    in_workers: bool = True
+    """Whether other processes should share the work."""
+    own_loss: OwnLoss | None = None
+    """The user's custom loss as a function of (y, outputs, weight)."""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extensions:
+    """What only some learners can do."""
+
+    stacker: Stacker | None = None
+    distiller: Distiller | None = None
+    inspector: Callable[[Problem, Options], Inspector] | None = None
+    """Looks inside the model, for diagnosis."""
+    make_room: Callable[[Exception], bool] | None = None
+    """If the error is a lack of memory, frees what waiting runs hold. Returns whether to try again."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """A run's model in the user's terms."""
+
+    changes: Mapping[str, str]
+    """For each parameter that differs from the user's own value, how to make that change in their code."""
+    techniques: Sequence[str] = ()
+    """What else the model owes to how it was trained, in a few words each."""
+    settled: Params = field(default_factory=dict)
+    """Parameters whose values training settled, such as a number of iterations."""
+
+
+class Learner(Protocol):
+    """Trains copies of one model on one problem. It is pickled once to each worker."""
+
+    @property
+    def tunables(self) -> Tunables: ...
+
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def extensions(self) -> Extensions: ...
 
     def scope(self, cores: int) -> AbstractContextManager[None]:
         """Set this process up for training on so many cores, and undo that afterwards."""
 
     def open(self, run: Run) -> Session: ...
-
-    def make_room(self, error: Exception) -> bool:
-        """If the error is a lack of memory, free what waiting runs hold. Returns whether to try again."""
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         """Outputs (see `Target`) at the run's best epoch."""
@@ -144,24 +180,15 @@ class Learner(Protocol):
     def export(self, runs: Sequence[Run]) -> Fitted:
         """The run at its best epoch as a plain model, or a blend of several."""
 
-    def describe(self, params: Params) -> dict[str, str]:
-        """For each of `params` that differs from the user's own value, how to make that change in their code."""
-
-    def recipe(self, run: Run) -> Sequence[str]:
-        """What else the run's model owes to how it was trained, in a few words each."""
-
-    def inspector(self, problem: "Problem", options: "Options") -> "Inspector":
-        """Looks inside the model, for diagnosis."""
+    def describe(self, run: Run) -> Description: ...
 
     def identity(self) -> dict[str, str]:
         """Digests of the model and of its training: scores are comparable only while these stay the same."""
 
 
-if TYPE_CHECKING:
+class Adapter(Reader, Protocol):
+    """The user's model before the task is known."""
 
-    class Adapter(Reader, Protocol):
-        """The user's model before the task is known."""
+    def scope(self, cores: int) -> AbstractContextManager[None]: ...
 
-        def scope(self, cores: int) -> AbstractContextManager[None]: ...
-
-        def learner(self, problem: Problem) -> Learner: ...
+    def learner(self, problem: Problem) -> Learner: ...

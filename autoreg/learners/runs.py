@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -30,9 +30,9 @@ class DistillationSet:
         return f"a blend of {self.networks} refit{'s' * (self.networks > 1)} of the finalists{trees}"
 
 
-@dataclass(kw_only=True, eq=False)
-class Run:
-    """One configuration on one set of rows, and how far its training has come."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RunSpec:
+    """What to train: one configuration on one set of rows."""
 
     params: Params
     """A parameter left out keeps the user's own value."""
@@ -54,6 +54,17 @@ class Run:
     distillation_set: DistillationSet | None = field(default=None, repr=False)
     """The run learns this in place of the data."""
 
+    @property
+    def may_stack(self) -> bool:
+        """The members of a stack share one pace, and a falling rate is a run's own."""
+        return not self.anneal
+
+
+@dataclass(eq=False)
+class Run:
+    """How far the training of a `RunSpec` has come. Trainers advance it in place."""
+
+    spec: RunSpec
     state: Any = field(default=None, repr=False)
     """The learner's own: enough to carry on, and to predict with the best weights so far."""
     train_loss: list[float] = field(default_factory=list)
@@ -78,27 +89,23 @@ class Run:
     cut: bool = False
     """Whether a deadline broke into an epoch."""
 
+    def afresh(self, **changes: Any) -> "Run":
+        """The same spec, or one with these changes, with no training done."""
+        return Run(replace(self.spec, **changes))
+
     def progress(self) -> dict[str, Any]:
-        """What a worker sends back: all but the rows, which the sender has."""
-        return {name: value for name, value in vars(self).items() if name not in ("fold", "lesson")}
+        """What a worker sends back: all but the spec, which the sender has."""
+        return {name: value for name, value in vars(self).items() if name != "spec"}
 
     @property
     def epochs(self) -> int:
         return len(self.train_loss)
 
     @property
-    def may_stack(self) -> bool:
-        """The members of a stack share one pace, and a falling rate is a run's own."""
-        return not self.anneal
-
-    @property
     def best_inverse_temperature(self) -> float:
         """A run with no validation rows may inherit one factor."""
-        return (
-            self.inverse_temperature[min(self.best_epoch, len(self.inverse_temperature)) - 1]
-            if self.inverse_temperature
-            else 1.0
-        )
+        factors = self.inverse_temperature
+        return factors[min(self.best_epoch, len(factors)) - 1] if factors else 1.0
 
     @property
     def objective(self) -> float:
@@ -111,4 +118,4 @@ def mean_curve(runs: Sequence[Run]) -> np.ndarray:
         return np.array(runs[0].val_objective)
     length = max(run.epochs for run in runs)
     curves = [run.val_objective + run.val_objective[-1:] * (length - run.epochs) for run in runs]
-    return np.average(curves, axis=0, weights=[len(run.fold.val) for run in runs])
+    return np.average(curves, axis=0, weights=[len(run.spec.fold.val) for run in runs])

@@ -77,7 +77,7 @@ def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: A
             and `space` to fix values.
     """
     context = set_up(model, data, replace(options_without_search(options, "data_needs"), goal=goal))
-    return _measure(context, fixed_settings(context), plain=True, epochs=context.learner.max_epochs)
+    return _measure(context, fixed_settings(context), plain=True, epochs=context.learner.traits.max_epochs)
 
 
 @exclusive()
@@ -103,10 +103,10 @@ def needs_of_result(result: "Result", goal: float | None, options: Mapping[str, 
     settings = {
         name: value
         for name, value in result.best_params.items()
-        if name != "patience" or name in changed.space or not context.learner.has_epochs
+        if name != "patience" or name in changed.space or not context.learner.traits.has_epochs
     }
     plain = result.study.get_trials(deepcopy=False)[result.record.winner].user_attrs.get("baseline", False)
-    epochs = max(context.learner.max_epochs, len(result.record.tuned.train_loss))
+    epochs = max(context.learner.traits.max_epochs, len(result.record.tuned.train_loss))
     return _measure(context, settings, plain=bool(plain), epochs=epochs)
 
 
@@ -131,7 +131,7 @@ def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) ->
 
 def _requests(context: Context, settings: Params, plain: bool, epochs: int) -> list[TrainRequest]:
     problem, learner = context.problem, context.learner
-    training_seconds = learner.seconds_per_epoch() * min(epochs, _USUAL_EPOCHS if learner.has_epochs else 1)
+    training_seconds = learner.traits.seconds_per_epoch * min(epochs, _USUAL_EPOCHS if learner.traits.has_epochs else 1)
     affordable = float(np.clip(context.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
     shares, deadline = ladder(problem, affordable), share_of_time(context, 0.9)
     queue = []
@@ -143,7 +143,7 @@ def _requests(context: Context, settings: Params, plain: bool, epochs: int) -> l
             # Or a small subset would spend most of each epoch on validation.
             subset = Fold(np.tile(rows, passes), distinct_sample(fold.val, max(_ENOUGH_TO_SCORE, size)))
             run = new_run(context, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
-            run.lenient = not plain and "patience" not in settings  # as in the search
+            run = run.afresh(lenient=not plain and "patience" not in settings)  # as in the search
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
             beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
             turn = (beyond_reach, repeat, size) if context.options.timeout else (0, -size, repeat)
@@ -160,7 +160,7 @@ def _fold(context: Context, repeat: int) -> Fold:
 
 def _steps_to_converge(context: Context, size: int, epochs: int) -> tuple[int, int]:
     """Passes over a subset in each epoch, and the limit on epochs, so that it may take as many steps as all rows do."""
-    if not context.learner.has_epochs:
+    if not context.learner.traits.has_epochs:
         return 1, epochs
     full = len(context.problem.split.train)
     if context.options.training.scheduler is not None:  # its epochs must keep their length
@@ -172,13 +172,15 @@ def _steps_to_converge(context: Context, size: int, epochs: int) -> tuple[int, i
 def _score(context: Context, request: TrainRequest) -> _Point:
     run, problem, metric, learner = request.run, context.problem, context.metric, context.learner
     assert run.outputs is not None
-    val = run.fold.val
-    threshold = None if run.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
-    affordable = _SCORING_SHARE * (context.options.timeout or math.inf) / max(learner.seconds_per_row(), 1e-6)
-    rows = distinct_sample(np.r_[_fold(context, run.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
-    outputs, seen = learner.outputs(run, rows), distinct_sample(run.fold.train, len(rows))
+    val = run.spec.fold.val
+    threshold = None if run.spec.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
+    affordable = _SCORING_SHARE * (context.options.timeout or math.inf) / max(learner.traits.seconds_per_row, 1e-6)
+    rows = distinct_sample(
+        np.r_[_fold(context, run.spec.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable)
+    )
+    outputs, seen = learner.outputs(run, rows), distinct_sample(run.spec.fold.train, len(rows))
     return _Point(
-        len(np.unique(run.fold.train)),
+        len(np.unique(run.spec.fold.train)),
         context.evaluator.score(metric, rows, outputs, threshold),
         context.evaluator.score(metric, seen, learner.outputs(run, seen), threshold),
         run.stop == "plateau" and _still_falling(run.train_loss[run.best_epoch - 1 :]),
@@ -236,7 +238,7 @@ def _notes(context: Context, requests: list[TrainRequest], used: int) -> list[st
     if used < len(finished):
         cause = next((why_no_model(run) for run in finished if not has_model(run)), "the metric was undefined")
         notes.append(f"{len(finished) - used} runs gave no score and are left out ({cause:.200}).")
-    longest = max(finished, key=lambda run: len(np.unique(run.fold.train)), default=None)
-    if context.learner.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
+    longest = max(finished, key=lambda run: len(np.unique(run.spec.fold.train)), default=None)
+    if context.learner.traits.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
         notes.append("Training was still improving at max_epochs, so more epochs may help as much as more rows.")
     return notes

@@ -23,7 +23,7 @@ class Candidate:
 
     @property
     def is_baseline(self) -> bool:
-        return self.run.plain
+        return self.run.spec.plain
 
     @property
     def curve(self) -> np.ndarray:

@@ -32,7 +32,7 @@ def options_without_search(given: Mapping[str, Any], call: str) -> Options:
 def fixed_settings(context: Context, space: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The values that `space` (by default the call's own) fixes, checked as `tune` checks them."""
     options = context.options if space is None else replace(context.options, space=space)
-    checked = build_space(parameters_of(context), context.learner.left_out, options.space, only_given=True)
+    checked = build_space(parameters_of(context), context.learner.tunables.left_out, options.space, only_given=True)
     if checked.axes:
         raise InputError(
             f"{next(iter(checked.axes))} is given a distribution, but only tune searches. Give it one value."
@@ -43,7 +43,7 @@ def fixed_settings(context: Context, space: Mapping[str, Any] | None = None) -> 
 def new_run(context: Context, settings: Params, fold: Fold | None = None, **changes: Any) -> Run:
     """The user's own training with some settings changed, of which `patience` may be one."""
     params = dict(settings)
-    if context.learner.has_epochs and "patience" in params:
+    if context.learner.traits.has_epochs and "patience" in params:
         changes["patience"] = params.pop("patience")
     return context.baseline(fold, params=params, **changes)
 

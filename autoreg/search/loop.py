@@ -13,7 +13,7 @@ from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
 from autoreg.search.study import Proposal, SearchStudy
 from autoreg.training.context import Context
-from autoreg.training.requests import TrainRequest, afresh
+from autoreg.training.requests import TrainRequest
 
 
 class Search:
@@ -69,7 +69,9 @@ class Search:
 
     @property
     def baseline_finished(self) -> bool:
-        return all((run.stop or run.epochs >= self.learner.max_epochs) and not run.cut for run in self.baseline.runs)
+        return all(
+            (run.stop or run.epochs >= self.learner.traits.max_epochs) and not run.cut for run in self.baseline.runs
+        )
 
     def refit_seconds(self, candidate: Candidate) -> float:
         split, runs = self.context.problem.split, [run for run in candidate.runs if run.epochs]
@@ -81,12 +83,14 @@ class Search:
         seconds = self.deadline - time.monotonic()
         if self.baseline is self.finalists[0] or schedule.baseline_needs(self.budget, self._so_far()) > seconds:
             return []
-        allowance = Allowance(self.learner.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
+        allowance = Allowance(self.learner.traits.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
         return self._baseline_requests(allowance, self.deadline)
 
     def _run_brackets(self) -> None:
         study, best_objectives = self.study, list[float]()
-        study.queue(self.learner.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers))
+        study.queue(
+            self.learner.tunables.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers)
+        )
         self._bracket = self._revived = [self._candidate(each) for each in study.revive(self.options.ensemble)]
         open_ended = not self.budget.timed and self.options.n_trials is None and not study.sampler_ends
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
@@ -125,7 +129,7 @@ class Search:
             self._prune(pruned)
         self._complete([each.number for each in self._bracket])
         if not self.budget.timed or self.baseline_finished:
-            self.context.train(self._baseline_requests(Allowance(self.learner.max_epochs, math.inf), math.inf))
+            self.context.train(self._baseline_requests(Allowance(self.learner.traits.max_epochs, math.inf), math.inf))
             self._tell(self.baseline, cut_short=not self.baseline_finished)
 
     def _fails_check(self, trial: Standing) -> bool:
@@ -151,7 +155,9 @@ class Search:
         before = {run: (run.epochs, run.seconds) for candidate in self._bracket for run in candidate.runs}
 
         def after_each_run() -> None:
-            if rung.then == "halve" and not self.learner.in_workers:  # large weights are freed once they are beaten
+            if (
+                rung.then == "halve" and not self.learner.traits.in_workers
+            ):  # large weights are freed once they are beaten
                 through = [each for each in self._bracket if all(run.epochs > before[run][0] for run in each.runs)]
                 for candidate in self._numbered(schedule.beaten(self._standings(through), rung.keep)):
                     candidate.release()
@@ -170,7 +176,7 @@ class Search:
             del rivals[schedule.rivals_for_fold(self.budget, [each.run.seconds for each in rivals], self._left()) :]
             if not rivals:
                 return
-            runs = {each: afresh(each.run, fold=fold) for each in sorted(rivals, key=lambda each: -each.run.seconds)}
+            runs = {each: each.run.afresh(fold=fold) for each in sorted(rivals, key=lambda each: -each.run.seconds)}
             deadline = min(self.deadline, self._search_deadline() + constants.FOLD_OVERRUN * self.budget.seconds)
             requests = [TrainRequest(run, each.run.epochs, deadline=deadline) for each, run in runs.items()]
             self.context.train(requests, lambda: self.progress(self))
@@ -219,7 +225,7 @@ class Search:
         return Candidate(*proposal, [self.context.baseline(fold, **fields) for fold in self.folds])
 
     def _baseline_requests(self, allowance: Allowance, deadline: float) -> list[TrainRequest]:
-        runs, epochs = self.baseline.runs, min(allowance.epochs, self.learner.max_epochs)
+        runs, epochs = self.baseline.runs, min(allowance.epochs, self.learner.traits.max_epochs)
         seconds, deadline = allowance.seconds / len(runs), min(deadline, time.monotonic() + allowance.limit)
         requests = [
             TrainRequest(run, epochs, seconds, deadline, insist=run is runs[0] and not run.epochs) for run in runs
@@ -233,7 +239,7 @@ class Search:
 
     def _so_far(self) -> schedule.Baseline:
         run = self.baseline.run
-        return schedule.Baseline(run.epochs, run.best_epoch, run.seconds, run.patience)
+        return schedule.Baseline(run.epochs, run.best_epoch, run.seconds, run.spec.patience)
 
     def _standings(self, candidates: list[Candidate]) -> list[Standing]:
         return [each.standing(protected=each in self._revived) for each in candidates]

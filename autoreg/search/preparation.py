@@ -24,7 +24,7 @@ _MAX_CROSS_VALIDATED_BYTES = 100 << 20
 
 
 def search_folds(context: Context) -> tuple[Fold, ...]:
-    split, affordable = context.problem.split, context.learner.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
+    split, affordable = context.problem.split, context.learner.traits.state_bytes <= _MAX_CROSS_VALIDATED_BYTES
     return split.folds if len(split.val) < MIN_VALIDATION_ROWS and affordable else split.folds[:1]
 
 
@@ -36,14 +36,14 @@ def budget_of(context: Context) -> Budget:
         cores=context.cores,
         rows=len(context.problem.split.train),
         folds=len(search_folds(context)),
-        state_bytes=learner.state_bytes,
-        max_epochs=learner.max_epochs,
-        has_epochs=learner.has_epochs,
-        may_train_on=learner.may_train_on,
-        guessed_epoch_seconds=learner.seconds_per_epoch(),
+        state_bytes=learner.traits.state_bytes,
+        max_epochs=learner.traits.max_epochs,
+        has_epochs=learner.traits.has_epochs,
+        may_train_on=learner.traits.may_train_on,
+        guessed_epoch_seconds=learner.traits.seconds_per_epoch,
         ensemble=options.ensemble,
         refit=options.refit,
-        can_distil=learner.distiller is not None,
+        can_distil=learner.extensions.distiller is not None,
         is_table=context.problem.is_matrix,
     )
 
@@ -51,13 +51,15 @@ def budget_of(context: Context) -> Budget:
 def parameters_of(context: Context) -> dict[str, Parameter]:
     """The learner's, and the patience where autoreg's loop does the stopping."""
     patience = Parameter(context.options.training.patience, PATIENCES, searched=False, bounds=(1, math.inf))
-    return {**context.learner.parameters} | ({"patience": patience} if context.learner.has_epochs else {})
+    return {**context.learner.tunables.parameters} | (
+        {"patience": patience} if context.learner.traits.has_epochs else {}
+    )
 
 
 def plan_search(context: Context) -> tuple[Space, BaseSampler | None]:
     """The space and the user's sampler, with every mistake in either reported."""
     options = context.options
-    space, sampler = plan_space(parameters_of(context), context.learner.left_out, options)
+    space, sampler = plan_space(parameters_of(context), context.learner.tunables.left_out, options)
     if options.max_parameters and (size := _size(context, space.fixed)):
         smallest = {name: a.value(0) for name, a in space.axes.items() if name in ("width", "depth") or a.given}
         if min(size, _size(context, space.fixed | smallest)) > options.max_parameters:
@@ -83,7 +85,7 @@ def study_of(context: Context) -> AbstractContextManager[SearchStudy]:
 
 def _size(context: Context, params: Params) -> int:
     """The parameters of the returned model, were all its members like this."""
-    return context.options.ensemble * (context.learner.n_parameters(params) or 0)
+    return context.options.ensemble * (context.learner.tunables.n_parameters(params) or 0)
 
 
 def _identity(context: Context) -> dict[str, str]:

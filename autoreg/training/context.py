@@ -19,8 +19,9 @@ from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem, prepare
 from autoreg.learners.dispatch import open_adapter
+from autoreg.learners.inspector import Inspector
 from autoreg.learners.protocol import Learner
-from autoreg.learners.runs import Run
+from autoreg.learners.runs import Run, RunSpec
 from autoreg.training.evaluator import Evaluator
 from autoreg.training.executors import cluster
 from autoreg.training.executors.local import LocalExecutor
@@ -80,15 +81,15 @@ class Context:
         """Whether a step is long enough for one run to use several cores here."""
         return (
             isinstance(self.executor, LocalExecutor)
-            and self.learner.has_epochs
-            and self.learner.seconds_per_row() > 1.2e-5
+            and self.learner.traits.has_epochs
+            and self.learner.traits.seconds_per_row > 1.2e-5
         )
 
     @contextmanager
     def workers(self, *, alone: bool = False) -> Iterator["Context"]:
         """Start the executor. Within this, the process is set up for training, and afterwards it is as it was."""
         trainer = Trainer(self.learner, self.evaluator)
-        shared = self.learner.in_workers
+        shared = self.learner.traits.in_workers
         with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
             if cluster.is_configured() and not alone:
                 self.executor = cluster.ClusterExecutor(trainer, self.options.n_jobs)
@@ -101,19 +102,23 @@ class Context:
 
     def train(self, requests: list[TrainRequest], on_done: Callable[[], object] = lambda: None) -> None:
         """Advance each request's run in place, on all cores. Give the longest first."""
-        self.executor.train(grouped(requests, self.learner.stacker, self.executor.cores), on_done)
+        self.executor.train(grouped(requests, self.learner.extensions.stacker, self.executor.cores), on_done)
+
+    def inspector(self) -> Inspector:
+        make = self.learner.extensions.inspector
+        return make(self.problem, self.options) if make else Inspector()
 
     def baseline(self, fold: Fold | None = None, **changes: Any) -> Run:
         """A run of the user's model as they train it, or with some `params` changed."""
         training = self.options.training
-        patience = training.patience if self.learner.has_epochs else None
+        patience = training.patience if self.learner.traits.has_epochs else None
         fields: dict[str, Any] = {
             "params": {},
             "plain": True,
             "patience": patience,
             "min_delta": training.min_delta,
         } | changes
-        return Run(fold=fold or self.problem.split.folds[0], **fields)
+        return Run(RunSpec(fold=fold or self.problem.split.folds[0], **fields))
 
     def scored(
         self, rows: Rows, outputs: np.ndarray, metric: Metric | None = None, threshold: float | None = None
@@ -142,13 +147,13 @@ def set_up(model: Any, data: Any, options: Options) -> Context:
         problem = prepare(data, adapter, deadline=started + _READING_SHARE * (options.timeout or math.inf))
         learner = adapter.learner(problem)
     problem, target = _affordable(problem, learner, options), problem.target
-    loss = loss_metric(target, learner.own_loss)
+    loss = loss_metric(target, learner.traits.own_loss)
     if options.metric is not None:
         objective = metric = resolve_metric(options.metric, target)
         check_metric(metric, problem.y[problem.split.train[:500]], problem.weights(problem.split.train[:500]))
     else:
         metric = loss if target.kind == "custom" else default_metric(target)
-        objective = loss if learner.own_loss else metric
+        objective = loss if learner.traits.own_loss else metric
     metric.check_goal(options.goal)
     name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
     return Context(
@@ -161,7 +166,7 @@ def _affordable(problem: Problem, learner: Learner, options: Options) -> Problem
     split, target = problem.split, problem.target
     values = target.n_values
     seconds = max(0.05, _SCORING_SHARE * (options.timeout or math.inf))
-    most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.seconds_per_row(), 1e-12))))
+    most = int(max(32, min(_MAX_OUTPUT_VALUES / values, seconds / max(learner.traits.seconds_per_row, 1e-12))))
     # A stored study's scores must mean the same in every call, so the clock has no say in its validation rows.
     most_val = most if options.storage is None else int(max(32, _MAX_OUTPUT_VALUES / values))
     if len(split.val) <= most_val and len(split.test) <= most:

@@ -9,7 +9,7 @@ from autoreg.learners.runs import Run
 
 
 def last_gain(run: Run) -> int:
-    return _gains(run.val_objective, run.min_delta)[-1] if run.min_delta else run.best_epoch
+    return _gains(run.val_objective, run.spec.min_delta)[-1] if run.spec.min_delta else run.best_epoch
 
 
 def _gains(objectives: Sequence[float], min_delta: float) -> list[int]:

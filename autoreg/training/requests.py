@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autoreg.learners.protocol import Stacker
 from autoreg.learners.runs import Run
@@ -36,13 +36,13 @@ def grouped(requests: list[TrainRequest], stacker: Stacker | None, cores: int) -
     alike: defaultdict[Hashable, list[TrainRequest]] = defaultdict(list)
     for request in requests:
         run = request.run
-        key = stacker.key(run) if run.may_stack else None
-        in_step = key, id(run.fold), run.plain, run.epochs, request.epochs, request.deadline
+        key = stacker.key(run) if run.spec.may_stack else None
+        in_step = key, id(run.spec.fold), run.spec.plain, run.epochs, request.epochs, request.deadline
         alike[id(request) if key is None else in_step].append(request)
     groups = []
     for similar in alike.values():
         # The requests come sorted by the clock, which must not decide who shares a stack.
-        similar.sort(key=lambda request: (repr(request.run.params), request.run.repeat))
+        similar.sort(key=lambda request: (repr(request.run.spec.params), request.run.spec.repeat))
         # No stack may be so large that other cores wait for it.
         most = min(len(similar), math.ceil(len(requests) / cores))
         most = min(most, max(1, stacker.most(similar[0].run))) if most >= _FEWEST_STACKED else 1
@@ -54,12 +54,3 @@ def grouped(requests: list[TrainRequest], stacker: Stacker | None, cores: int) -
             groups += [part] if pays else [[request] for request in part]
     place = {id(request): number for number, request in enumerate(requests)}
     return sorted(groups, key=lambda group: (-len(group), place[id(group[0])]))
-
-
-def afresh(run: Run, **changes: object) -> Run:
-    """The same request with no training done."""
-    fields = {
-        name: getattr(run, name)
-        for name in ("params", "fold", "repeat", "plain", "calibrate", "patience", "min_delta", "lenient")
-    }
-    return replace(Run(**fields), **changes)  # type: ignore[arg-type]

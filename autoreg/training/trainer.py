@@ -81,21 +81,21 @@ class Trainer:
     ) -> list[list[TrainRequest]]:
         """Train as far as the group holds together. Returns the groups that carry on from there."""
         runs, start = [request.run for request in group], time.monotonic()
-        deadline = group[0].deadline - self.learner.seconds_per_row() * len(runs[0].fold.val)
+        deadline = group[0].deadline - self.learner.traits.seconds_per_row * len(runs[0].spec.fold.val)
         if (start >= deadline or cancelled()) and not any(request.insist for request in group):
             return []
 
         def hurry() -> float:
             return 1.0 if cancelled() else (time.monotonic() - start) / max(deadline - start, 1e-9)
 
-        stacker = self.learner.stacker if runs[1:] else None
+        stacker = self.learner.extensions.stacker if runs[1:] else None
         try:
             session = stacker.open(runs) if stacker else _Alone(self.learner.open(runs[0]))
             return grouped(group, stacker, 1) if self._train(group, session, until, hurry) else []
         except Exception as error:
             if stacker:
                 return [group[::2], group[1::2]] if stacker.lacks_memory(error) else [[request] for request in group]
-            if self.learner.make_room(error):
+            if (make_room := self.learner.extensions.make_room) and make_room(error):
                 return [group]
             runs[0].stop, runs[0].error = "failed", f"{type(error).__name__}: {error}".strip()
             runs[0].traceback = traceback.format_exc()
@@ -112,7 +112,7 @@ class Trainer:
         try:
             for done in itertools.count(1):
                 train_losses = session.train_epoch(runs[0].epochs, hurry)
-                late, rows = hurry() >= 1, runs[0].fold.val
+                late, rows = hurry() >= 1, runs[0].spec.fold.val
                 # All are judged before any is changed, so that a fault in one leaves the others' curves whole.
                 checks = (
                     [self._check(*pair) for pair in zip(runs, session.outputs(rows), strict=True)] if len(rows) else []
@@ -142,11 +142,11 @@ class Trainer:
             return "diverged"
         if exhausted:
             return "done"
-        ran_out = run.patience and run.val_objective and run.epochs - last_gain(run) >= run.patience
-        return "plateau" if ran_out and not (run.lenient and self._deserves_longer(run)) else None
+        ran_out = run.spec.patience and run.val_objective and run.epochs - last_gain(run) >= run.spec.patience
+        return "plateau" if ran_out and not (run.spec.lenient and self._deserves_longer(run)) else None
 
     def _deserves_longer(self, run: Run) -> bool:
-        best, rows = run.best_epoch - 1, run.fold.val
+        best, rows = run.best_epoch - 1, run.spec.fold.val
         if not run.noise and run.outputs is not None and len(rows) >= 2 * _PARTS:
             parts = [
                 self.evaluator.score(self.evaluator.loss, rows[i::_PARTS], run.outputs[i::_PARTS])
@@ -164,10 +164,10 @@ class Trainer:
         )
 
     def _check(self, run: Run, outputs: np.ndarray) -> _Check:
-        rows, evaluator = run.fold.val, self.evaluator
+        rows, evaluator = run.spec.fold.val, self.evaluator
         with np.errstate(all="ignore"):
             inverse_temperature = 1.0
-            if run.calibrate and self.learner.calibrates:
+            if run.spec.calibrate and self.learner.traits.calibrates:
                 weight = None if evaluator.weight is None else evaluator.weight[rows]
                 inverse_temperature = fit_inverse_temperature(
                     outputs, evaluator.y[rows], weight, run.inverse_temperature[-1] if run.inverse_temperature else 1.0

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from autoreg.core.options import Options
 from autoreg.data.inputs import Rows, is_frame, take
-from autoreg.learners.inspector import ModelInfo, Repair, Variant
+from autoreg.learners.inspector import Inspector, ModelInfo, Repair, Variant
 from autoreg.learners.runs import Run
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.learners.sklearn.structure import innermost, take_apart
@@ -32,7 +32,7 @@ _CONTROLS: dict[str, tuple[_Change, _Change]] = {
 _UNLIMITED_DEPTH = 12
 
 
-class SklearnInspector:
+class SklearnInspector(Inspector):
     def __init__(self, learner: "SklearnLearner", options: Options) -> None:
         self.learner, self.training = learner, options.training
         self.prefix, self.core = innermost(learner.estimator)

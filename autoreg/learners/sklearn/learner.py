@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.learners.identity import describe_code
 from autoreg.learners.parameters import Parameter, Params
-from autoreg.learners.protocol import Distiller, OwnLoss, Stacker
-from autoreg.learners.runs import Run, mean_curve
+from autoreg.learners.protocol import Description, Extensions, Traits
+from autoreg.learners.runs import Run, RunSpec, mean_curve
 from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_stopping
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
@@ -45,12 +46,23 @@ _THREADED_FROM_ROWS = 30_000
 """From here, an ensemble of trees uses all cores well by itself, and would cost much to send between processes."""
 
 
-class SklearnLearner:
-    has_epochs = calibrates = may_train_on = False
-    distiller: Distiller | None = None
-    stacker: Stacker | None = None
-    own_loss: OwnLoss | None = None
+@dataclass(frozen=True)
+class SklearnTunables:
+    parameters: Mapping[str, Parameter]
+    left_out: Mapping[str, str]
+    built_in: BuiltInSpace
+    prefix: str
+    stages: int
 
+    def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
+        guesses = self.built_in.guesses(epochs / self.stages)
+        return [{self.prefix + name: value for name, value in guess.items()} for guess in guesses]
+
+    def n_parameters(self, params: Params) -> None:
+        return None
+
+
+class SklearnLearner:
     def __init__(self, estimator: Any, examples: Examples, trial_fit: TrialFit, train: Rows, options: Options) -> None:
         self.estimator, self.examples, self.trial_fit = estimator, examples, trial_fit
         self.seed, self.given, self.rows, self.threads = options.seed, set(options.space), len(train), 1
@@ -74,33 +86,30 @@ class SklearnLearner:
             if value is not OFF and not isinstance(value, BaseDistribution)
         }
         self.built_in = BuiltInSpace({}, [], {}) if swapped else built_in_space(core, facts, fixed)
-        self.parameters: Mapping[str, Parameter] = {
+        parameters = {
             name: Parameter(value, (), searched=False) for name, value in self.own.items()
         } | self._unless_given(self.built_in.parameters)
-        self.left_out: Mapping[str, str] = self._unless_given(self.built_in.left_out)
+        left_out = self._unless_given(self.built_in.left_out)
 
-        self.max_epochs, self.state_bytes = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9)), 200_000
+        stages, state_bytes = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9)), 200_000
         if growth:
-            self.max_epochs = OPEN_RUNGS if growth.overfits and self.prefix + growth.count not in self.given else 3
+            stages = OPEN_RUNGS if growth.overfits and self.prefix + growth.count not in self.given else 3
         if growth and not growth.overfits:  # a forest's tree has about a node for every two rows
-            self.state_bytes += growth.own_count(core) * self.rows * (32 + 4 * target.n_outputs)
-        self.in_workers = not (growth and growth.threaded and self.rows >= _THREADED_FROM_ROWS)
+            state_bytes += growth.own_count(core) * self.rows * (32 + 4 * target.n_outputs)
+        in_workers = not (growth and growth.threaded and self.rows >= _THREADED_FROM_ROWS)
         is_coded = target.kind != "classes" or np.array_equal(np.asarray(target.classes), np.arange(target.n_outputs))
         self.relabels = examples.as_codes and not is_coded
-        self.notes: Sequence[str] = [_RELABELLED] if self.relabels else []
-
-    def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
-        guesses = self.built_in.guesses(epochs / self.max_epochs)
-        return [{self.prefix + name: value for name, value in guess.items()} for guess in guesses]
-
-    def n_parameters(self, params: Params) -> None:
-        return None
-
-    def seconds_per_row(self) -> float:
-        return self.trial_fit.seconds_per_row(self.rows)
-
-    def seconds_per_epoch(self) -> float:
-        return self.trial_fit.likely_seconds(self.rows) / self.max_epochs
+        self.tunables = SklearnTunables(parameters, left_out, self.built_in, self.prefix, stages)
+        self.extensions = Extensions(inspector=self._inspector)
+        self.traits = Traits(
+            max_epochs=stages,
+            seconds_per_epoch=trial_fit.likely_seconds(self.rows) / stages,
+            seconds_per_row=trial_fit.seconds_per_row(self.rows),
+            state_bytes=state_bytes,
+            has_epochs=False,
+            in_workers=in_workers,
+            notes=[_RELABELLED] if self.relabels else [],
+        )
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
@@ -115,21 +124,18 @@ class SklearnLearner:
     def open(self, run: Run) -> Session:
         return Session(self, run)
 
-    def make_room(self, error: Exception) -> bool:
-        return False
-
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         return self.member_outputs(run.state.best, rows)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         run, state = runs[0], runs[0].state
-        best, params = state.best, {**run.params, **self.settled(run)}
+        best, params = state.best, {**run.spec.params, **self._settled(run)}
         more = len(rows) / best.rows
         if self.growth and best.iterations:
             count, last = self.prefix + self.growth.count, take_apart(self.configure(run))[1]
             wanted, affordable = self.growth.own_count(last), state.pace.amount_in(seconds / more - state.head_seconds)
             wanted = params[count] if patience_of(best.last) else wanted
-            least = wanted if run.plain or count in self.given else math.ceil(0.7 * best.iterations)
+            least = wanted if run.spec.plain or count in self.given else math.ceil(0.7 * best.iterations)
             if self.count_is_open(run):
                 rung = int(np.nanargmin(mean_curve(runs)))
                 chosen = best.iterations if rung + 1 == run.best_epoch else self.growth.count_at(last, rung)
@@ -141,7 +147,7 @@ class SklearnLearner:
             return None
         # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
         planned = State(pace=Pace(1, 0.0), inverse_temperature=best.inverse_temperature, smoothing=best.smoothing)
-        return Run(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True, state=planned), 1
+        return Run(RunSpec(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True), planned), 1
 
     def export(self, runs: Sequence[Run]) -> FittedEstimator:
         first, models = runs[0].state.best, [self._as_users(run) for run in runs]
@@ -151,7 +157,7 @@ class SklearnLearner:
             model, self.target, first.seen, first.inverse_temperature, first.smoothing, self.trial_fit.draws
         )
 
-    def settled(self, run: Run) -> dict[str, Any]:
+    def _settled(self, run: Run) -> dict[str, Any]:
         """Parameters whose values training settled, such as a number of iterations, as the run's model has them."""
         names = ["hidden_layer_sizes"] if "hidden_layer_sizes" in self.built_in.parameters else []
         core = innermost(run.state.best.last)[1]
@@ -161,27 +167,28 @@ class SklearnLearner:
         settings = {name: getattr(core, name) for name in names} | as_stopped(core)
         return {self.prefix + name: value for name, value in settings.items()}
 
-    def describe(self, params: Params) -> dict[str, str]:
+    def describe(self, run: Run) -> Description:
+        settled = self._settled(run)
         changed = {
             name: value
-            for name, value in self._translated(params).items()
+            for name, value in self._translated({**run.spec.params, **settled}).items()
             if name in self.own and repr(value) != repr(self.own[name]) and not np.array_equal(value, self.own[name])
         }
-        return {name: f"set_params({name}={value!r})" for name, value in changed.items()}
+        changes = {name: f"set_params({name}={value!r})" for name, value in changed.items()}
+        return Description(changes, self._techniques(run), settled)
 
-    def recipe(self, run: Run) -> list[str]:
-        best = run.state.best
-        counted = self.growth and self.prefix + self.growth.count in run.params
+    def _techniques(self, run: Run) -> list[str]:
+        best, factor = run.state.best, run.state.best.inverse_temperature
+        counted = self.growth and self.prefix + self.growth.count in run.spec.params
         facts = {
-            f"fitted on only {best.rows:,} rows, for lack of time": best.rows < len(run.fold.train),
+            f"fitted on only {best.rows:,} rows, for lack of time": best.rows < len(run.spec.fold.train),
             "its solver did not converge, so scale the inputs or raise max_iter": not (best.converged or counted),
-            f"its probabilities come from its margins times {best.inverse_temperature or 1:.3g}": best.inverse_temperature
-            is not None,
+            f"its probabilities come from its margins times {factor or 1:.3g}": factor is not None,
             f"predict_proba spreads {best.smoothing:.2%} of the probability over all classes": best.smoothing > 0,
         }
         return [text for text, holds in facts.items() if holds]
 
-    def inspector(self, problem: Problem, options: Options) -> SklearnInspector:
+    def _inspector(self, problem: Problem, options: Options) -> SklearnInspector:
         return SklearnInspector(self, options)
 
     def identity(self) -> dict[str, str]:
@@ -200,16 +207,16 @@ class SklearnLearner:
         if threaded:  # nested ones would multiply
             owner = max(threaded, key=lambda name: name.startswith(self.prefix)).rpartition("__")[0]
             changes |= {name: self.threads for name in threaded if name.rpartition("__")[0] == owner}
-        if run.repeat:
-            seeds = named(estimator, "random_state").keys() - run.params.keys()
-            changes |= dict.fromkeys(seeds, derive(self.seed, run.repeat) % 2**31)
+        if run.spec.repeat:
+            seeds = named(estimator, "random_state").keys() - run.spec.params.keys()
+            changes |= dict.fromkeys(seeds, derive(self.seed, run.spec.repeat) % 2**31)
         return estimator.set_params(**changes)
 
     def count_is_open(self, run: Run) -> bool:
         """Whether the validation rows choose the run's number of iterations."""
-        if not (self.growth and self.growth.overfits) or run.plain:
+        if not (self.growth and self.growth.overfits) or run.spec.plain:
             return False
-        return self.prefix + self.growth.count not in {*self.given, *run.params}
+        return self.prefix + self.growth.count not in {*self.given, *run.spec.params}
 
     def member_outputs(self, member: Member, rows: Rows) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
@@ -227,7 +234,7 @@ class SklearnLearner:
         return {**params, name: layer_sizes(self.own[name], params[name])}
 
     def _settings(self, run: Run) -> dict[str, Any]:
-        settings = self._translated(run.params)
+        settings = self._translated(run.spec.params)
         if self.growth and self.count_is_open(run):
             for name, off in self.growth.own_stopping.items():
                 own = self.own[self.prefix + name]
@@ -235,14 +242,14 @@ class SklearnLearner:
                 if stops and self.prefix + name not in self.given:
                     settings[self.prefix + name] = off
         for name, off in self.stopping_off.items():
-            if not len(run.fold.val) or (self.count_is_open(run) and self.prefix + name not in self.given):
+            if not len(run.spec.fold.val) or (self.count_is_open(run) and self.prefix + name not in self.given):
                 settings[self.prefix + name] = off
         return settings
 
     def _as_users(self, run: Run) -> Any:
         best = run.state.best
         model = copy.deepcopy(put_together(self.estimator, best.head, best.last))
-        own = {**self.own, **run.params}
+        own = {**self.own, **run.spec.params}
         core = innermost(model)[1]
         core.set_params(**as_stopped(core))
         return model.set_params(**{name: own[name] for name in named(model, *THREADS) if name in own})

@@ -74,19 +74,19 @@ class Session:
         self.progress: State = run.state or State()
         self.head, self.last = take_apart(learner.configure(run))
         growth = learner.growth
-        self.growth = growth if growth and (growth.seamless or not run.plain) else None
+        self.growth = growth if growth and (growth.seamless or not run.spec.plain) else None
         self.count_is_open = learner.count_is_open(run)
         self._val_outputs = run.outputs
 
     def train_epoch(self, epoch: int, hurry: Callable[[], float]) -> float:
-        rungs_left = 0 if self.run.plain else max(0, self.learner.max_epochs - 1 - epoch)
+        rungs_left = 0 if self.run.spec.plain else max(0, self.learner.traits.max_epochs - 1 - epoch)
         self.exhausted = rungs_left == 0
         with warnings.catch_warnings(action="ignore"):
             trained: tuple[Member, Prepared] | None
             if self.growth:
                 trained = self._grow(self.growth, self._iterations(self.growth, epoch, rungs_left), hurry)
             else:
-                trained = self._fit_share(max(FEWEST_ROWS, len(self.run.fold.train) // 3**rungs_left), hurry)
+                trained = self._fit_share(max(FEWEST_ROWS, len(self.run.spec.fold.train) // 3**rungs_left), hurry)
             loss = self._assess(*trained) if trained else self.run.train_loss[-1]
         if not self.count_is_open:
             self.run.best_epoch = 0  # a smaller rung only previews this one, so it must not stand as the result
@@ -94,7 +94,7 @@ class Session:
 
     def outputs(self, rows: Rows) -> np.ndarray:
         assert self.progress.now is not None
-        if rows is self.run.fold.val and self._val_outputs is not None:
+        if rows is self.run.spec.fold.val and self._val_outputs is not None:
             return self._val_outputs
         return self.learner.member_outputs(self.progress.now, rows)
 
@@ -111,14 +111,14 @@ class Session:
     def _iterations(self, growth: Growth, epoch: int, rungs_left: int) -> int:
         if self.count_is_open:
             return growth.count_at(self.last, epoch)
-        return math.ceil(growth.own_count(self.last) / 4 ** (rungs_left / max(1, self.learner.max_epochs - 1)))
+        return math.ceil(growth.own_count(self.last) / 4 ** (rungs_left / max(1, self.learner.traits.max_epochs - 1)))
 
     def _grow(self, growth: Growth, total: int, hurry: Callable[[], float]) -> tuple[Member, Prepared]:
         """In one call where that will surely end in time, and otherwise in pieces."""
         progress, now = self.progress, self.progress.now
         size = now.rows if now else self._rows_to_grow_on(growth, total, hurry)
-        rows = self.examples.share_of(self.run.fold.train, size)
-        self.run.cut |= len(rows) < len(self.run.fold.train)
+        rows = self.examples.share_of(self.run.spec.fold.train, size)
+        self.run.cut |= len(rows) < len(self.run.spec.fold.train)
         have, last = (now.iterations, now.last) if now else (0, clone(self.last))
         if self.count_is_open and now and now is progress.best:
             last = growth.fork(last)
@@ -146,7 +146,7 @@ class Session:
 
     def _rows_to_grow_on(self, growth: Growth, total: int, hurry: Callable[[], float]) -> int:
         """All, unless too few iterations would then fit in the time. Single iterations on fewer rows show that."""
-        trial_fit, rows = self.learner.trial_fit, self.run.fold.train
+        trial_fit, rows = self.learner.trial_fit, self.run.spec.fold.train
         # A forest of a few trees is worse than a larger one on fewer rows. Its trees grow side by side.
         least = min(total, _FEWEST_ROUNDS if growth.overfits else max(2, _FEWEST_TREES // self.learner.threads))
         pace = Pace(trial_fit.rows, trial_fit.iteration_pace(trial_fit.rows).seconds, 1.0 if growth.overfits else 1.3)
@@ -165,7 +165,7 @@ class Session:
 
     def _fit_share(self, wanted: int, hurry: Callable[[], float]) -> tuple[Member, Prepared] | None:
         """A fit cannot be interrupted, so where time is short, smaller fits first show whether it would end in time."""
-        progress, rows, trained = self.progress, self.run.fold.train, None
+        progress, rows, trained = self.progress, self.run.spec.fold.train, None
         wanted, have = min(wanted, len(rows)), progress.now.rows if progress.now else 0
         while have < wanted:
             pace, size = progress.pace or self.learner.trial_fit.row_pace(), wanted
@@ -186,21 +186,28 @@ class Session:
     def _fit_arguments(self, data: Prepared) -> dict[str, Any]:
         arguments = weight_argument(self.last, data.weight)
         if patience_of(self.last):
-            arguments |= validation_arguments(self.last, *self.examples.validation(data, self.run.fold.val))
+            arguments |= validation_arguments(self.last, *self.examples.validation(data, self.run.spec.fold.val))
         return arguments
 
     def _prepare(self, rows: Rows) -> Prepared:
         run, last_step = self.run, self.learner.prefix.partition("__")[0] + "__"
-        changes = {name: value for name, value in run.params.items() if not name.startswith(last_step)}
-        seed_all(seed := derive(self.learner.seed, run.repeat))
-        data = self.examples.prepare(self.head, Fold(rows, run.fold.val), describe_code([changes, run.repeat]))
+        changes = {name: value for name, value in run.spec.params.items() if not name.startswith(last_step)}
+        seed_all(seed := derive(self.learner.seed, run.spec.repeat))
+        data = self.examples.prepare(
+            self.head, Fold(rows, run.spec.fold.val), describe_code([changes, run.spec.repeat])
+        )
         seed_all(derive(seed, run.epochs))  # for an estimator that draws from the global generator
         self.progress.head_seconds = data.seconds
         return data
 
     def _assess(self, member: Member, data: Prepared) -> float:
         """Make `member` the present model. Returns its training loss, and keeps its validation outputs."""
-        examples, target, rows, n_val = self.examples, self.examples.target, data.scored_rows, len(self.run.fold.val)
+        examples, target, rows, n_val = (
+            self.examples,
+            self.examples.target,
+            data.scored_rows,
+            len(self.run.spec.fold.val),
+        )
         said = respond(member.last, data.scored_x, target)
         if gives_margins(member.last, target):
             held = rows[:n_val] if n_val else rows

@@ -136,9 +136,8 @@ class TorchAdapter:
             prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
             self.builder = replace(self.builder, prepare=prepare)
         given = None if self.given is None else unwrapped(self.given)
-        learner = TorchLearner(probe, self.builder, problem, self.options, self.device, self.home, given)
-        learner.notes = [*learner.notes, *self.criterion.notes, *self._loader_notes(problem)]
-        return learner
+        notes = self.criterion.notes
+        return TorchLearner(probe, self.builder, problem, self.options, self.device, self.home, given, notes)
 
     @property
     def call_spec(self) -> CallSpec:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autoreg.data.folds import Fold
 from autoreg.learners.calibration import with_temperature
-from autoreg.learners.runs import DistillationSet, Run
+from autoreg.learners.runs import DistillationSet, Run, RunSpec
 from autoreg.learners.torch.regularizers.dropout import KINDS
 from autoreg.learners.torch.train.export import rescale
 from autoreg.learners.torch.train.step import StepSettings
@@ -42,15 +42,8 @@ class TorchDistiller:
         engine.weights.pull()
         anneal = (0.3 * passes * self.learner.is_dense, passes)
         state = engine.weights.new_state()
-        return Run(
-            params=run.params,
-            fold=fold,
-            repeat=run.repeat,
-            state=state,
-            distillation_set=distillation_set,
-            anneal=anneal,
-            carries_on=True,
-        )
+        spec = RunSpec(params=run.spec.params, fold=fold, repeat=run.spec.repeat, anneal=anneal, carries_on=True)
+        return Run(replace(spec, distillation_set=distillation_set), state)
 
 
 def distillation_settings(own: StepSettings, rows: int, central_lr: float, *, brisk: bool) -> StepSettings:

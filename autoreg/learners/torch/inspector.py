@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from autoreg.core.options import Options
 from autoreg.data.inputs import Rows, each, leaves
 from autoreg.data.problem import Problem
-from autoreg.learners.inspector import ModelInfo, Repair, Variant
+from autoreg.learners.inspector import Inspector, ModelInfo, Repair, Variant
 from autoreg.learners.runs import Run
 from autoreg.learners.torch import repairs
 from autoreg.learners.torch.inspect.feed import Feed, in_order
@@ -38,7 +38,7 @@ _ROUNDING = 1e-4
 """Relative to an output's size, a smaller difference may come from the order of additions."""
 
 
-class TorchInspector:
+class TorchInspector(Inspector):
     def __init__(self, learner: "TorchLearner", problem: Problem, options: Options) -> None:
         self.learner, self.probe, self.options = learner, learner.probe, options
         self.feed = Feed(

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -15,26 +15,25 @@ from torch import nn
 
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options, Training
-from autoreg.data.inputs import Rows, thinned
+from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
 from autoreg.learners.calibration import with_temperature
 from autoreg.learners.identity import describe_code
-from autoreg.learners.parameters import Parameter, Params
-from autoreg.learners.protocol import Distiller, OwnLoss, Stacker
-from autoreg.learners.runs import Run
+from autoreg.learners.parameters import Params
+from autoreg.learners.protocol import Description, Extensions, Traits
+from autoreg.learners.runs import Run, RunSpec
 from autoreg.learners.torch.advice import advise
 from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, distillation_settings
-from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.inspect.feed import Feed
 from autoreg.learners.torch.inspect.init import gradient_hooks
 from autoreg.learners.torch.inspect.probe import Probe, head_of
 from autoreg.learners.torch.inspector import TorchInspector
-from autoreg.learners.torch.models.capacity import Chain, size_out, stages
+from autoreg.learners.torch.models.capacity import stages
 from autoreg.learners.torch.models.factory import Builder, Factory
 from autoreg.learners.torch.models.fitted import FittedNetwork
 from autoreg.learners.torch.models.mlp import Mlp
-from autoreg.learners.torch.parameters import catalogue, central_lr, is_adam
-from autoreg.learners.torch.regularizers.augment import Augmentation, likely_augment
+from autoreg.learners.torch.parameters import catalogue, central_lr
+from autoreg.learners.torch.regularizers.augment import Augmentation
 from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
 from autoreg.learners.torch.stacker import TorchStacker
 from autoreg.learners.torch.train.agreement import try_update
@@ -47,6 +46,7 @@ from autoreg.learners.torch.train.precision import choose_precision
 from autoreg.learners.torch.train.refit import plan_refit
 from autoreg.learners.torch.train.step import WARM_UP_STEPS, Session, StepSettings
 from autoreg.learners.torch.train.updates import TUNED_BETAS
+from autoreg.learners.torch.tunables import TorchTunables
 
 _SHARED_UP_TO = 5_000_000
 """A model with more parameters trains one trial at a time on all cores: its state would cost too much to send."""
@@ -81,8 +81,6 @@ def _check_lightning(model: nn.Module, training: Training) -> list[str]:
 
 
 class TorchLearner:
-    has_epochs: bool = True
-
     def __init__(
         self,
         probe: Probe,
@@ -91,7 +89,8 @@ class TorchLearner:
         options: Options,
         device: torch.device,
         home: tuple[torch.device, torch.dtype],
-        given: nn.Module | None = None,
+        given: nn.Module | None,
+        notes: Sequence[str],
     ) -> None:
         """`given` is the user's own model, of which the probe has a copy. It is never changed."""
         self.probe, self.device, self.home, self.training = probe, device, home, options.training
@@ -103,8 +102,6 @@ class TorchLearner:
         self._loading = problem.loader, problem.places
         unused_code = _check_lightning(probe.model, self.training)
         self.optimization = Optimization.of(options, probe.model, given, problem, self.task)
-        self._sizes: dict[str, int] = {}
-        self.chain = Chain.of(probe.model, probe.trace)
         readers = self.training.step, self.training.optimizer
         self.factory = Factory(probe.model, builder, probe.example, options.seed, readers)
         self.plan = DropoutPlan.of(probe.model, probe.trace, float_inputs=probe.float_inputs)
@@ -112,31 +109,43 @@ class TorchLearner:
         found = catalogue(
             probe, self.factory, self.plan, problem, options, self.optimization, n_stages=len(self.stages)
         )
-        self.parameters: Mapping[str, Parameter] = found.parameters
-        self.left_out: Mapping[str, str] = found.left_out
-        self.notes: Sequence[str] = [
-            *["Every trial starts from the supplied weights."] * probe.pretrained,
-            *unused_code,
-            *self.optimization.notes(),
-        ]
-        self.max_epochs = self.training.max_epochs
-        self.may_train_on = self.training.scheduler is None
-        size = sum(p.numel() for p in probe.model.parameters())
-        has_hooks = any(map(gradient_hooks, probe.model.parameters()))
-        self.in_workers = device.type == "cpu" and size <= _SHARED_UP_TO and not has_hooks
-        self.state_bytes = 20 * sum(p.numel() for p in probe.model.parameters() if p.requires_grad)
-        self.own_loss: OwnLoss | None = probe.loss.of_outputs if probe.loss.own is not None else None
-        straight = probe.loss.call_spec.link == "none" and head_of(probe.model, probe.trace) is not None
-        self.calibrates = problem.target.kind == "classes" and straight and self.own_loss is None
-        plain_rows = isinstance(problem.inputs, np.ndarray) and probe.loss.takes_soft_targets
-        distils = plain_rows and self.training.scheduler is None and not probe.suggests_training
-        self.distiller: Distiller | None = TorchDistiller(self) if distils else None
+        self.tunables = TorchTunables(
+            found.parameters, found.left_out, probe, self.factory, self.optimization, len(self.stages), self._train,
+            partial(getattr, self, "task"),
+        )  # fmt: skip
         self.engines = Engines(probe, self.factory, self.plan, len(self.stages), device)
         if not self.optimization.is_default or self.training.mixed_precision:
             self._try_update(problem)
-        self.stacker: Stacker | None = TorchStacker.of(self, problem)
         self.is_dense = problem.is_matrix and probe.trace.kinds <= {"linear"} and self.training.optimizer is None
-        self._row_seconds = self._time_a_row()
+        self.extensions = self._extensions(problem)
+        kept_weights = ["Every trial starts from the supplied weights."] if probe.pretrained else []
+        self.traits = self._traits(problem, [*kept_weights, *unused_code, *self.optimization.notes(), *notes])
+
+    def _extensions(self, problem: Problem) -> Extensions:
+        plain_rows = isinstance(problem.inputs, np.ndarray) and self.probe.loss.takes_soft_targets
+        distils = plain_rows and self.training.scheduler is None and not self.probe.suggests_training
+        return Extensions(
+            stacker=TorchStacker.of(self, problem),
+            distiller=TorchDistiller(self) if distils else None,
+            inspector=self._inspector,
+            make_room=self._make_room,
+        )
+
+    def _traits(self, problem: Problem, notes: list[str]) -> Traits:
+        model, loss, row_seconds = self.probe.model, self.probe.loss, self._time_a_row()
+        is_small = sum(p.numel() for p in model.parameters()) <= _SHARED_UP_TO
+        ends_in_linear = loss.call_spec.link == "none" and head_of(model, self.probe.trace) is not None
+        return Traits(
+            max_epochs=self.training.max_epochs,
+            seconds_per_epoch=len(self._train) * (3.5 * row_seconds + 5e-7),
+            seconds_per_row=row_seconds,
+            state_bytes=20 * sum(p.numel() for p in model.parameters() if p.requires_grad),
+            may_train_on=self.training.scheduler is None,
+            calibrates=problem.target.kind == "classes" and ends_in_linear and loss.own is None,
+            in_workers=self.device.type == "cpu" and is_small and not any(map(gradient_hooks, model.parameters())),
+            own_loss=None if loss.own is None else loss.of_outputs,
+            notes=notes,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "task"}
@@ -147,69 +156,30 @@ class TorchLearner:
         feed = Feed(inputs, self.probe.loss.call_spec, self.device, own_step=self.training.step is not None)
         return Task(feed, y, weight, self.probe.loss, self.training, self.seed, *self._loading)
 
-    def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
-        probe, own = self.probe, {name: each.own for name, each in self.parameters.items()}
-        hidden = [probe.model.get_submodule(path) for path in self.chain.hidden(probe.model)] if self.chain else []
-        augment = False
-        if "augment" in own:
-            sample = self.task.feed.sample(thinned(self._train, 256))
-            augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
-        situation = Situation(
-            kinds=probe.trace.kinds | {site.kind for site in probe.trace.sites},
-            pretrained=probe.pretrained and probe.suggests_training,
-            classifies=probe.loss.target.is_classification,
-            rows=len(self._train),
-            epochs=epochs,
-            units=float(np.mean([size_out(layer) for layer in hidden] or [128])),
-            layers=len(hidden) or 2,
-            augment=augment,
-        )
-        guesses = first_guesses(situation, own)
-        for guess in guesses:
-            widths = self.parameters["width"].values if "width" in own else (1,)
-            guess["width"] = min(max(guess["width"] * own.get("width", 1), widths[0]), widths[-1])
-            guess["depth"] += own.get("depth", 0)
-            guess["lr"] *= central_lr(probe, self.optimization, guess["width"] / own.get("width", 1))
-            guess["trainable_layers"] = math.ceil(guess.get("trainable_layers", 1) * len(self.stages))
-            guess["weight_decay"] *= 1 if self.optimization.decoupled else 1e-3
-            if guess.get("clip_norm") and not is_adam(self.optimization):  # where hard clipping only lowers the rate
-                guess["clip_norm"] = 1
-        return guesses
-
-    def settled(self, run: Run) -> dict[str, Any]:
-        return {}
-
-    def n_parameters(self, params: Params) -> int:
-        key = repr(self.factory.structure(params))
-        if key not in self._sizes:
-            model = self.factory.build(params) if self.factory.structure(params) else self.probe.model
-            self._sizes[key] = sum(p.numel() for p in model.parameters())
-        return self._sizes[key]
-
-    def seconds_per_row(self) -> float:
-        return self._row_seconds
-
-    def seconds_per_epoch(self) -> float:
-        return len(self._train) * (3.5 * self._row_seconds + 5e-7)
-
     def scope(self, cores: int) -> AbstractContextManager[None]:
         return torch_scope(cores)
 
     def open(self, run: Run) -> Session:
-        state, engine = self.engines.state_to_train(run), self.engines.of(run.params)
+        state, engine = self.engines.state_to_train(run), self.engines.of(run.spec.params)
         settings = self.step_settings(run, engine)
-        if run.distillation_set is None:
+        if run.spec.distillation_set is None:
             return Session(engine, self.task, self.optimization, settings, run, state)
         rate = central_lr(
-            self.probe, self.optimization, math.sqrt(self.n_parameters(run.params) / self.n_parameters({}))
+            self.probe,
+            self.optimization,
+            math.sqrt(self.tunables.n_parameters(run.spec.params) / self.tunables.n_parameters({})),
         )
-        bare = distillation_settings(settings, len(run.fold.train), rate, brisk=self.is_dense)
-        bare = replace(bare, **{name: getattr(settings, name) for name in run.distillation_set.kept & KEPT_IF_FIXED})
+        bare = distillation_settings(settings, len(run.spec.fold.train), rate, brisk=self.is_dense)
+        bare = replace(
+            bare, **{name: getattr(settings, name) for name in run.spec.distillation_set.kept & KEPT_IF_FIXED}
+        )
         bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
-        task = self.task.on(run.distillation_set.inputs, run.distillation_set.outputs, run.distillation_set.weight)
+        task = self.task.on(
+            run.spec.distillation_set.inputs, run.spec.distillation_set.outputs, run.spec.distillation_set.weight
+        )
         return Session(engine, task, self.optimization, bare, run, state)
 
-    def make_room(self, error: Exception) -> bool:
+    def _make_room(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) and self.engines.make_room()
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
@@ -223,32 +193,33 @@ class TorchLearner:
             self.probe.loss.call_spec, shift=[], scale=[], dtype=str(self.home[1]).removeprefix("torch.")
         )
         sizes = self.factory.builder.sizes if self.factory.builder else {}
-        structures = [sizes | self.factory.structure(run.params) for run in runs]
+        structures = [sizes | self.factory.structure(run.spec.params) for run in runs]
         members = [self._plain_model(run) for run in runs]
         return FittedNetwork(
             members, structures, call_spec, self.probe.loss.target, self.probe.form, self.training.step
         )
 
-    def describe(self, params: Params) -> dict[str, str]:
+    def describe(self, run: Run) -> Description:
         changed = {
             name: value
-            for name, value in params.items()
-            if name in self.parameters and value != self.parameters[name].own
+            for name, value in run.spec.params.items()
+            if name in self.tunables.parameters and value != self.tunables.parameters[name].own
         }
-        return advise(changed, self.factory, self.plan, self.probe.trace, self.stages, self.optimization)
+        changes = advise(changed, self.factory, self.plan, self.probe.trace, self.stages, self.optimization)
+        return Description(changes, self._techniques(run))
 
-    def recipe(self, run: Run) -> list[str]:
+    def _techniques(self, run: Run) -> list[str]:
         own_optimizer, outputs_dropped = (
             self.training.optimizer is not None,
             any(s.kind == "output" for s in self.plan.sites),
         )
         facts = {
-            f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.plain,
-            "weights averaged over training": not run.plain,
-            f"distilled from {run.distillation_set}": run.distillation_set is not None,
-            f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.max_epochs
-            and not run.distillation_set,
-            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.params, self.plan)),
+            f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.spec.plain,
+            "weights averaged over training": not run.spec.plain,
+            f"distilled from {run.spec.distillation_set}": run.spec.distillation_set is not None,
+            f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.traits.max_epochs
+            and not run.spec.distillation_set,
+            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.spec.params, self.plan)),
             f"the last layer scaled by {run.best_inverse_temperature:.2f} for calibration": run.best_inverse_temperature
             != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
@@ -257,7 +228,7 @@ class TorchLearner:
         }
         return [text for text, holds in facts.items() if holds]
 
-    def inspector(self, problem: Problem, options: Options) -> TorchInspector:
+    def _inspector(self, problem: Problem, options: Options) -> TorchInspector:
         return TorchInspector(self, problem, options)
 
     def identity(self) -> dict[str, str]:
@@ -288,7 +259,7 @@ class TorchLearner:
         return settings
 
     def _try_update(self, problem: Problem) -> None:
-        engine, baseline = self.engines.new({}), Run(params={}, fold=problem.split.folds[0], plain=True)
+        engine, baseline = self.engines.new({}), Run(RunSpec(params={}, fold=problem.split.folds[0], plain=True))
         try_update(engine, self.probe.example, self.optimization, self.step_settings(baseline, engine))
 
     def _time_a_row(self) -> float:
@@ -309,8 +280,12 @@ class TorchLearner:
 
     def step_settings(self, run: Run, engine: Engine) -> StepSettings:
         builder = self.factory.builder.arguments if self.factory.builder else {}
-        values = {name: run.params.get(name, each.own) for name, each in self.parameters.items() if name not in builder}
-        dropout, batch_size = self._dropout(run.params, engine.plan), int(values.get("batch_size", 64))
+        values = {
+            name: run.spec.params.get(name, each.own)
+            for name, each in self.tunables.parameters.items()
+            if name not in builder
+        }
+        dropout, batch_size = self._dropout(run.spec.params, engine.plan), int(values.get("batch_size", 64))
         augmentation = Augmentation(
             values.get("augment", False),
             values.get("mixup", 0.0),
@@ -321,7 +296,7 @@ class TorchLearner:
         precision: Callable[[], AbstractContextManager[Any]] = nullcontext
         if mixed := self.training.mixed_precision:
             precision = partial(torch.autocast, self.device.type, getattr(torch, mixed))
-        elif not run.plain:
+        elif not run.spec.plain:
             precision = choose_precision(self.probe, engine, batch_size, self.device.type)
         return StepSettings(
             lr=float(values.get("lr") or self.optimization.lr or 0),
@@ -336,11 +311,11 @@ class TorchLearner:
         )
 
     def _plain_model(self, run: Run) -> nn.Module:
-        engine, model = self.engines.at_best(run), self.factory.build(run.params)
+        engine, model = self.engines.at_best(run), self.factory.build(run.spec.params)
         write_into(
             model,
             engine,
-            self._dropout(run.params, engine.plan),
+            self._dropout(run.spec.params, engine.plan),
             self.probe.loss.call_spec,
             run.best_inverse_temperature,
         )

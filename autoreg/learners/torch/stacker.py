@@ -52,23 +52,27 @@ class TorchStacker:
         return cls(learner) if dense and ordinary and stock_dropout and untied and usual and plain_rows else None
 
     def key(self, run: Run) -> Hashable | None:
-        if run.params.get("batch_norm"):
+        if run.spec.params.get("batch_norm"):
             return None
-        return self.learner.engines.shape_of(run.params), self._batch_size(run), run.state.steps if run.state else 0
+        return (
+            self.learner.engines.shape_of(run.spec.params),
+            self._batch_size(run),
+            run.state.steps if run.state else 0,
+        )
 
     def most(self, run: Run) -> int:
         try:
-            return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.n_parameters(run.params)))
+            return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.tunables.n_parameters(run.spec.params)))
         except Exception:
             return 1  # these settings make no model: each run will fail alone, and say why
 
     def relative_seconds(self, run: Run, members: int) -> float:
         costs = _COSTS[self.learner.device.type]
-        arithmetic = self.learner.n_parameters(run.params) * self._batch_size(run) / costs.work
+        arithmetic = self.learner.tunables.n_parameters(run.spec.params) * self._batch_size(run) / costs.work
         return (costs.fixed + members * (costs.member + _STACKED_ARITHMETIC * arithmetic)) / (1 + arithmetic)
 
     def open(self, runs: list[Run]) -> StackedSession:
-        learner, engine = self.learner, self.learner.engines.of(runs[0].params, for_stacks=True)
+        learner, engine = self.learner, self.learner.engines.of(runs[0].spec.params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
         recipes = [learner.step_settings(run, engine) for run in runs]
@@ -79,4 +83,4 @@ class TorchStacker:
         return isinstance(error, torch.OutOfMemoryError)
 
     def _batch_size(self, run: Run) -> int:
-        return int(run.params.get("batch_size", self.learner.parameters["batch_size"].own))
+        return int(run.spec.params.get("batch_size", self.learner.tunables.parameters["batch_size"].own))

@@ -51,7 +51,7 @@ class Engines:
         return self._kept[key]
 
     def at_best(self, run: Run) -> Engine:
-        engine = self.of(run.params)
+        engine = self.of(run.spec.params)
         engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
         return engine
 
@@ -69,10 +69,10 @@ class Engines:
         return not was_crowded
 
     def _first_state(self, run: Run) -> State:
-        engine = self.of(run.params)
+        engine = self.of(run.spec.params)
         engine.weights.load(*engine.first)
-        if run.repeat and not self.probe.pretrained:
-            seed_all(derive(self.factory.seed, run.repeat))
+        if run.spec.repeat and not self.probe.pretrained:
+            seed_all(derive(self.factory.seed, run.spec.repeat))
             reshuffle(engine.model)
             engine.weights.pull()
         return engine.weights.new_state()

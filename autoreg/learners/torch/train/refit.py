@@ -8,7 +8,7 @@ import numpy as np
 
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
-from autoreg.learners.runs import Run, mean_curve
+from autoreg.learners.runs import Run, RunSpec, mean_curve
 
 _FLAT = 0.04
 """A validation loss within this share of the best is no sign of overfitting."""
@@ -21,12 +21,12 @@ def plan_refit(
 ) -> tuple[Run, int] | None:
     """Start afresh if there is time. Carry on from the winner if not, or if it was still improving."""
     run, curve = runs[0], mean_curve(runs)
-    per_epoch = run.seconds / run.epochs * len(rows) / (len(run.fold.train) + len(run.fold.val) / 3)
+    per_epoch = run.seconds / run.epochs * len(rows) / (len(run.spec.fold.train) + len(run.spec.fold.val) / 3)
     affordable, best = seconds / max(per_epoch, 1e-9), int(np.nanargmin(curve)) + 1
-    fresh = Run(params=run.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.plain)
+    fresh = Run(RunSpec(params=run.spec.params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=run.spec.plain))
     fresh.inverse_temperature = [float(np.mean([each.inverse_temperature[:best][-1] for each in runs]))]
     fresh.watched = max(runs, key=lambda each: each.epochs).watched.copy()
-    if scheduled or (run.plain and affordable >= best):  # the user's own way of training stays as it is
+    if scheduled or (run.spec.plain and affordable >= best):  # the user's own way of training stays as it is
         return (fresh, best) if affordable >= best else None
 
     # The lowest point of a flat curve is luck, and a falling rate needs some epochs of its own.
@@ -38,7 +38,9 @@ def plan_refit(
     improving = run.stop is None and flat_until == len(curve)
     if affordable >= 0.8 * wanted and not (improving and repeat == 0):
         epochs = max(1, round(min(wanted, affordable)))
-        return replace(fresh, anneal=(epochs * (1 - _ANNEALED_SHARE), epochs)), epochs
+        fresh.spec = replace(fresh.spec, anneal=(epochs * (1 - _ANNEALED_SHARE), epochs))
+        return fresh, epochs
     epochs = max(1, int(min(affordable, (1.5 if improving else 0.6) * wanted)))
     flat_for = max(0, epochs - 0.6 * wanted)
-    return replace(fresh, state=run.state.from_best(), anneal=(flat_for, epochs), carries_on=True), epochs
+    spec = replace(fresh.spec, anneal=(flat_for, epochs), carries_on=True)
+    return replace(fresh, spec=spec, state=run.state.from_best()), epochs

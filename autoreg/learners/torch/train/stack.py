@@ -34,7 +34,7 @@ class StackedSession(Step):
         vectors = torch.stack([each.vectors.to(task.feed.device) for each in states], 1)
         state = replace(states[0], vectors=vectors)
         weights = StackedWeights(engine.model, engine.weights, vectors[CURRENT])
-        update = StackedAdamW(weights, state, all_settings, runs[0].plain)
+        update = StackedAdamW(weights, state, all_settings, runs[0].spec.plain)
         super().__init__(engine, task, all_settings, runs, state, weights, update)
         self.own_states, self.stacked, self.places = states, weights, torch.arange(len(runs), device=vectors.device)
 
@@ -43,7 +43,8 @@ class StackedSession(Step):
 
     def _next_batches(self, noises: list[Noise]) -> Iterator[Batch]:
         each = [
-            forward.batches(self.run.fold.train, noise) for forward, noise in zip(self.forwards, noises, strict=True)
+            forward.batches(self.run.spec.fold.train, noise)
+            for forward, noise in zip(self.forwards, noises, strict=True)
         ]
         for batches in zip(*each, strict=True):
             sizes, inputs, y, weight = zip(*batches, strict=True)

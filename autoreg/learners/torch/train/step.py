@@ -61,7 +61,7 @@ class Step(ABC):
     ) -> None:
         self.engine, self.task, self.all_settings, self.runs, self._state = engine, task, all_settings, runs, state
         self.settings, self.run, self.weights, self.update = all_settings[0], runs[0], weights, update
-        self.mean = None if self.run.plain else state.vectors[MEAN]
+        self.mean = None if self.run.spec.plain else state.vectors[MEAN]
         self.returned = weights.values if self.mean is None else self.mean
         soft_targets = any(settings.augmentation.mixup for settings in all_settings)
         soft_targets |= len({settings.label_smoothing for settings in all_settings}) > 1
@@ -72,7 +72,7 @@ class Step(ABC):
                 augmentation=settings.augmentation,
                 label_smoothing=settings.label_smoothing,
                 soft_targets=soft_targets,
-                plain=self.run.plain,
+                plain=self.run.spec.plain,
                 has_batch_norm=engine.has_batch_norm,
                 precision=settings.precision,
                 intercept=engine.plan.interceptor(settings.dropout),
@@ -92,18 +92,22 @@ class Step(ABC):
 
     def _train_epoch(self, epoch: int, hurry: Callable[[], float]) -> np.ndarray:
         engine, run, state = self.engine, self.run, self._state
-        seeds = [derive(self.task.seed, member.repeat, epoch) for member in self.runs]
+        seeds = [derive(self.task.seed, member.spec.repeat, epoch) for member in self.runs]
         seed_all(seeds[0])
         noises = engine.noise.restart(seeds)
         losses: list[Tensor] = []
         seen, used = 0, 0.0
         # A distillation is paced by the clock. Other runs are planned to end in time, and anneal early only if they will not.
-        closing = 1 - run.anneal[0] / run.anneal[1] if run.anneal and run.distillation_set else 1 / 3
+        closing = (
+            1 - run.spec.anneal[0] / run.spec.anneal[1] if run.spec.anneal and run.spec.distillation_set else 1 / 3
+        )
         with engine.plan.applied(engine.model, [settings.dropout for settings in self.all_settings], engine.noise):
             for done, batches in enumerate(chunks(self._next_batches(noises), self.settings.accumulation_steps), 1):
-                pace = 1.0 if run.plain else min(1.0, (state.steps + 1) / WARM_UP_STEPS)
-                if run.anneal:
-                    left = (run.anneal[1] - epoch - seen / len(run.fold.train)) / (run.anneal[1] - run.anneal[0])
+                pace = 1.0 if run.spec.plain else min(1.0, (state.steps + 1) / WARM_UP_STEPS)
+                if run.spec.anneal:
+                    left = (run.spec.anneal[1] - epoch - seen / len(run.spec.fold.train)) / (
+                        run.spec.anneal[1] - run.spec.anneal[0]
+                    )
                     pace *= max(0.01, min(1.0, left, (1 - used) / closing))
                 found: list[Tensor] = []
                 self.update.step(partial(self._gradients, batches, found), pace)
@@ -140,9 +144,9 @@ class Session(Step):
         engine.weights.load(state.vectors[CURRENT], state.buffers)
         fused = optimization.is_default and not engine.stock and task.feed.device.type in ("cpu", "cuda")
         update = (
-            FusedAdamW(engine.weights, state, settings, run.plain)
+            FusedAdamW(engine.weights, state, settings, run.spec.plain)
             if fused
-            else StockUpdate(optimization, engine, state.optimizer, settings, run.plain)
+            else StockUpdate(optimization, engine, state.optimizer, settings, run.spec.plain)
         )
         super().__init__(engine, task, [settings], [run], state, engine.weights, update)
         self.schedule, self.score, self._score_now = optimization.schedule, optimization.score, math.nan
@@ -150,7 +154,9 @@ class Session(Step):
 
     @cached_property
     def _updates_in_epoch(self) -> int:
-        return max(1, math.ceil(self.forwards[0].n_batches(self.run.fold.train) / self.settings.accumulation_steps))
+        return max(
+            1, math.ceil(self.forwards[0].n_batches(self.run.spec.fold.train) / self.settings.accumulation_steps)
+        )
 
     def _after_update(self, epoch: int, done: int) -> None:
         if self.scheduled and done < self._updates_in_epoch and epoch < self.task.training.max_epochs:
@@ -160,7 +166,7 @@ class Session(Step):
         return self._train_epoch(epoch, hurry).item()
 
     def _next_batches(self, noises: list[Noise]) -> Iterator[Batch]:
-        return self.forwards[0].batches(self.run.fold.train, noises[0])
+        return self.forwards[0].batches(self.run.spec.fold.train, noises[0])
 
     def _backward(self, inputs: Any, y: Tensor | None, weight: Tensor | None) -> Tensor:
         loss = self.forwards[0].loss(self.engine.model, inputs, y, weight)
@@ -194,7 +200,7 @@ class Session(Step):
     def _watched(self, loss: float) -> float:
         """What the scheduler sees now. Without validation rows, that is what the run that chose these settings saw."""
         run = self.run
-        if len(run.fold.val):
+        if len(run.spec.fold.val):
             run.watched[run.epochs :] = [loss if self.score is None else self._score_now]
         if run.watched:
             return run.watched[: run.epochs + 1][-1]
