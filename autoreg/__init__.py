@@ -13,7 +13,7 @@ _HOMES = {
     "Training": "core.options",
     "OFF": "core.options",
     "Result": "result",
-    "load": "io",
+    "load": "result",
     "Estimate": "core.estimate",
     "InputError": "core.errors",
     "SearchError": "search.study",

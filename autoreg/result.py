@@ -1,22 +1,17 @@
 """What `tune` returns."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import optuna
-
-from autoreg.core.estimate import Estimate
-from autoreg.core.finding import Finding
-from autoreg.finalize.incumbent import Comparison, Provenance
-from autoreg.finalize.predictor import Predictor
-from autoreg.finalize.record import Record
-from autoreg.finalize.scoring import Scores, Tested
+from autoreg.core.errors import InputError
+from autoreg.finalize.tuned import Tuned
+from autoreg.io.contents import ReportUnpacker, ResultUnpacker, read_value, write_value
+from autoreg.report.document import Block
 from autoreg.report.summary import summarize
 from autoreg.report.terminal import to_text
-from autoreg.training.context import Context
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -25,102 +20,39 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, repr=False)
-class Result:
+class Result(Tuned):
     """A tuned model, how good it is, and what to do next. Print it for a summary."""
 
-    predictor: Predictor
-    before_refit: Predictor
-    """The model that was scored."""
-    scores: Scores
-    record: Record
-    tested: Tested
-    findings: list[Finding]
-    """Most important first."""
-    study: optuna.Study
-    seconds: float
-    provenance: Provenance
-    comparison: Comparison | None
-    """With the incumbent, if there was one."""
     needs: "DataNeeds | None" = None
     """The latest answer of `data_needs`, which the report then shows."""
-    context: Context | None = None
-    """The model and data as they were prepared. A loaded or unpickled result has none."""
-
-    @property
-    def model(self) -> Any:
-        """Trained, in eval mode, and plain PyTorch or scikit-learn."""
-        return self.predictor.fitted.model
-
-    @property
-    def preprocessor(self) -> Any:
-        """The stock scikit-learn transformer that turns a table into the model's inputs, or None."""
-        return self.predictor.preprocessor
-
-    @property
-    def classes(self) -> np.ndarray | None:
-        """Your labels, in the order of `predict_proba`'s columns."""
-        return self.predictor.target.predicted.classes
-
-    @property
-    def threshold(self) -> float | None:
-        """The probability from which `predict` gives the positive class, if one was tuned."""
-        return self.predictor.threshold
-
-    @property
-    def score(self) -> Estimate:
-        """On rows that chose nothing, before the refit."""
-        return self.scores.score
-
-    @property
-    def baseline(self) -> Estimate:
-        """The same for your model as you train it."""
-        return self.scores.baseline
-
-    @property
-    def gain(self) -> Estimate:
-        """Paired by row. Positive is better."""
-        return self.scores.gain
-
-    @property
-    def best_params(self) -> dict[str, Any]:
-        return dict(self.record.best_params)
-
-    @property
-    def improved(self) -> bool | None:
-        """Whether it is clearly better than the `incumbent`; `comparison.reason` says why. None without one."""
-        return None if self.comparison is None else self.comparison.improved
-
-    def predict(self, x: Any) -> np.ndarray:
-        """Your labels, or values in the target's units, for raw inputs."""
-        return self.predictor.predict(x)
-
-    def predict_proba(self, x: Any) -> np.ndarray:
-        return self.predictor.predict_proba(x)
 
     def data_needs(self, goal: float | None = None, **options: Any) -> "DataNeeds":
         """How many rows the tuned settings need to reach `goal`. It measures a learning curve, within `timeout`."""
         from autoreg.needs.measure import needs_of_result
 
-        self.needs = needs_of_result(self, goal, options)
+        self.needs = needs_of_result(self, self.needs, goal, options)
         return self.needs
 
     def plot(self, name: str = "curves") -> "Figure":
         """One of: curves, trials, effects, importances, history, patience, errors, data_needs."""
         from autoreg.report.figures import plot_result
 
+        if name == "data_needs" and (self.needs or self.context):
+            return (self.needs or self.data_needs()).plot()
         return plot_result(self, name)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page that works offline."""
         from autoreg.report.page import write_report
 
-        return write_report(self, path)
+        return write_report(self, self._needs_blocks(), path)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this result to a folder, atomically. `autoreg.load` reads it."""
-        from autoreg.io import save
+        return write_value(replace(self, context=None), path)
 
-        return save(self, path)
+    def _needs_blocks(self) -> list[Block]:
+        return [" ".join(self.needs.document().lead), self.needs.learning_curve()] if self.needs else []
 
     def _repr_html_(self) -> str:
         from autoreg.report.page import notebook_html
@@ -132,3 +64,34 @@ class Result:
 
     def __repr__(self) -> str:
         return to_text(summarize(self, timed=True))
+
+
+def load(path: str | os.PathLike[str], model: Any = None, *, trust: bool = False, step: Any = None) -> Result:
+    """Read a result that `Result.save` wrote.
+
+    Args:
+        path: Its folder.
+        model: What you gave to `tune`, if its classes or functions cannot be imported here. It lends only its code:
+            sizes, dropout rates and weights come from the folder, and it is left unchanged.
+        trust: Run the code that was saved with the model, in place of `model` and `step`. That is as dangerous as
+            running a script from whoever made the folder.
+        step: The function that you gave as `Training(step=...)`, which predicting needs.
+    """
+    result: Result = read_value(path, partial(ResultUnpacker, model=model, step=step, trust=trust))
+    return result
+
+
+def load_without_models(path: str | os.PathLike[str]) -> Result:
+    """Enough to print and report."""
+    result: Result = read_value(path, ReportUnpacker)
+    return result
+
+
+def load_incumbent(folder: str | os.PathLike[str], model: Any, step: Any) -> Result:
+    """Today's `model` lends its code to a saved result whose classes cannot be imported."""
+    try:
+        return load(folder, step=step)
+    except InputError:
+        if model is None:
+            raise
+        return load(folder, model, step=step)

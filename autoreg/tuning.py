@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,14 +13,14 @@ from autoreg.core.exclusive import exclusive
 from autoreg.core.options import Options, Training
 from autoreg.diagnosis.after_tuning import explain
 from autoreg.finalize.final_model import finalize
-from autoreg.finalize.incumbent import Incumbent, Provenance, compare, open_incumbent
+from autoreg.finalize.incumbent import Incumbent, Provenance, compare
 from autoreg.finalize.members import choose_members
 from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.record import make_record
 from autoreg.finalize.scoring import score, try_on_test_rows
 from autoreg.learners.runs import Run
 from autoreg.report.progress import Progress, open_progress
-from autoreg.result import Result
+from autoreg.result import Result, load_incumbent
 from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.loop import Search
@@ -186,3 +187,10 @@ def _show(bar: Progress, search: Search) -> None:
             search.leading_objective
         )
         bar.update(max(by_time, by_trials), f"{count} trials{best}")
+
+
+def open_incumbent(context: Context, model: Any = None) -> Incumbent | None:
+    earlier = context.options.incumbent
+    if isinstance(earlier, str | os.PathLike):
+        earlier = load_incumbent(earlier, model, context.options.training.step)
+    return None if earlier is None else Incumbent.of(earlier)

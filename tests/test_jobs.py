@@ -8,7 +8,7 @@ import pytest
 
 from autoreg.cli.jobs import history
 from autoreg.cli.main import main
-from autoreg.io import load_account
+from autoreg.result import load_without_models
 
 JOB = """
 data = "train.csv"
@@ -92,7 +92,7 @@ def test_nights_promote_only_a_better_model(job, run):
     table = pd.read_csv(job / "out/history.csv")
     assert table["status"].tolist() == ["promoted", "promoted", "rejected"]
     assert table["rows"].tolist() == [400, 3000, 3000]
-    assert table["score"][1] == pytest.approx(load_account(job / "out/current").score.value)
+    assert table["score"][1] == pytest.approx(load_without_models(job / "out/current").score.value)
 
     assert run("--promote", "1")["status"] == "promoted" and current(job) == kept(job, 1)
     assert run(code=3)["status"] == "unchanged" and current(job) == kept(job, 1)

@@ -8,7 +8,6 @@ from autoreg.cli.imports import find_model, search_in
 from autoreg.cli.output import CommandOutput, facts_of, gates_of_findings, gates_of_result
 from autoreg.cli.settings import Call, find_training
 from autoreg.core.errors import InputError
-from autoreg.io import load_account
 from autoreg.io.folder import check_destination, check_folder
 
 
@@ -73,8 +72,10 @@ def predict(args: Namespace) -> CommandOutput:
 
 
 def report(args: Namespace) -> CommandOutput:
+    from autoreg.result import load_without_models
+
     _check_file(args.out)
-    result = load_account(args.result)
+    result = load_without_models(args.result)
     page = result.report(args.out)
     return CommandOutput(f"{result}\n\nWrote {page}.", facts_of(result) | {"out": str(page)})
 

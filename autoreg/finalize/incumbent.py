@@ -1,7 +1,6 @@
 """Is the new model better than an earlier one? Asked on rows that neither has learned from, so before their refits."""
 
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -90,25 +89,6 @@ class Incumbent:
         n_classes = len(class_names(target))
         counts = np.bincount(y, minlength=n_classes) * len(keys) // len(y) if n_classes else np.zeros(0, int)
         return outline_of(keys, tuple(map(str, self.predictor.columns or ())), target, counts.clip(1))
-
-
-def open_incumbent(context: Context, model: Any = None) -> Incumbent | None:
-    earlier = context.options.incumbent
-    if isinstance(earlier, str | os.PathLike):
-        earlier = load_incumbent(earlier, model, context.options.training.step)
-    return None if earlier is None else Incumbent.of(earlier)
-
-
-def load_incumbent(folder: str | os.PathLike[str], model: Any, step: Any) -> Any:
-    """Today's `model` lends its code to a saved result whose classes cannot be imported."""
-    from autoreg.io import load
-
-    try:
-        return load(folder, step=step)
-    except InputError:
-        if model is None:
-            raise
-        return load(folder, model, step=step)
 
 
 def compare(context: Context, incumbent: Incumbent, tested: Tested, scores: Scores, own: Provenance) -> Comparison:

@@ -1,8 +1,11 @@
 """A result as plain data. autoreg's own classes go field by field, and each model to its learner's `storing`."""
 
 import dataclasses
+import os
 import sys
+from collections.abc import Callable
 from functools import cached_property, partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -10,13 +13,24 @@ import numpy as np
 
 from autoreg.core.errors import InputError
 from autoreg.io.code import KeptCode, Sources
-from autoreg.io.folder import Saved, Writer
+from autoreg.io.folder import Saved, Writer, read_folder, write_folder
 from autoreg.io.tags import CLASSES, MODEL_TAGS, TAGS
 from autoreg.io.values import Described, Node, Packer, Unpacker, name_of
 
 if TYPE_CHECKING:
     from autoreg.io.estimators import EstimatorPacker, EstimatorUnpacker
     from autoreg.io.networks import NetworkPacker, NetworkUnpacker
+
+
+def write_value(value: Any, path: str | os.PathLike[str]) -> Path:
+    """Atomically. An earlier result in the folder is replaced, and other files are left alone."""
+    packer = ResultPacker()
+    return write_folder(path, packer.pack(value), packer.writers())
+
+
+def read_value(path: str | os.PathLike[str], unpacker: Callable[[Saved], Unpacker]) -> Any:
+    with read_folder(path) as saved:
+        return unpacker(saved).unpack(saved.packed)
 
 
 class ResultPacker(Packer):
@@ -117,7 +131,7 @@ class ResultUnpacker(Unpacker):
         return self.step or partial(_no_step, str(self.sources.saved.folder))
 
 
-class AccountUnpacker(ResultUnpacker):
+class ReportUnpacker(ResultUnpacker):
     """Leaves out the models, and so imports neither torch nor scikit-learn, and needs none of the user's code."""
 
     def __init__(self, saved: Saved) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,6 +16,7 @@ from autoreg.core.randomness import derive
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
 from autoreg.data.splits import MAX_HELD_OUT
+from autoreg.finalize.tuned import Tuned
 from autoreg.learners.parameters import Params
 from autoreg.needs.answer import DataNeeds
 from autoreg.needs.extrapolation import LEVEL
@@ -34,9 +35,6 @@ from autoreg.search.full_runs import (
 )
 from autoreg.training.context import Context, set_up
 from autoreg.training.requests import TrainRequest
-
-if TYPE_CHECKING:
-    from autoreg.result import Result
 
 REPEATS = 3
 _LONG_EPOCH = 4096
@@ -81,16 +79,18 @@ def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: A
 
 
 @exclusive()
-def needs_of_result(result: "Result", goal: float | None, options: Mapping[str, Any]) -> DataNeeds:
-    """The same for a result's settings. A curve that it already holds answers any goal without training."""
+def needs_of_result(
+    result: Tuned, known: DataNeeds | None, goal: float | None, options: Mapping[str, Any]
+) -> DataNeeds:
+    """The same for a result's settings. A curve that is already `known` answers any goal without training."""
     if other := options.keys() - _OPTIONS_OF_A_RESULT:
         raise InputError(
             f"result.data_needs takes {', '.join(_OPTIONS_OF_A_RESULT)}, but not {min(other)}. "
             "For anything else, call autoreg.data_needs(model, data, space=result.best_params, ...)."
         )
     given, goal = Options.of(options), result.record.goal if goal is None else goal
-    if result.needs is not None and (result.context is None or options.keys() <= {"progress"}):
-        return result.needs.for_goal(goal)
+    if known is not None and (result.context is None or options.keys() <= {"progress"}):
+        return known.for_goal(goal)
     if result.context is None:
         raise InputError(
             "A loaded result has no rows to train on, and this one holds no learning curve. Call result.data_needs() "

@@ -7,16 +7,14 @@ plotly would take longer than many a whole search.
 import json
 import re
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optuna.storages import BaseStorage
 
+from autoreg.finalize.tuned import Tuned
 from autoreg.report.figures import PLOTS
 from autoreg.report.markdown import to_markdown
 from autoreg.report.summary import summarize
-
-if TYPE_CHECKING:
-    from autoreg.result import Result
 
 _NOTE, _NOTE_VERSION, _FIGURE = "dashboard:note_str:", "dashboard:note_ver", "dashboard:plot_data:"
 _SHOWN = ("curves", "errors", "patience")
@@ -29,7 +27,7 @@ _OPENS, _CLOSES = "[//]: # (autoreg rewrites from here)", "[//]: # (to here)"
 _OURS = re.compile(f"{re.escape(_OPENS)}.*{re.escape(_CLOSES)}", re.DOTALL)
 
 
-def publish(result: "Result", storage: BaseStorage, *, deadline: float) -> None:
+def publish(result: Tuned, storage: BaseStorage, *, deadline: float) -> None:
     """The note is always written, and figures while there is time. `deadline` is on `time.monotonic`."""
     study_id = storage.get_study_id_from_name(result.study.study_name)
     stored = dict(storage.get_study_system_attrs(study_id))

@@ -11,9 +11,9 @@ from autoreg.report.plots.outcomes import TrialOutcomes
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from autoreg.result import Result
+from autoreg.finalize.tuned import Tuned
 
-PLOTS: dict[str, Callable[["Result"], Plot]] = {
+PLOTS: dict[str, Callable[[Tuned], Plot]] = {
     "curves": lambda result: training.curves(result.record),
     "trials": lambda result: search.trials(result.record, TrialOutcomes.of(result.study)),
     "effects": lambda result: parameters.effects(result.record, TrialOutcomes.of(result.study)),
@@ -28,7 +28,7 @@ _UNMEASURED = Plot(
 )
 
 
-def plot_result(result: "Result", name: str) -> "Figure":
+def plot_result(result: Tuned, name: str) -> "Figure":
     """Where there is nothing to draw, such as importances after one trial, the figure says why."""
     if name not in (names := [*PLOTS, "data_needs"]):
         raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")

@@ -3,29 +3,26 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from autoreg.finalize.record import Record
+from autoreg.finalize.tuned import Tuned
 from autoreg.report.document import Block, Code, Section, Table
 from autoreg.report.figures import PLOTS
 from autoreg.report.markup import notebook_fragment, write_page
 from autoreg.report.summary import summarize
 
-if TYPE_CHECKING:
-    from autoreg.result import Result
-
 _SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble")
 
 
-def write_report(result: "Result", path: str | os.PathLike[str]) -> Path:
+def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]) -> Path:
     def plots(*names: str) -> list[Block]:
         return [plot for name in names if (plot := PLOTS[name](result)).panels]
 
-    summary, needs = summarize(result), result.needs
+    summary = summarize(result)
     searched = plots("history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
     sections = [
         *summary.sections,
-        Section("How much data is needed", [" ".join(needs.document().lead), needs.learning_curve()] if needs else []),
+        Section("How much data is needed", needs),
         Section("The model", plots("curves", "errors", "patience")),
         Section("The search", searched),
         Section("To repeat this run", _repeating(result)),
@@ -33,11 +30,11 @@ def write_report(result: "Result", path: str | os.PathLike[str]) -> Path:
     return write_page(replace(summary, sections=sections), path)
 
 
-def notebook_html(result: "Result") -> str:
+def notebook_html(result: Tuned) -> str:
     return notebook_fragment(summarize(result))
 
 
-def _repeating(result: "Result") -> list[Block]:
+def _repeating(result: Tuned) -> list[Block]:
     record = result.record
     facts = [
         ["Model", record.model],

@@ -1,20 +1,16 @@
 """A result in words and tables, which the terminal, the report, notebooks and the dashboard all show."""
 
-from typing import TYPE_CHECKING
-
 from autoreg.core.estimate import figure
 from autoreg.finalize.scoring import Scores
+from autoreg.finalize.tuned import Tuned
 from autoreg.report.document import Block, Document, Section, Table
 from autoreg.report.terminal import show
-
-if TYPE_CHECKING:
-    from autoreg.result import Result
 
 _EXPECTED = ("width", "depth", "weight_decay")
 """Parameters whose absence from a search would surprise."""
 
 
-def summarize(result: "Result", *, timed: bool = False) -> Document:
+def summarize(result: Tuned, *, timed: bool = False) -> Document:
     """With `timed` it gives the seconds taken, which would make a stored summary differ on every call."""
     record = result.record
     left_out = [f"{name} was not searched: {why}." for name, why in record.left_out.items() if name in _EXPECTED]
@@ -44,7 +40,7 @@ def verdict(scores: Scores) -> str:
     return "The gain is within noise: the tuned model is not clearly better than your settings."
 
 
-def _lead(result: "Result", timed: bool) -> list[str]:
+def _lead(result: Tuned, timed: bool) -> list[str]:
     record, scores, comparison = result.record, result.scores, result.comparison
     trials = f"{record.n_trials} trial{'s' * (record.n_trials != 1)}" + f" in {result.seconds:.3g} s" * timed
     lines = [verdict(scores), f"{record.task.capitalize()}; {trials}; {record.split}."]
@@ -79,7 +75,7 @@ def _scores(scores: Scores) -> list[Block]:
     return [Table(columns, rows), about]
 
 
-def _changes(result: "Result") -> list[Block]:
+def _changes(result: Tuned) -> list[Block]:
     record, threshold = result.record, result.threshold
     rows = [
         [name, f"{show(record.own_params[name])} -> {show(record.best_params[name])}", how]

@@ -76,7 +76,7 @@ def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *,
 
 
 def _incumbent(job: Job, history: History, call: Call) -> Any:
-    from autoreg.finalize.incumbent import load_incumbent
+    from autoreg.result import load_incumbent
 
     if not holds_result(history.current):
         return None
