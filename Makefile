@@ -18,14 +18,15 @@ lint: $(VENV)/installed-ci
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/installed-$(EXTRAS)
-	@test -d $(YARDSTICK) || { echo "No yardstick at $(YARDSTICK). Run $(BIN)/python studies/against_optuna.py instead."; exit 2; }
+	@test -d $(YARDSTICK) || { echo "No yardstick at $(YARDSTICK). Run $(BIN)/python studies/benchmarks/against_optuna.py instead."; exit 2; }
 	$(BIN)/python $(YARDSTICK)/compare.py tables --speedups 1 4 10 25 --seeds 3
 	$(BIN)/python $(YARDSTICK)/compare.py deep --speedups 1 4 10 --seeds 3
 
 studies: $(VENV)/installed-$(EXTRAS)
-	for study in studies/0*.py; do $(BIN)/python $$study $(DATA) || exit 1; done
+	for study in studies/experiments/0*.py; do $(BIN)/python $$study $(DATA) || exit 1; done
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. Without an NVIDIA driver, take the CPU build where there is one:
 # among pip's own sources, or else from PyTorch's index.

@@ -1,6 +1,6 @@
 """Forecast a learning curve's level beyond its largest size, with small networks fitted on real curves.
 
-`studies/fit_extrapolator.py` makes `forecaster.npz`; run it again after any change here or in `trend.py`.
+`studies/forecaster/fit_extrapolator.py` makes `forecaster.npz`; run it again after any change here or in `trend.py`.
 The curves are LCDB's: see `forecaster.LICENSE.txt`.
 """
 
