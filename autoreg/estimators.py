@@ -1,6 +1,5 @@
 """`tune` as scikit-learn estimators, for pipelines, cross-validation and anything else that calls `fit`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from autoreg.core.data_spec import Data
 from autoreg.core.errors import InputError, did_you_mean
-from autoreg.core.options import Training
+from autoreg.core.options import list_options, option_defaults
 from autoreg.data.inputs import is_frame, is_sparse
 from autoreg.tuning import tune
 
@@ -21,52 +20,18 @@ _ROLES = {"sample_weight": "weight", "groups": "groups", "time": "time"}
 
 
 class _Tuned(BaseEstimator):
+    timeout: float | None
     _task: ClassVar[Literal["classification", "regression"]]
 
-    def __init__(
-        self,
-        model: Any = "mlp",
-        *,
-        timeout: float | None = None,
-        n_trials: int | None = None,
-        metric: Any = None,
-        goal: float | None = None,
-        training: Training | None = None,
-        space: Mapping[str, Any] | None = None,
-        max_parameters: int | None = None,
-        sampler: Any = None,
-        pruner: Any = None,
-        weights: Literal["auto", "keep", "reset"] = "auto",
-        refit: bool = True,
-        ensemble: int = 1,
-        storage: Any = None,
-        study_name: str | None = None,
-        incumbent: Any = None,
-        n_jobs: int | None = None,
-        device: Any = None,
-        seed: int = 0,
-        progress: bool = False,
-    ) -> None:
+    def __init__(self, model: Any = "mlp", **options: Any) -> None:
+        defaults = option_defaults() | {"progress": False}
+        for name in options.keys() - defaults.keys():
+            raise TypeError(f"{type(self).__name__} has no option {name!r}. {did_you_mean(name, defaults)}")
         self.model = model
-        self.timeout = timeout
-        self.n_trials = n_trials
-        self.metric = metric
-        self.goal = goal
-        self.training = training
-        self.space = space
-        self.max_parameters = max_parameters
-        self.sampler = sampler
-        self.pruner = pruner
-        self.weights = weights
-        self.refit = refit
-        self.ensemble = ensemble
-        self.storage = storage
-        self.study_name = study_name
-        self.incumbent = incumbent
-        self.n_jobs = n_jobs
-        self.device = device
-        self.seed = seed
-        self.progress = progress
+        for name, value in (defaults | options).items():
+            setattr(self, name, value)
+
+    list_options(__init__, progress=False)  # scikit-learn reads an estimator's parameters from this signature
 
     def fit(self, X: Any, y: Any, **per_row: Any) -> Self:
         """Tune the model. `per_row` may give `sample_weight`, `groups` and `time`, as `autoreg.Data` takes them."""

@@ -4,13 +4,12 @@ import gc
 import math
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Never
+from typing import Any
 
 from autoreg.core.exclusive import exclusive
-from autoreg.core.options import Options, Training
+from autoreg.core.options import Options, list_options
 from autoreg.diagnosis.after_tuning import explain
 from autoreg.finalize.final_model import finalize
 from autoreg.finalize.incumbent import Incumbent, Provenance, compare
@@ -31,58 +30,14 @@ _FINDINGS_SHARE = 0.03
 _SHORT_SECONDS = 3
 
 
-def tune(
-    model: Any,
-    data: Any,
-    *,
-    timeout: float | None = None,
-    n_trials: int | None = None,
-    metric: Any = None,
-    goal: float | None = None,
-    training: Training | None = None,
-    space: Mapping[str, Any] | None = None,
-    max_parameters: int | None = None,
-    sampler: Any = None,
-    pruner: Any = None,
-    weights: Literal["auto", "keep", "reset"] = "auto",
-    refit: bool = True,
-    ensemble: int = 1,
-    storage: Any = None,
-    study_name: str | None = None,
-    incumbent: Any = None,
-    n_jobs: int | None = None,
-    device: Any = None,
-    seed: int = 0,
-    progress: bool = True,
-    **misplaced: Never,
-) -> Result:
+def tune(model: Any, data: Any, **given: Any) -> Result:
     """Find the best regularisation for your model, and return it trained, with a score you can trust.
 
     Args:
         model: An `nn.Module`, a function or class that builds one, a scikit-learn estimator, or `"mlp"`.
         data: `(x, y)`, a `Dataset` or `DataLoader`, or an `autoreg.Data`.
-        timeout: Seconds for the whole call.
-        n_trials: Trials in the whole study. With neither, it stops when more search is unlikely to pay.
-        metric: A scikit-learn scorer or its name. By default log loss or RMSE.
-        goal: The score that you want.
-        training: How you train today, which is the baseline.
-        space: By parameter name: an Optuna distribution to search, a value to fix, or `autoreg.OFF`.
-        max_parameters: No larger model is tried.
-        sampler: Any of Optuna's, `"random"`, `"grid"` or an `autoreg.RefiningGrid`.
-        pruner: Any of Optuna's, in place of successive halving.
-        weights: `"keep"` starts every trial from the supplied weights, and `"reset"` from fresh ones.
-        refit: Whether the returned model also learns from the rows that were held out.
-        ensemble: Return a blend of up to this many models.
-        storage: A folder, a database URL or an Optuna storage. The same call then continues its study.
-        study_name: Tells studies in one storage apart.
-        incumbent: An earlier result or its folder, to set `result.improved`.
-        n_jobs: Cores to use. By default all that the process may.
-        device: By default CUDA if there is one.
-        seed: Without `timeout`, the same seed gives the same result.
-        progress: Whether to show progress on standard error.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "data", "misplaced")}
-    options = Options.of(given | misplaced)
+    options = Options.of(given)
     # With torch loaded, a full garbage collection takes longer than a short timeout may be overrun. This is no context
     # manager, because leaving one allocates, which would start the collection within the call.
     paused = (options.timeout or math.inf) < _SHORT_SECONDS and gc.isenabled()
@@ -95,6 +50,9 @@ def tune(
     finally:
         if paused:
             gc.enable()
+
+
+list_options(tune)
 
 
 def _tune(context: Context, incumbent: Incumbent | None) -> Result:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -119,29 +119,44 @@ def takes_lr(optimizer: Callable[..., Any] | None) -> bool:
     return optimizer is None or any(each.name == "lr" or each.kind is each.VAR_KEYWORD for each in arguments)
 
 
+def _option(default: Any, meaning: str, *, shown: bool = True) -> Any:
+    """A class as the `default` is called for each call. An option that is not `shown` stays out of all text."""
+    if isinstance(default, type):
+        return field(default_factory=default, metadata={"meaning": meaning})
+    return field(default=default, repr=shown, metadata={"meaning": meaning})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `tune`, which documents them."""
+    """The one list of `tune`'s options. Its signature, its help and the scikit-learn wrappers are made from it."""
 
-    timeout: float | None = None
-    n_trials: int | None = None
-    metric: Any = None
-    goal: float | None = None
-    training: Training = field(default_factory=Training)
-    space: Mapping[str, Any] = field(default_factory=dict)
-    max_parameters: int | None = None
-    sampler: Any = None
-    pruner: Any = None
-    weights: Literal["auto", "keep", "reset"] = "auto"
-    refit: bool = True
-    ensemble: int = 1
-    storage: Any = field(default=None, repr=False)
-    study_name: str | None = None
-    incumbent: Any = field(default=None, repr=False)
-    n_jobs: int | None = None
-    device: Any = None
-    seed: int = 0
-    progress: bool = True
+    timeout: float | None = _option(None, "Seconds for the whole call.")
+    n_trials: int | None = _option(
+        None, "Trials in the whole study. With neither, it stops when more search is unlikely to pay."
+    )
+    metric: Any = _option(None, "A scikit-learn scorer or its name. By default log loss or RMSE.")
+    goal: float | None = _option(None, "The score that you want.")
+    training: Training = _option(Training, "How you train today, which is the baseline.")
+    space: Mapping[str, Any] = _option(
+        dict, "By parameter name: an Optuna distribution to search, a value to fix, or `autoreg.OFF`."
+    )
+    max_parameters: int | None = _option(None, "No larger model is tried.")
+    sampler: Any = _option(None, 'Any of Optuna\'s, `"random"`, `"grid"` or an `autoreg.RefiningGrid`.')
+    pruner: Any = _option(None, "Any of Optuna's, in place of successive halving.")
+    weights: Literal["auto", "keep", "reset"] = _option(
+        "auto", '`"keep"` starts every trial from the supplied weights, and `"reset"` from fresh ones.'
+    )
+    refit: bool = _option(True, "Whether the returned model also learns from the rows that were held out.")
+    ensemble: int = _option(1, "Return a blend of up to this many models.")
+    storage: Any = _option(
+        None, "A folder, a database URL or an Optuna storage. The same call then continues its study.", shown=False
+    )
+    study_name: str | None = _option(None, "Tells studies in one storage apart.")
+    incumbent: Any = _option(None, "An earlier result or its folder, to set `result.improved`.", shown=False)
+    n_jobs: int | None = _option(None, "Cores to use. By default all that the process may.")
+    device: Any = _option(None, "By default CUDA if there is one.")
+    seed: int = _option(0, "Without `timeout`, the same seed gives the same result.")
+    progress: bool = _option(True, "Whether to show progress on standard error.")
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -179,3 +194,17 @@ class Options:
             raise InputError(f"training must be an autoreg.Training(...), got {type(self.training).__name__}.")
         if not isinstance(self.space, Mapping):
             raise InputError(f"space must be a dict from parameter names, got {type(self.space).__name__}.")
+
+
+def option_defaults() -> dict[str, Any]:
+    return {each.name: None if each.default is MISSING else each.default for each in fields(Options)}
+
+
+def list_options(function: Callable[..., Any], **defaults: Any) -> None:
+    """Show each option in the signature and the help of a function that takes them as `**options`."""
+    signature, defaults = inspect.signature(function), option_defaults() | defaults
+    *others, _ = signature.parameters.values()
+    options = [each.replace(default=defaults[name]) for name, each in inspect.signature(Options).parameters.items()]
+    function.__signature__ = signature.replace(parameters=[*others, *options])  # type: ignore[attr-defined]
+    meanings = (f"\n    {each.name}: {each.metadata['meaning']}" for each in fields(Options))
+    function.__doc__ = inspect.cleandoc(function.__doc__ or "Args:") + "".join(meanings)

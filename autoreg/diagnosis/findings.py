@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from autoreg.core.finding import Finding, listed
 from autoreg.report.document import Displayable, Document, Section
-from autoreg.report.look import COLORS, Json, as_text, layout
+from autoreg.report.look import COLORS, as_text
+from autoreg.report.plot import Plot
 from autoreg.report.terminal import describe_findings, width
 
 
@@ -40,12 +41,12 @@ class Findings(list[Finding], Displayable):
         sections = [Section("Findings", list(self)), Section("Curves", [self._figure()] if self.curves else [])]
         return Document("Diagnosis", [self.headline, *self.notes], sections)
 
-    def _figure(self) -> Json:
+    def _figure(self) -> Plot:
         data = [
             {"type": "scatter", "name": as_text(name), "x0": 1, "dx": 1, "y": losses, "line": {"color": color}}
             for (name, losses), color in zip(self.curves.items(), COLORS, strict=False)
         ]
-        return {"data": data, "layout": layout("Loss as you train", "epoch", "loss")}
+        return Plot.single("Loss as you train", "epoch", "loss", data)
 
     def __repr__(self) -> str:
         notes = [textwrap.fill(note, width()) for note in self.notes]

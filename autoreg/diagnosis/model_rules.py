@@ -145,7 +145,8 @@ def batchnorm_mismatch(model_info: ModelInfo, renewed: RemedyEffect, weights: st
     if not renewed.clears(LIKELY._replace(of_loss=0.15, of_guess=0.03)):
         return None
     evidence = (
-        f"BatchNorm's running statistics in {layers_named(model_info.batch_norms)} do not match the data. With {weights}, "
+        f"BatchNorm's running statistics in {layers_named(model_info.batch_norms)} do not match the data. "
+        f"With {weights}, "
         f"validation loss is {renewed.before:.3g}, and {renewed.before - renewed.gain.value:.3g} once they are "
         "measured again."
     )

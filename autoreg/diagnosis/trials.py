@@ -28,7 +28,7 @@ _ENOUGH_ROWS = 500
 
 
 class Trials:
-    """Use it while the context is staffed."""
+    """Use it within the context's `workers`."""
 
     def __init__(self, context: Context, data: Any, inspector: Inspector, metric: Metric, loss: Metric) -> None:
         self.context, self.data, self.inspector, self.metric, self.loss = context, data, inspector, metric, loss
@@ -72,7 +72,7 @@ class Trials:
         return [self.context.scored(self.rows, outputs, self.loss).gain_over(guess) for outputs in every]
 
     def try_settings(self, remedies: Iterable[Remedy], others: Iterable[Run] = ()) -> None:
-        """Train, as one cohort, a run for each remedy that changes settings, and `others`."""
+        """Train together a run for each remedy that changes settings, and `others`."""
         requests = {each.key: self._request(each) for each in remedies if each.params and each.key not in self.outcomes}
         self.train([*requests.values(), *(TrainRequest(run, self._epochs(), deadline=self.deadline) for run in others)])
         for key, request in requests.items():

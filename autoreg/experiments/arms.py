@@ -85,7 +85,7 @@ class Arm:
 
 @dataclass
 class Experiment:
-    """Trains arms on a staffed context, and scores them on `rows`."""
+    """Trains arms within the context's `workers`, and scores them on `rows`."""
 
     context: Context
     rows: Rows
@@ -104,18 +104,18 @@ class Experiment:
 
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
         """Run each arm with the seeds that it lacks, within a `share` of the time left."""
-        waves = [
+        by_seed = [
             {self._request(arm, seed): arm for arm in arms if seed not in arm.outcomes | arm.failures}
             for seed in range(seeds)
         ]
         if self.context.options.timeout is None:
-            self._train_out({request: arm for wave in waves for request, arm in wave.items()})
+            self._train_out({request: arm for requests in by_seed for request, arm in requests.items()})
         else:
             scoring = 3 * len(arms) * (len(self.rows) * self.context.learner.traits.seconds_per_row + 0.002)
             seconds = share * self.context.seconds_left
             deadline = time.monotonic() + max(0.7 * seconds, 0.97 * seconds - scoring)
-            for seed, wave in enumerate(waves):
-                if wave and not self._train_until(wave, deadline, keep_unfinished=seed == 0):
+            for seed, requests in enumerate(by_seed):
+                if requests and not self._train_until(requests, deadline, keep_unfinished=seed == 0):
                     break
         if not self.done:
             reason = next(reason for arm in arms for reason in arm.failures.values())

@@ -119,4 +119,4 @@ def reconstructions(context: Context) -> list[tuple[float, np.ndarray, float]]:
 def with_learners(context: Context, learners: Sequence[Learner]) -> Context:
     if len(learners) == 1:
         return context
-    return replace(context, learner=LearnerOfInputs(list(learners)))  # type: ignore[arg-type]
+    return replace(context, learner=LearnerOfInputs(list(learners)))

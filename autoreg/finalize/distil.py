@@ -71,19 +71,19 @@ def _distilled(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
     checked = problem.inputs[thinned(rows, _CHECKED_ROWS)]
     checked = np.r_[checked, rows_nearby(problem.inputs, rows, len(checked), rng, for_trees)[0]]
     checking = (time.monotonic() - start) * len(checked) / size * (1 + 2 * len(students) / len(blend.networks))
-    taught = _take(search, blend.distiller, students, distillation_set, deadline - checking)
+    distilled = _train_students(search, blend.distiller, students, distillation_set, deadline - checking)
     wanted = blend.outputs(checked)
 
     def distance(run: Run) -> float:
         return _distance(blend.distiller.outputs(run, checked), wanted, problem.target)
 
-    return [min(run, after, key=distance) if after else run for run, after in zip(students, taught, strict=True)]
+    return [min(run, after, key=distance) if after else run for run, after in zip(students, distilled, strict=True)]
 
 
-def _take(
+def _train_students(
     search: Search, distiller: Distiller, students: list[Run], distillation_set: DistillationSet, end: float
 ) -> list[Run | None]:
-    """Students take the distillation in turns, one on each core. Its rate falls by the clock, so each turn has a deadline."""
+    """Students train in turns, one on each core. The rate falls by the clock, so each turn has a deadline."""
     context, n_workers = search.context, search.context.executor.n_workers
     sound = np.flatnonzero(np.isfinite(distillation_set.outputs.reshape(len(distillation_set.outputs), -1)).all(1))
     passes = _MOST_PASSES if search.budget.timed and context.problem.is_matrix else _USUAL_PASSES

@@ -17,7 +17,8 @@ POWERS = {"root_mean_squared_error": 2, "mean_squared_error": 2, "r2": 2, "mean_
 _HORIZON = 100
 """A tail is followed to values that come once in this many times the known rows, since its mean may be infinite."""
 _CAUTION = 3
-"""A sample that lacks the rare rows also understates its tail. This multiple was chosen with `studies/benchmarks/tails.py`."""
+"""A sample that lacks the rare rows also understates its tail. This multiple was chosen with
+`studies/benchmarks/tails.py`."""
 _MOST_OUTPUTS = 16
 
 

@@ -1,4 +1,4 @@
-"""Measure a learning curve: train on nested subsets of the rows, as one cohort."""
+"""Measure a learning curve: train on nested subsets of the rows, all at once."""
 
 import math
 import time

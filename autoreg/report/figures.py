@@ -32,8 +32,4 @@ def plot_result(result: Tuned, name: str) -> "Figure":
     """Where there is nothing to draw, such as importances after one trial, the figure says why."""
     if name not in (names := [*PLOTS, "data_needs"]):
         raise InputError(f"There is no plot {name!r}. {did_you_mean(name, names)}")
-    if name in PLOTS:
-        return PLOTS[name](result).figure()
-    if result.needs is None and result.context is None:
-        return _UNMEASURED.figure()
-    return (result.needs or result.data_needs()).plot()
+    return (PLOTS[name](result) if name in PLOTS else _UNMEASURED).figure()

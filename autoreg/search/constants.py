@@ -32,7 +32,7 @@ CHECK_GROWTH = 1.25
 
 # The outlook of a curve that is still falling.
 RECENT_SHARE, MOST_CREDIT = 0.25, 0.2
-"""It is expected to fall again as it did in this last share of its epochs, but by at most this share of its objective."""
+"""It is expected to fall again as it did in this last share of its epochs, by at most this share of its value."""
 
 # Trials that are judged one by one, against the curves of others.
 FEWEST_ROUNDS = 4

@@ -1,4 +1,4 @@
-"""What to train next, as pure functions of the trials' curves and the budget. A curve holds objectives: lower is better.
+"""What to train next, as pure functions of the trials' curves and the budget. On a curve, lower is better.
 
 Trials that can be paused run in brackets. A bracket is a list of rungs, and a rung ends at a number of epochs or, under
 a timeout, at a share of the time. So a wider model pays for its width only when time is short.

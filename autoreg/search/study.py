@@ -58,7 +58,7 @@ def open_search_study(
     identity: Callable[[], dict[str, str]],
     fits: Callable[[Params], bool] = lambda params: True,
 ) -> Iterator["SearchStudy"]:
-    """`sign` turns a objective into the metric. `identity` gives digests of all but the space that a score depends on."""
+    """`sign` turns an objective into the metric. `identity` digests all that a score depends on, but the space."""
     exact = space.fixed | {name: space.axes[name].ladder for name in space.labels}
     limits = options.max_parameters, options.weights
     with open_study(

@@ -1,4 +1,4 @@
-"""A model and its data, checked and ready to train cohorts. Every feature that trains starts here."""
+"""A model and its data, checked and ready to train. Every feature that trains starts here."""
 
 import math
 import time

@@ -1,6 +1,7 @@
 """Tune HistGradientBoosting in a third of the time of a 40-trial RandomizedSearchCV, and compare test losses.
 
-    python studies/benchmarks/against_randomized_search.py tables/*.csv.gz --regression abalone bike_sharing --cache peer.json
+    python studies/benchmarks/against_randomized_search.py tables/*.csv.gz --regression abalone bike_sharing \\
+        --cache peer.json
 
 Each table has its target in a column named "target". Both sides read the same CSV file of at most `--rows` rows, use
 one core, and are timed in CPU seconds. They are scored on up to 3,000 other rows, by log loss or mean squared error.

@@ -97,7 +97,8 @@ class Step(ABC):
         noises = engine.noise.restart(seeds)
         losses: list[Tensor] = []
         seen, used = 0, 0.0
-        # A distillation is paced by the clock. Other runs are planned to end in time, and anneal early only if they will not.
+        # Distilling is paced by the clock. Other runs are planned to end in time, and
+        # anneal early only if they will not.
         closing = (
             1 - run.spec.anneal[0] / run.spec.anneal[1] if run.spec.anneal and run.spec.distillation_set else 1 / 3
         )
