@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,12 +24,9 @@ from autoreg.search.full_runs import distinct_sample, has_model, is_finished, ne
 from autoreg.training.context import Context
 from autoreg.training.requests import TrainRequest
 
-_VERDICTS = {
-    "overfitting": "overfits",
-    "underfitting": "underfits",
-    "undertrained": "underfits",
-    "unstable": "unstable",
-}
+_VERDICTS = {"overfitting": "overfits", "unstable": "unstable"} | dict.fromkeys(
+    ("underfitting", "undertrained"), "underfits"
+)
 _FEW_ROWS, _MANY_ROWS = 500, 2000
 _SCORING_SHARE = 0.08
 """Of the timeout, for predicting the scored rows with every run."""
@@ -91,16 +88,15 @@ class Experiment:
     rows: Rows
     bar: Progress
     expected_runs: int
-    epochs: int
-    """Lowered once the clock has cut runs short, so that later ones stay comparable with them."""
     done: int = 0
     cut: bool = False
 
     def __post_init__(self) -> None:
+        self.epochs = self.context.learner.traits.max_epochs
+        """Lowered once the clock has cut runs short, so that later ones stay comparable with them."""
         seconds = _SCORING_SHARE * (self.context.options.timeout or math.inf) / self.expected_runs
-        self.rows = distinct_sample(
-            self.rows, max(_FEW_ROWS, seconds / max(self.context.learner.traits.seconds_per_row, 1e-6))
-        )
+        affordable = seconds / max(self.context.learner.traits.seconds_per_row, 1e-6)
+        self.rows = distinct_sample(self.rows, max(_FEW_ROWS, affordable))
 
     def train(self, arms: Sequence[Arm], seeds: int, share: float = 1.0) -> None:
         """Run each arm with the seeds that it lacks, within a `share` of the time left."""
@@ -109,7 +105,8 @@ class Experiment:
             for seed in range(seeds)
         ]
         if self.context.options.timeout is None:
-            self._train_out({request: arm for requests in by_seed for request, arm in requests.items()})
+            every = {request: arm for requests in by_seed for request, arm in requests.items()}
+            train_and_collect(self.context, list(every), lambda request: self._collect(every[request], request.run))
         else:
             scoring = 3 * len(arms) * (len(self.rows) * self.context.learner.traits.seconds_per_row + 0.002)
             seconds = share * self.context.seconds_left
@@ -143,23 +140,31 @@ class Experiment:
             "seeds": len(outcomes),
         }
 
-    def notes(self, arms: Mapping[str, Arm], seeds: int) -> list[str]:
-        notes = []
-        if (fewest := min(len(arm.outcomes | arm.failures) for arm in arms.values())) < seeds:
+    def common_fields(
+        self, arms: Sequence[tuple[str, Arm]], seeds: int, left_out: Sequence[str] = ()
+    ) -> dict[str, Any]:
+        """Those of `ExperimentResult`, but for the table. `arms` are named, and in the table's order."""
+        notes, context = list(left_out), self.context
+        if (fewest := min(len(arm.outcomes | arm.failures) for _, arm in arms)) < seeds:
             notes.append(f"The timeout left room for {fewest} of {seeds} seeds.")
         notes += [
             f"{name} gave no model with {len(arm.failures)} of its seeds: {min(arm.failures.values()):.200}."
-            for name, arm in arms.items()
+            for name, arm in arms
             if arm.failures
         ]
-        return [*notes, *self.context.problem.notes]
+        return {
+            "curves": [arm.curves for _, arm in arms],
+            "metric": context.metric.label,
+            "greater_is_better": context.metric.greater_is_better,
+            "loss": context.evaluator.loss.label,
+            "finished": not self.cut,
+            "notes": [*notes, *context.problem.notes],
+            "seconds": time.monotonic() - context.started,
+        }
 
     def _request(self, arm: Arm, seed: int) -> TrainRequest:
         spec = new_run(self.context, arm.settings, repeat=seed).spec
         return TrainRequest(Run(SpecOnInputs(**vars(spec), inputs=arm.inputs)), self.epochs)
-
-    def _train_out(self, arms: dict[TrainRequest, Arm]) -> None:
-        train_and_collect(self.context, list(arms), lambda request: self._collect(arms[request], request.run))
 
     def _train_until(self, arms: dict[TrainRequest, Arm], deadline: float, *, keep_unfinished: bool) -> bool:
         """Share the time out evenly, and again whatever some runs leave. Returns whether all finished."""
@@ -193,10 +198,8 @@ class Experiment:
         if not has_model(run):
             arm.failures[run.spec.repeat] = why_no_model(run)
             return
-        context, seen = (
-            self.context,
-            distinct_sample(run.spec.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS)),
-        )
+        context = self.context
+        seen = distinct_sample(run.spec.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
         outputs, companion = context.learner.outputs(run, self.rows), companion_metric(context.metric)
         arm.outcomes[run.spec.repeat] = ScoredRun(
             Curves.of(run),
@@ -214,10 +217,10 @@ class Experiment:
         """What most seeds' curves show. Empty for a model that has none."""
         if not arm.outcomes or not self.context.learner.traits.has_epochs:
             return "" if arm.outcomes else "no model"
-        return Counter(map(_read, arm.curves)).most_common(1)[0][0]
+        return Counter(map(_verdict_of, arm.curves)).most_common(1)[0][0]
 
 
-def _read(curves: Curves) -> str:
+def _verdict_of(curves: Curves) -> str:
     if curves.stop == "diverged":
         return "unstable"
     findings = diagnose_history(curves.train_loss, curves.val_loss)

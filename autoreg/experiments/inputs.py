@@ -2,7 +2,6 @@
 
 import copy
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,9 +113,3 @@ def reconstructions(context: Context) -> list[tuple[float, np.ndarray, float]]:
                 rebuilt = own.learner.export([run]).outputs(standard) * spread + centre
                 found.append((code, rebuilt.astype(inputs.dtype).reshape(inputs.shape), run.seconds))
     return found
-
-
-def with_learners(context: Context, learners: Sequence[Learner]) -> Context:
-    if len(learners) == 1:
-        return context
-    return replace(context, learner=LearnerOfInputs(list(learners)))

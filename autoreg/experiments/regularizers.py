@@ -1,10 +1,9 @@
 """`compare_regularizers`: each at its own best strength, then the best three in pairs."""
 
 import itertools
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,26 +13,19 @@ from autoreg.core.exclusive import exclusive
 from autoreg.core.options import check_number
 from autoreg.core.randomness import private_randomness
 from autoreg.experiments.arms import Arm, Experiment
-from autoreg.experiments.inputs import with_learners
-from autoreg.experiments.shown import Shown, estimate_in
+from autoreg.experiments.inputs import LearnerOfInputs
+from autoreg.experiments.results import ExperimentResult, estimate_in
 from autoreg.experiments.treatments import NONE, Treatments
-from autoreg.report.look import BLUE, GREY, as_text
-from autoreg.report.plot import Plot, upright
+from autoreg.report.look import BLUE, GREY
+from autoreg.report.plot import Plot, compact, named_axis, points, upright
 from autoreg.report.progress import open_progress
 from autoreg.search.full_runs import options_without_search
 from autoreg.training.context import set_up
 
-if TYPE_CHECKING:
-    pass
-
 _PAIRED = 3
 _STRENGTHS_SHARE = 0.6
 """Of the timeout: that is about their share of the runs."""
-_RELATIONS = {
-    "complement": "complement each other",
-    "conflict": "conflict",
-    "unclear": "show no clear interplay",
-}
+_RELATIONS = {"complement": "complement each other", "conflict": "conflict", "unclear": "show no clear interplay"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Pair:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Ranking(Shown):
+class Ranking(ExperimentResult):
     """Regularisers from best to worst. Print it, or see `table`, `pairs` and `plot()`."""
 
     pairs: list[Pair]
@@ -65,7 +57,7 @@ class Ranking(Shown):
     def best(self) -> str:
         return str(self.table.regularizer.iloc[0])
 
-    def _findings(self) -> list[str]:
+    def _conclusions(self) -> list[str]:
         table = self.table
         helping, hurting = table.regularizer[table.gain_low > 0], table.regularizer[table.gain_high < 0]
         return [
@@ -76,7 +68,7 @@ class Ranking(Shown):
                 f"{' and '.join(pair.names)} {_RELATIONS[pair.relation]}: {pair.gain:.2g} over the better one alone."
                 for pair in self.pairs
             ),
-            "Scores are means over seeds on the test rows, which chose no strength, with 95% intervals.",
+            "Scores are means over seeds on test rows that played no part in choosing a strength, with 95% intervals.",
         ]
 
     def _cells(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -90,14 +82,11 @@ class Ranking(Shown):
         }
 
     def _plot_scores(self) -> Plot:
-        gains = {
-            "x": self.table.gain.tolist(),
-            "y": [as_text(label) for label in self._labels],
-            "error_x": {"array": (self.table.gain_high - self.table.gain).tolist()},
-            "mode": "markers",
-            "marker": {"color": BLUE},
+        table, title = self.table, "Gain over no regulariser, with 95% intervals"
+        gains = points("", table.gain, table.index, BLUE) | {
+            "error_x": {"array": compact(table.gain_high - table.gain)}
         }
-        title, axis = "Gain over no regulariser, with 95% intervals", {"type": "category", "autorange": "reversed"}
+        axis = named_axis(self._labels) | {"autorange": "reversed"}
         return Plot.single(title, f"gain in {self.metric}", "", [gains], yaxis=axis, shapes=[upright(0, GREY)])
 
 
@@ -132,11 +121,12 @@ def compare_regularizers(
     context = set_up(model, data, options_without_search(options, "compare_regularizers"))
     with private_randomness(context.options.seed):
         plan = Treatments(context, model, regularizers, {} if treatments is None else treatments)
-    context = with_learners(context, plan.learners)
+    if len(plan.learners) > 1:
+        context = replace(context, learner=LearnerOfInputs(plan.learners))
     strengths = [arm for arms in plan.arms.values() for arm in arms]
     runs = len(strengths) + (seeds - 1) * len(plan.arms) + pairs * seeds * _PAIRED
     with context.workers(), open_progress("compare_regularizers", shown=context.options.progress) as bar:
-        experiment = Experiment(context, context.problem.split.test, bar, runs, context.learner.traits.max_epochs)
+        experiment = Experiment(context, context.problem.split.test, bar, runs)
         experiment.train(strengths, 1, _STRENGTHS_SHARE if pairs or seeds > 1 else 1)
         alone = {name: min(arms, key=lambda arm: arm.objective) for name, arms in plan.arms.items()}
         together = _pairs_of_the_best(plan, alone) if pairs else {}
@@ -146,9 +136,9 @@ def compare_regularizers(
     table = pd.DataFrame([_row(experiment, name, arm, alone[NONE]) for name, arm in arms.items()])
     table = table.sort_values("score", ascending=not context.metric.greater_is_better, kind="stable", ignore_index=True)
     decode = context.problem.target.decode
+    left_out = [f"{name} is left out: {reason}." for name, reason in plan.left_out.items()]
     return Ranking(
         table=table,
-        curves=[arms[name].curves for name in table.regularizer],
         pairs=[
             Pair(names, min((arm.gain_over(alone[name]) for name in names), key=float))
             for names, arm in together.items()
@@ -157,22 +147,13 @@ def compare_regularizers(
         settings={name: dict(arm.settings) for name, arm in arms.items()},
         predictions={name: np.array([decode(each.outputs) for each in arm.in_order()]) for name, arm in arms.items()},
         left_out=plan.left_out,
-        metric=context.metric.label,
-        greater_is_better=context.metric.greater_is_better,
-        loss=context.evaluator.loss.label,
-        finished=not experiment.cut,
-        notes=[
-            *(f"{name} is left out: {reason}." for name, reason in plan.left_out.items()),
-            *experiment.notes(arms, seeds),
-        ],
-        seconds=time.monotonic() - context.started,
+        **experiment.common_fields([(name, arms[name]) for name in table.regularizer], seeds, left_out),
     )
 
 
 def _pairs_of_the_best(plan: Treatments, alone: dict[str, Arm]) -> dict[tuple[str, str], Arm]:
-    leaders = sorted(
-        (name for name in alone if name != NONE and alone[name].outcomes), key=lambda n: alone[n].objective
-    )
+    trained = [name for name in alone if name != NONE and alone[name].outcomes]
+    leaders = sorted(trained, key=lambda name: alone[name].objective)
     return {
         (one, other): arm
         for one, other in itertools.combinations(leaders[:_PAIRED], 2)

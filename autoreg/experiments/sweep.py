@@ -1,30 +1,28 @@
 """`sweep`: one parameter over given values, with several seeds."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import check_number
 from autoreg.experiments.arms import Arm, Experiment
-from autoreg.experiments.shown import Shown, estimate_in
-from autoreg.report.look import BLUE, ORANGE, as_text, band
-from autoreg.report.plot import Plot
+from autoreg.experiments.results import ExperimentResult, estimate_in
+from autoreg.report.document import show
+from autoreg.report.look import BLUE, ORANGE
+from autoreg.report.plot import Plot, band, line, named_axis
 from autoreg.report.progress import open_progress
-from autoreg.report.terminal import show
 from autoreg.search.full_runs import fixed_settings, options_without_search
+from autoreg.search.preparation import parameters_of
 from autoreg.training.context import Context, set_up
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Sweep(Shown):
+class Sweep(ExperimentResult):
     """The score at each value of one parameter. Print it, or see `table` and `plot()`."""
 
     name: str
@@ -33,7 +31,7 @@ class Sweep(Shown):
 
     title = "Sweep"
 
-    def _findings(self) -> list[str]:
+    def _conclusions(self) -> list[str]:
         rows = list(zip(self._labels, self.table.to_dict("records"), strict=True))
         best = next(row for _, row in rows if row["value"] is self.best)
         worse = [label for label, row in rows if row["behind_low"] > 0]
@@ -54,13 +52,11 @@ class Sweep(Shown):
         }
 
     def _plot_scores(self) -> Plot:
-        table, x = self.table, [as_text(label) for label in self._labels]
-        scored = table[table.seeds > 0]
-        traces = [band([x[row] for row in scored.index], scored.low, scored.high, name="95% interval")]
+        table, scored = self.table, self.table[self.table.seeds > 0]
+        traces = [band("95% interval", list(scored.index), scored.low, scored.high)]
         for column, name, color in (("score", "validation rows", BLUE), ("train_score", "training rows", ORANGE)):
-            style = {"name": name, "mode": "lines+markers", "line": {"color": color}}
-            traces.append({"x": x, "y": table[column].tolist()} | style)
-        axis = {"type": "category", "categoryarray": x}  # a log axis has no place for 0
+            traces.append(line(name, table.index, table[column], color) | {"mode": "lines+markers"})
+        axis = named_axis(self._labels)  # a log axis has no place for 0
         return Plot.single(f"{self.metric} by {self.name}", self.name, self.metric, traces, xaxis=axis)
 
 
@@ -84,32 +80,17 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
     context = set_up(model, data, replace(given, space={**given.space, name: values[-1]}))
     with context.workers(), open_progress("sweep", shown=given.progress) as bar:
         arms = [_arm(context, name, value) for value in values]
-        experiment = Experiment(
-            context, context.problem.split.val, bar, seeds * len(arms), context.learner.traits.max_epochs
-        )
+        experiment = Experiment(context, context.problem.split.val, bar, seeds * len(arms))
         experiment.train(arms, seeds)
     summaries = [experiment.summary(arm) for arm in arms]
-    best = min(
-        (row for row, arm in enumerate(arms) if arm.outcomes),
-        key=lambda row: context.metric.sign * summaries[row]["score"],
-    )
+    best = int(np.nanargmin([context.metric.sign * summary["score"] for summary in summaries]))
     for arm, summary in zip(arms, summaries, strict=True):
         behind = arms[best].gain_over(arm)
         summary |= {"behind": behind.value, "behind_low": behind.low, "behind_high": behind.high}
     table = pd.DataFrame(summaries)
     table.insert(0, "value", pd.Series(values, dtype=object))
-    return Sweep(
-        name=name,
-        best=values[best],
-        table=table,
-        curves=[arm.curves for arm in arms],
-        metric=context.metric.label,
-        greater_is_better=context.metric.greater_is_better,
-        loss=context.evaluator.loss.label,
-        finished=not experiment.cut,
-        notes=experiment.notes({arm.label: arm for arm in arms}, seeds),
-        seconds=time.monotonic() - context.started,
-    )
+    fields = experiment.common_fields([(arm.label, arm) for arm in arms], seeds)
+    return Sweep(name=name, best=values[best], table=table, **fields)
 
 
 def _listed(values: Any) -> list[Any]:
@@ -122,8 +103,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _arm(context: Context, name: str, value: Any) -> Arm:
-    learner = context.learner
-    known = [*learner.tunables.parameters, *["patience"] * learner.traits.has_epochs]
+    learner, known = context.learner, list(parameters_of(context))
     if name in learner.tunables.left_out:
         raise InputError(f"{name} cannot act here: {learner.tunables.left_out[name]}. Sweep another parameter.")
     if name not in known:

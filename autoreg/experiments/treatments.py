@@ -12,7 +12,7 @@ from autoreg.data.streams import Stream
 from autoreg.experiments.arms import Arm
 from autoreg.experiments.inputs import learner_on, reconstructions, transformed, why_no_autoencoder
 from autoreg.learners.protocol import Learner
-from autoreg.report.terminal import show
+from autoreg.report.document import show
 from autoreg.search.full_runs import fixed_settings
 from autoreg.training.context import Context
 
@@ -34,20 +34,20 @@ class Treatments:
         self.learners: list[Learner] = [learner]
         """One for each version of the inputs."""
         self.left_out: dict[str, str] = {}
-        self.free = {
-            name: each for name, each in learner.tunables.parameters.items() if name not in context.options.space
-        }
-        off = [name for name in self.free if name in ("weight_decay", "l1") or name.startswith("dropout_")]
-        self.base = dict.fromkeys(off if learner.traits.has_epochs else (), 0.0) | fixed_settings(context)
-        known = (
-            REGULARIZERS if learner.traits.has_epochs else [name for name, each in self.free.items() if each.searched]
-        )
+        parameters, fixed = learner.tunables.parameters, context.options.space
+        self.free = {name: each for name, each in parameters.items() if name not in fixed}
+        if learner.traits.has_epochs:
+            known, arms_of = list(REGULARIZERS), self._built_in
+            off = [name for name in self.free if name in ("weight_decay", "l1") or name.startswith("dropout_")]
+        else:  # an estimator's regularisers are its own parameters
+            known, arms_of, off = [name for name, each in self.free.items() if each.searched], self._strengths, []
+        self.base = dict.fromkeys(off, 0.0) | fixed_settings(context)
         names = _checked(known if names is None else names, known, own)
         # The user's own come first, so that a mistake in one is reported before anything is pretrained.
         self.arms = {NONE: [Arm(NONE, self.base)]} | {name: self._own(name, given) for name, given in own.items()}
         for name in names:
             try:
-                self.arms[name] = self._built_in(name)
+                self.arms[name] = arms_of(name)
             except _LeftOut as reason:
                 self.left_out[name] = str(reason)
         if len(self.arms) == 1:
@@ -55,9 +55,7 @@ class Treatments:
             raise InputError(f"There is nothing to compare.{reasons} Name other regularizers, or pass treatments.")
 
     def changes(self, arm: Arm) -> dict[str, Any]:
-        return {
-            name: value for name, value in arm.settings.items() if name not in self.base or value != self.base[name]
-        }
+        return {name: value for name, value in arm.settings.items() if (name, value) not in self.base.items()}
 
     def combined(self, one: Arm, other: Arm) -> Arm | None:
         """Both at once. None if they set the same parameter, or both replace the inputs."""
@@ -95,8 +93,6 @@ class Treatments:
 
     def _built_in(self, name: str) -> list[Arm]:
         learner = self.context.learner
-        if not learner.traits.has_epochs:
-            return self._ladder(name)
         if name == "dropout":
             kinds = [kind for kind in self.free if kind.startswith("dropout_") and kind != "dropout_input"]
             if not kinds:
@@ -107,9 +103,9 @@ class Treatments:
         if name == "autoencoder":
             if reason := why_no_autoencoder(self.context):
                 raise _LeftOut(reason)
-            if not (fronts := reconstructions(self.context)):
+            if not (rebuilt := reconstructions(self.context)):
                 raise _LeftOut("its pretraining gave no model in the time")
-            return [self._on_inputs(f"code of {code:.0%}", inputs, seconds) for code, inputs, seconds in fronts]
+            return [self._on_inputs(f"code of {code:.0%}", inputs, seconds) for code, inputs, seconds in rebuilt]
         if name == "batch_norm" and name in self.free:
             try:
                 if learner.tunables.n_parameters(self.base | {name: True}) == learner.tunables.n_parameters(self.base):
@@ -118,10 +114,10 @@ class Treatments:
                 raise _LeftOut(error) from error
             return [self._arm({name: True})]
         if name == "augmentation":
-            return self._ladder("augment" if "augment" in learner.tunables.parameters else "mixup")
-        return self._ladder(name)
+            return self._strengths("augment" if "augment" in learner.tunables.parameters else "mixup")
+        return self._strengths(name)
 
-    def _ladder(self, name: str) -> list[Arm]:
+    def _strengths(self, name: str) -> list[Arm]:
         """A few values from the range that `tune` would search."""
         if name not in self.free:
             raise _LeftOut(self.context.learner.tunables.left_out.get(name, "space sets it"))

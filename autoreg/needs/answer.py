@@ -13,9 +13,10 @@ from autoreg.core.errors import InputError
 from autoreg.core.estimate import Estimate
 from autoreg.core.options import check_number
 from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdict, extrapolate
-from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, band
-from autoreg.report.plot import Plot, line, points, upright
+from autoreg.report.display import Displayable
+from autoreg.report.document import Document, Section, Table
+from autoreg.report.look import BLUE, GREEN, GREY, ORANGE
+from autoreg.report.plot import Plot, band, line, points, upright
 from autoreg.report.terminal import width
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class DataNeeds(Displayable):
     chance: float | None
     """The score of predicting the class shares, or the mean."""
     standard_error: float
-    """From the luck of the scored rows, which the runs share."""
+    """The sampling error of the scored rows, which the runs share."""
     notes: list[str]
     seconds: float
 
@@ -155,7 +156,7 @@ class DataNeeds(Displayable):
         x = np.geomspace(min(measured), reach * self.supplied, 60).tolist()
         forecast = [self.score_at(n) for n in x]
         traces = [
-            band(x, [e.low for e in forecast], [e.high for e in forecast], name=f"{LEVEL:.0%} interval"),
+            band(f"{LEVEL:.0%} interval", x, [e.low for e in forecast], [e.high for e in forecast]),
             line("forecast", x, [e.value for e in forecast], BLUE),
             points("unseen rows", measured, self.scores, BLUE),
             points("training rows", measured, self.train_scores, ORANGE),

@@ -105,9 +105,6 @@ class Forecaster:
         outputs = (values @ weight + bias)[:, 0]
         return decode(outputs, LENGTHS, np.exp).mean(axis=0), float(np.exp(outputs[:, -1].mean()))
 
-    def save(self, path: Path) -> None:
-        np.savez_compressed(path, *(array.astype(np.float16) for layer in self.layers for array in layer))
-
 
 @cache
 def load(path: Path = WEIGHTS_FILE) -> Forecaster:

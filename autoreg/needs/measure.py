@@ -20,19 +20,10 @@ from autoreg.finalize.tuned import Tuned
 from autoreg.learners.parameters import Params
 from autoreg.needs.answer import DataNeeds
 from autoreg.needs.extrapolation import LEVEL
-from autoreg.needs.subsets import ladder, nested_subsets
+from autoreg.needs.subsets import nested_subsets, subset_shares
 from autoreg.report.progress import open_progress
-from autoreg.search.full_runs import (
-    distinct_sample,
-    fixed_settings,
-    has_model,
-    is_finished,
-    new_run,
-    options_without_search,
-    share_of_time,
-    train_and_collect,
-    why_no_model,
-)
+from autoreg.search import full_runs
+from autoreg.search.full_runs import distinct_sample, has_model, is_finished, why_no_model
 from autoreg.training.context import Context, set_up
 from autoreg.training.requests import TrainRequest
 
@@ -44,8 +35,8 @@ _CLEAR_FALL = 0.04
 _ENOUGH_TO_SCORE = 600
 _SCORING_SHARE = 0.005
 """Of the timeout, for one prediction of the scored rows."""
-_SHARED_LUCK = 1.3
-"""Resampling the scored rows misses the luck of the training rows, which the runs mostly share as well."""
+_TRAINING_NOISE = 1.3
+"""Resampling the scored rows misses the sampling error of the training rows, which the runs mostly share as well."""
 _OPTIONS_OF_A_RESULT = ("timeout", "n_jobs", "seed", "progress")
 
 
@@ -74,8 +65,8 @@ def data_needs(model: Any, data: Any, *, goal: float | None = None, **options: A
         options: Of `tune`'s: `metric`, `training`, `timeout`, `weights`, `n_jobs`, `device`, `seed`, `progress`,
             and `space` to fix values.
     """
-    context = set_up(model, data, replace(options_without_search(options, "data_needs"), goal=goal))
-    return _measure(context, fixed_settings(context), plain=True, epochs=context.learner.traits.max_epochs)
+    context = set_up(model, data, replace(full_runs.options_without_search(options, "data_needs"), goal=goal))
+    return _measure(context, full_runs.fixed_settings(context), plain=True, epochs=context.learner.traits.max_epochs)
 
 
 @exclusive()
@@ -100,11 +91,8 @@ def needs_of_result(
     context = replace(result.context, options=changed, started=time.monotonic())
     context.metric.check_goal(goal)
     # The reported patience is the shortest that lost nothing on one curve, which is too tight for other subsets.
-    settings = {
-        name: value
-        for name, value in result.best_params.items()
-        if name != "patience" or name in changed.space or not context.learner.traits.has_epochs
-    }
+    kept = {*changed.space, *context.learner.tunables.parameters}
+    settings = {name: value for name, value in result.best_params.items() if name != "patience" or name in kept}
     plain = result.study.get_trials(deepcopy=False)[result.record.winner].user_attrs.get("baseline", False)
     epochs = max(context.learner.traits.max_epochs, len(result.record.tuned.train_loss))
     return _measure(context, settings, plain=bool(plain), epochs=epochs)
@@ -112,8 +100,9 @@ def needs_of_result(
 
 def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) -> DataNeeds:
     points: list[_Point] = []
+    has_epochs = context.learner.traits.has_epochs
     with context.workers(), open_progress("data_needs", shown=context.options.progress) as bar:
-        requests = _requests(context, settings, plain, epochs)
+        requests = _requests(context, settings, plain, epochs, has_epochs)
 
         def collect(request: TrainRequest) -> None:
             if is_finished(request) and has_model(request.run):
@@ -121,33 +110,33 @@ def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) ->
                 points.extend([point] if math.isfinite(point.score + point.train_score) else [])
             bar.update(sum(not each.is_open for each in requests) / len(requests), f"{len(points)} runs")
 
-        train_and_collect(context, requests, collect)
+        full_runs.train_and_collect(context, requests, collect)
     failed = [request.run for request in requests if request.run.stop and not has_model(request.run)]
     if len(failed) == len(requests):
         raise InputError(f"No subset gave a model: {why_no_model(failed[0])}. Check the model and its training.")
     points.sort(key=lambda point: (point.size, point.score))  # workers finish in any order
-    return _answer(context, points, _notes(context, requests, len(points)))
+    return _answer(context, points, _notes(context, requests, len(points), has_epochs))
 
 
-def _requests(context: Context, settings: Params, plain: bool, epochs: int) -> list[TrainRequest]:
+def _requests(context: Context, settings: Params, plain: bool, epochs: int, has_epochs: bool) -> list[TrainRequest]:
     problem, learner = context.problem, context.learner
-    training_seconds = learner.traits.seconds_per_epoch * min(epochs, _USUAL_EPOCHS if learner.traits.has_epochs else 1)
+    training_seconds = learner.traits.seconds_per_epoch * min(epochs, _USUAL_EPOCHS if has_epochs else 1)
     affordable = float(np.clip(context.seconds_left / max(3 * training_seconds, 1e-9), 1e-6, 1))
-    shares, deadline = ladder(problem, affordable), share_of_time(context, 0.9)
+    shares, deadline = subset_shares(problem, affordable), full_runs.share_of_time(context, 0.9)
     queue = []
     for repeat in range(REPEATS):
         fold, rng = _fold(context, repeat), np.random.default_rng(derive(context.options.seed, repeat))
         subsets = nested_subsets(problem, fold.train, shares, rng)
         for size, rows in {len(rows): rows for rows in subsets}.items():
-            passes, limit = _steps_to_converge(context, size, epochs)
+            passes, limit = _steps_to_converge(context, size, epochs) if has_epochs else (1, epochs)
             # Or a small subset would spend most of each epoch on validation.
             subset = Fold(np.tile(rows, passes), distinct_sample(fold.val, max(_ENOUGH_TO_SCORE, size)))
-            run = new_run(context, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
+            run = full_runs.new_run(context, settings, subset, repeat=repeat, plain=plain, calibrate=not plain)
             run = run.afresh(lenient=not plain and "patience" not in settings)  # as in the search
             # Against the clock, one whole curve of the sizes within reach comes first. Otherwise the longest runs do.
             beyond_reach = size if size > 1.5 * affordable * len(fold.train) else 0
-            turn = (beyond_reach, repeat, size) if context.options.timeout else (0, -size, repeat)
-            queue.append((turn, TrainRequest(run, limit, deadline=deadline)))
+            priority = (beyond_reach, repeat, size) if context.options.timeout else (0, -size, repeat)
+            queue.append((priority, TrainRequest(run, limit, deadline=deadline)))
     return [request for _, request in sorted(queue, key=lambda entry: entry[0])]
 
 
@@ -160,8 +149,6 @@ def _fold(context: Context, repeat: int) -> Fold:
 
 def _steps_to_converge(context: Context, size: int, epochs: int) -> tuple[int, int]:
     """Passes over a subset in each epoch, and the limit on epochs, so that it may take as many steps as all rows do."""
-    if not context.learner.traits.has_epochs:
-        return 1, epochs
     full = len(context.problem.split.train)
     if context.options.training.scheduler is not None:  # its epochs must keep their length
         return max(1, round(full / size)), epochs
@@ -201,7 +188,7 @@ def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNee
         rows = np.concatenate([point.rows for point in points[-REPEATS:]])
         # A row that several runs share stays in one block, so it counts once.
         band = context.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
-        standard_error = _SHARED_LUCK * (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
+        standard_error = _TRAINING_NOISE * (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
         if problem.target.kind != "custom":
             chance = context.evaluator.score(metric, rows, context.guess(rows))
     own_parts = [part for part in ("val", "test") if problem.sizes.get(part)]
@@ -228,7 +215,7 @@ def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNee
     )
 
 
-def _notes(context: Context, requests: list[TrainRequest], used: int) -> list[str]:
+def _notes(context: Context, requests: list[TrainRequest], used: int, has_epochs: bool) -> list[str]:
     notes, finished = [], [request.run for request in requests if is_finished(request)]
     if len(finished) < len(requests):
         notes.append(
@@ -239,6 +226,6 @@ def _notes(context: Context, requests: list[TrainRequest], used: int) -> list[st
         cause = next((why_no_model(run) for run in finished if not has_model(run)), "the metric was undefined")
         notes.append(f"{len(finished) - used} runs gave no score and are left out ({cause:.200}).")
     longest = max(finished, key=lambda run: len(np.unique(run.spec.fold.train)), default=None)
-    if context.learner.traits.has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
+    if has_epochs and longest and not longest.stop and longest.best_epoch > 0.9 * longest.epochs:
         notes.append("Training was still improving at max_epochs, so more epochs may help as much as more rows.")
     return notes

@@ -11,7 +11,7 @@ N_SIZES = 5
 _FEWEST_ROWS = 12
 
 
-def ladder(problem: Problem, affordable: float) -> list[float]:
+def subset_shares(problem: Problem, affordable: float) -> list[float]:
     """Shares of the training rows, ascending and even on a log scale, with five at or below the share `affordable`."""
     rows, target = len(problem.split.train), problem.target
     fewest = min(0.25, max(_FEWEST_ROWS, 2 * target.n_outputs * (target.kind == "classes")) / rows)
@@ -23,15 +23,15 @@ def nested_subsets(problem: Problem, rows: Rows, shares: list[float], rng: np.ra
     """For each share, about that much of `rows`. Each subset holds the one before, and no group or time is split."""
     _, unit = np.unique(problem.split.units[rows], return_inverse=True)
     if problem.split.in_order:
-        turn = unit.max() - unit  # less data is a shorter history, which ends where the held-out rows begin
+        rank = unit.max() - unit  # less data is a shorter history, which ends where the held-out rows begin
     else:
         labels = problem.y[rows] if problem.target.kind == "classes" else np.zeros(len(rows), int)
-        turn = _stratified_turns(unit, labels, rng)[unit]
-    in_turn = np.sort(turn)
-    return [rows[turn <= in_turn[max(0, round(share * len(rows)) - 1)]] for share in shares]
+        rank = _stratified_order(unit, labels, rng)[unit]
+    ranks = np.sort(rank)
+    return [rows[rank <= ranks[max(0, round(share * len(rows)) - 1)]] for share in shares]
 
 
-def _stratified_turns(unit: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _stratified_order(unit: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random order of the units in which every class comes early, and then keeps its share."""
     _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
     rarity = np.argsort(np.argsort(-counts))[labels]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from autoreg.core.estimate import figure
 from autoreg.core.finding import Action, Finding
 from autoreg.report.plot import Plot
 
@@ -41,6 +42,10 @@ class Document:
     lead: Sequence[str]
     """The answer. Its first sentence is the headline."""
     sections: Sequence[Section]
+
+
+def show(value: Any) -> str:
+    return figure(value) if isinstance(value, float) else str(value)
 
 
 def describe_action(action: Action) -> str:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from autoreg.core.errors import InputError, did_you_mean
+from autoreg.finalize.tuned import Tuned
 from autoreg.report.plot import Plot
 from autoreg.report.plots import errors, parameters, search, training
 from autoreg.report.plots.outcomes import TrialOutcomes
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
-
-from autoreg.finalize.tuned import Tuned
 
 PLOTS: dict[str, Callable[[Tuned], Plot]] = {
     "curves": lambda result: training.curves(result.record),

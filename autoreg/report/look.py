@@ -1,7 +1,6 @@
 """The look that all figures share. They are plain dicts, which need neither plotly's import nor its validation."""
 
 import html
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -49,24 +48,4 @@ def layout(title: str, x: str, y: str) -> Json:
         "title": {"text": as_text(title)},
         "xaxis": {"title": {"text": as_text(x)}},
         "yaxis": {"title": {"text": as_text(y)}},
-    }
-
-
-def band(
-    x: Iterable[Any], low: Iterable[float], high: Iterable[float], *, name: str | None = None, color: str = BLUE
-) -> Json:
-    """A trace that shades an interval. With a name, which is plain text, it appears in the legend."""
-    x = list(x)
-    return {
-        "type": "scatter",
-        "x": x + x[::-1],
-        "y": [*high, *list(low)[::-1]],
-        "mode": "lines",
-        "line": {"width": 0},
-        "fill": "toself",
-        "fillcolor": color,
-        "opacity": 0.18,
-        "name": as_text(name or ""),
-        "showlegend": name is not None,
-        "hoverinfo": "skip",
     }

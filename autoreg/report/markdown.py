@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 
 from autoreg.core.finding import Finding
-from autoreg.report.document import Block, Document, Table, describe_action
-from autoreg.report.terminal import show
+from autoreg.report.document import Block, Document, Table, describe_action, show
 
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 _LINK_START = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)

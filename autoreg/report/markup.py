@@ -2,17 +2,13 @@
 
 import html
 import os
-from functools import cache
 from pathlib import Path
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoreg.core.errors import InputError
 from autoreg.core.finding import Finding
-from autoreg.report.document import Block, Code, Document, Table, describe_action
+from autoreg.report.document import Block, Code, Document, Table, describe_action, show
 from autoreg.report.look import Json
 from autoreg.report.plot import PANEL_HEIGHT
-from autoreg.report.terminal import show
 
 _PHONE_CHARACTERS = 44
 
@@ -36,23 +32,15 @@ def notebook_fragment(document: Document) -> str:
 
 
 def _render(template: str, document: Document) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 
-    has_figures = any(_kind(block) == "figure" for section in document.sections for block in section.blocks)
-    return (
-        _environment().get_template(template).render(document=document, has_figures=has_figures, plotly_js=get_plotlyjs)
-    )
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("autoreg.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters |= {"kind": _kind, "show": show, "for_page": _for_page}
-    environment.filters["describe_action"] = describe_action
+    loader = PackageLoader("autoreg.report")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters |= {"kind": _kind, "show": show, "for_page": _for_page, "describe_action": describe_action}
     environment.tests["wide"] = _is_wide
-    return environment
+    has_figures = any(_kind(block) == "figure" for section in document.sections for block in section.blocks)
+    return environment.get_template(template).render(document=document, has_figures=has_figures, plotly_js=get_plotlyjs)
 
 
 def _kind(block: Block) -> str:
@@ -71,16 +59,7 @@ def _for_page(panel: Json) -> Json:
     from plotly.io.json import to_json_plotly
 
     layout = dict(panel["layout"])
-    title, height = layout.pop("title", {}), layout.pop("height", PANEL_HEIGHT)
-    layout.pop("width", None)
-    # Titles of subplots are annotations above the axes.
-    layout["margin"] = layout.get("margin", {}) | {"t": 28 if layout.get("annotations") else 10}
-    return {
-        "title": _plain(title.get("text", "")),
-        "height": height,
-        "json": to_json_plotly({"data": panel["data"], "layout": layout}),
-    }
-
-
-def _plain(title: str) -> str:
-    return html.unescape(title.replace("<br>", " "))
+    title, height = layout.pop("title"), layout.pop("height", PANEL_HEIGHT)
+    layout["margin"] = {"t": 10}
+    figure = to_json_plotly({"data": panel["data"], "layout": layout})
+    return {"title": html.unescape(title["text"]), "height": height, "json": figure}

@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from autoreg.finalize.record import Record
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.document import Block, Code, Section, Table
 from autoreg.report.figures import PLOTS
@@ -53,13 +52,9 @@ def _repeating(result: Tuned) -> list[Block]:
         _call(retraining | {"space": repr(record.best_params)}),
         Table(["Parameter", "Searched", "Yours", "Chosen"], space),
     ]
-    return blocks + _not_searched(record)
+    return blocks + [Table(["Not searched", "Why"], list(record.left_out.items()))] * bool(record.left_out)
 
 
 def _call(options: dict[str, str]) -> Code:
     arguments = ", ".join(f"{name}={text}" for name, text in options.items())
     return Code(f"autoreg.tune(model, data, {arguments})".replace(" training=Training(", " training=autoreg.Training("))
-
-
-def _not_searched(record: Record) -> list[Block]:
-    return [Table(["Not searched", "Why"], list(record.left_out.items()))] if record.left_out else []

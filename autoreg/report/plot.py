@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from autoreg.report.look import Json, as_text, layout
+from autoreg.report.look import BLUE, Json, as_text, layout
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -82,6 +82,17 @@ def line(name: str, x: Iterable[float], y: Iterable[float], color: str, **style:
 
 def points(name: str, x: Iterable[float], y: Iterable[float], color: str, **style: Any) -> Json:
     return _scatter(name, x, y) | {"mode": "markers", "marker": {"color": color, **style}}
+
+
+def band(name: str, x: Sequence[float], low: Iterable[float], high: Iterable[float]) -> Json:
+    """A shaded interval."""
+    outline = line(name, [*x, *x[::-1]], [*high, *list(low)[::-1]], BLUE, width=0)
+    return outline | {"mode": "lines", "fill": "toself", "fillcolor": BLUE, "opacity": 0.18, "hoverinfo": "skip"}
+
+
+def named_axis(names: Sequence[str]) -> Json:
+    """An axis on which the values 0, 1, 2, ... stand for these names."""
+    return {"tickvals": list(range(len(names))), "ticktext": [as_text(name) for name in names]}
 
 
 def upright(x: float, color: str, **style: Any) -> Json:

@@ -3,8 +3,7 @@
 from autoreg.core.estimate import figure
 from autoreg.finalize.scoring import Scores
 from autoreg.finalize.tuned import Tuned
-from autoreg.report.document import Block, Document, Section, Table
-from autoreg.report.terminal import show
+from autoreg.report.document import Block, Document, Section, Table, show
 
 _EXPECTED = ("width", "depth", "weight_decay")
 """Parameters whose absence from a search would surprise."""

@@ -3,11 +3,9 @@
 import shutil
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
-from autoreg.core.estimate import figure
 from autoreg.core.finding import Finding
-from autoreg.report.document import Block, Document, Table, describe_action
+from autoreg.report.document import Block, Document, Table, describe_action, show
 
 _NARROWEST, _WIDEST = 60, 110
 _FINDINGS_SHOWN = 3
@@ -15,10 +13,6 @@ _FINDINGS_SHOWN = 3
 
 def width() -> int:
     return min(_WIDEST, max(_NARROWEST, shutil.get_terminal_size((_WIDEST, 0)).columns))
-
-
-def show(value: Any) -> str:
-    return figure(value) if isinstance(value, float) else str(value)
 
 
 def to_text(document: Document) -> str:

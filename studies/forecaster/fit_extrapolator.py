@@ -178,7 +178,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=forecaster.WEIGHTS_FILE)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    fit(make_examples(args.curves, args.seed), args.folds, seed=args.seed).save(args.out)
+    fitted = fit(make_examples(args.curves, args.seed), args.folds, seed=args.seed)
+    np.savez_compressed(args.out, *(array.astype(np.float16) for layer in fitted.layers for array in layer))
     print(f"Wrote {args.out} ({args.out.stat().st_size / 1000:.0f} kB), fitted on folds {args.folds}.")
 
 

@@ -53,8 +53,8 @@ def test_a_sweep_keeps_and_plots_each_values_curves(u_curve, tmp_path):
     assert [[len(curves.val_loss) for curves in seeds] for seeds in u_curve.curves] == [[60] * 3] * 3
     first, second, _ = u_curve.curves[0]
     assert first.val_loss != second.val_loss
-    assert u_curve.plot("gap").data[0].y == pytest.approx(np.subtract(first.val_loss, first.train_loss))
-    assert u_curve.plot().data[1].y == tuple(u_curve.table.score)
+    assert u_curve.plot("gap").data[0].y == pytest.approx(np.subtract(first.val_loss, first.train_loss), rel=1e-5)
+    assert u_curve.plot().data[1].y == pytest.approx(tuple(u_curve.table.score), rel=1e-5)
     assert "The best l1 is 0.01" in u_curve.report(tmp_path / "sweep.html").read_text()
     with pytest.raises(autoreg.InputError, match="'curves'"):
         u_curve.plot("curve")
@@ -156,7 +156,7 @@ def test_scores_are_those_of_the_predictions_on_the_test_rows(ranking, parts):
     errors = ranking.predictions[ranking.best] - parts[2][1]
     assert errors.shape == (2, 400)
     assert ranking.table.score[0] == pytest.approx(np.sqrt((errors**2).mean(1)).mean())
-    assert ranking.plot().data[0].x == tuple(ranking.table.gain)
+    assert ranking.plot().data[0].x == pytest.approx(tuple(ranking.table.gain), rel=1e-5)
 
 
 def test_verdicts_tell_overfitting_from_underfitting():

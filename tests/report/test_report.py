@@ -21,9 +21,9 @@ from autoreg import Estimate, InputError
 from autoreg.core.target import Target
 from autoreg.finalize.record import Curves
 from autoreg.finalize.scoring import Tested as Held
-from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import band
-from autoreg.report.plot import Plot
+from autoreg.report.display import Displayable
+from autoreg.report.document import Document, Section, Table
+from autoreg.report.plot import Plot, band
 from autoreg.report.plots.errors import errors, reliability
 from autoreg.report.plots.outcomes import TrialOutcomes
 from autoreg.report.plots.parameters import explained_share, importance_shares
@@ -278,7 +278,7 @@ def test_anything_displayable_gets_a_page_that_carries_plotly_only_for_figures(t
         def document(self):
             return Document("Title", ["Yes."], [Section("Why", self.blocks), Section("Empty", [])])
 
-    figure = Plot.single("a < b", "x", "y", [band([1, 2], [0, 1], [2, 3])])
+    figure = Plot.single("a < b", "x", "y", [band("", [1, 2], [0, 1], [2, 3])])
     plain = Answer(Table(["<i>"], [[1.23456]])).report(tmp_path / "plain.html").read_text(encoding="utf-8")
     assert words(plain).endswith("Yes. Why <i> 1.235") and "<script" not in plain
     assert words(Answer(figure).report(tmp_path / "r.html").read_text(encoding="utf-8")).endswith("Why a < b")

@@ -7,7 +7,7 @@ import numpy as np
 from autoreg.core.target import Target
 from autoreg.finalize.scoring import Tested
 from autoreg.report.look import BLUE, GREY, VERMILION, Json, as_text
-from autoreg.report.plot import Plot, compact, line, panel, points
+from autoreg.report.plot import Plot, compact, line, named_axis, panel, points
 
 _TITLE = "Errors on the test rows"
 _MOST_CLASSES = 12
@@ -72,24 +72,19 @@ def _classes(target: Target, tested: Tested) -> Plot:
     shown = counts.worst()
     names = [str(name) for name in target.classes[shown].tolist()]
     if n_classes == 2 and target.positive is not None:
-        about = _shortened(names[target.positive])
-        calibration = _calibration(
-            outputs[:, target.positive], true == target.positive, f"probability of class {about}"
-        )
+        chances, happened = outputs[:, target.positive], true == target.positive
+        about = f"class {_shortened(names[target.positive])}"
     else:
-        calibration = _calibration(outputs.max(1), outputs.argmax(1) == true, "probability of the likeliest class")
+        chances, happened, about = outputs.max(1), outputs.argmax(1) == true, "the likeliest class"
     some = len(shown) < n_classes
     panels = [
         _confusion(confusion(true, said, shown, n_classes), names + ["(others)"] * some),
         _precision_and_recall(counts, shown, names),
-        calibration,
+        _calibration(chances, happened, f"probability of {about}"),
     ]
     note = f"{len(true):,} {'tokens' if target.kind == 'tokens' else 'rows'}, before the refit. {_READING}"
-    return Plot(
-        _TITLE,
-        note + f" Of {n_classes:,} classes, all but the {len(shown)} with most errors are pooled." * some,
-        panels,
-    )
+    note += f" Of {n_classes:,} classes, all but the {len(shown)} with most errors are pooled." * some
+    return Plot(_TITLE, note, panels)
 
 
 def _labels(target: Target, tested: Tested) -> Plot:
@@ -115,14 +110,9 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Json:
         "texttemplate": "%{text}",
         "hovertext": [[f"{as_text(true)}, predicted as {as_text(said)}" for said in names] for true in names],
         "hovertemplate": "%{z:.0%} of %{hovertext}<extra></extra>",
-        "colorscale": [[0, "#f4f7fa"], [1, BLUE]],
-        "zmin": 0,
-        "zmax": 1,
-        "showscale": False,
-        "xgap": 1,
-        "ygap": 1,
     }
-    axis = _named_axis(names) | {"showgrid": False, "ticks": ""}
+    cells |= {"colorscale": [[0, "#f4f7fa"], [1, BLUE]], "zmin": 0, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
+    axis = named_axis([*map(_shortened, names)]) | {"showgrid": False, "ticks": ""}
     more = {"xaxis": axis, "yaxis": axis | {"autorange": "reversed"}, "height": _height(names)}
     return panel("Confusion (counts)", "predicted", "true", [cells], **more)
 
@@ -135,7 +125,7 @@ def _precision_and_recall(counts: Counts, shown: np.ndarray, names: list[str]) -
         points("precision", precision, places, BLUE, size=8),
         points("recall", recall, places, VERMILION, symbol="square-open", size=12, line={"width": 2}),
     ]
-    axis = _named_axis(names) | {"range": [len(names) - 0.5, -0.5]}
+    axis = named_axis([*map(_shortened, names)]) | {"range": [len(names) - 0.5, -0.5]}
     return panel("Precision and recall", "share", "", traces, xaxis=_SHARE_AXIS, yaxis=axis, height=_height(names))
 
 
@@ -168,10 +158,6 @@ def _residuals(tested: Tested) -> Plot:
     bars = {"type": "bar", "x": compact((edges[1:] + edges[:-1]) / 2), "y": counts.tolist()}
     bars |= {"marker": {"color": BLUE}, "name": "", "showlegend": False}
     return Plot(_TITLE, note, [scatter("Residuals", 0), panel("Their spread", label, "rows", [bars], height=280)])
-
-
-def _named_axis(names: list[str]) -> Json:
-    return {"tickvals": list(range(len(names))), "ticktext": [as_text(_shortened(name)) for name in names]}
 
 
 def _shortened(name: str) -> str:

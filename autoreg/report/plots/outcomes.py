@@ -10,8 +10,16 @@ from optuna import Study
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from autoreg.report.look import Json
+from autoreg.report.look import BLUE, GREEN, GREY, ORANGE, Json
 from autoreg.report.plot import padded
+
+KIND_COLORS = {"pruned": GREY, "completed": GREEN, "untuned": ORANGE, "chosen": BLUE}
+MARKERS: dict[str, Json] = {
+    "pruned": {"symbol": "x-thin-open", "size": 6, "line": {"width": 1.5}},
+    "completed": {"size": 7},
+    "untuned": {"symbol": "square", "size": 10},
+    "chosen": {"symbol": "diamond", "size": 12},
+}
 
 
 @dataclass(frozen=True)
@@ -21,14 +29,8 @@ class TrialOutcome:
     """The validation score after each epoch."""
     score: float
     """The best that it reached, so that pruned trials count too. NaN if it failed or never trained."""
-
-    @property
-    def pruned(self) -> bool:
-        return self.trial.state == TrialState.PRUNED
-
-    @property
-    def is_baseline(self) -> bool:
-        return bool(self.trial.user_attrs.get("baseline"))
+    pruned: bool
+    is_baseline: bool
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class TrialOutcomes:
         sign, every = -1 if study.direction == StudyDirection.MAXIMIZE else 1, []
         for trial in study.get_trials(deepcopy=False):
             curve = [value for _, value in sorted(trial.intermediate_values.items())]
-            reached = (value for value in (*curve, trial.value) if value is not None and math.isfinite(value))
-            score = (min if sign > 0 else max)(reached, default=math.nan)
-            every.append(TrialOutcome(trial, curve, math.nan if trial.state == TrialState.FAIL else score))
+            reached = (sign * value for value in (*curve, trial.value) if value is not None and math.isfinite(value))
+            score = math.nan if trial.state == TrialState.FAIL else sign * min(reached, default=math.nan)
+            is_baseline = bool(trial.user_attrs.get("baseline"))
+            every.append(TrialOutcome(trial, curve, score, trial.state == TrialState.PRUNED, is_baseline))
         return cls(every, sign)
 
     @cached_property

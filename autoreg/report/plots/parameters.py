@@ -10,10 +10,10 @@ import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from autoreg.finalize.record import Record
-from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json, as_text
-from autoreg.report.plot import Plot, compact, line, panel, points, with_unit
-from autoreg.report.plots.outcomes import TrialOutcome, TrialOutcomes, numbered
-from autoreg.report.terminal import show
+from autoreg.report.document import show
+from autoreg.report.look import BLUE, INK, ORANGE, Json, as_text
+from autoreg.report.plot import Plot, compact, line, named_axis, panel, points, with_unit
+from autoreg.report.plots.outcomes import KIND_COLORS, MARKERS, TrialOutcome, TrialOutcomes, numbered
 
 _BINS = 10
 _MIN_TRIALS_TO_RANK = 8
@@ -84,14 +84,8 @@ def importances(outcomes: TrialOutcomes) -> Plot:
         return Plot(title, f"Ranking parameters takes at least {_MIN_TRIALS_TO_RANK} trials with a score.")
     if not any(shares.values()):
         return Plot(title, "No parameter explains more of the scores than chance would.")
-    bars: Json = {
-        "type": "bar",
-        "orientation": "h",
-        "x": compact(shares.values()),
-        "y": [as_text(name) for name in shares],
-    }
-    bars |= {"marker": {"color": BLUE}, "hovertemplate": "%{y}: %{x:.0%}<extra></extra>"}
-    axes = {"xaxis": {"tickformat": ".0%"}, "yaxis": {"type": "category", "autorange": "reversed"}}
+    bars = {"type": "bar", "orientation": "h", "x": compact(shares.values()), "marker": {"color": BLUE}}
+    axes = {"xaxis": {"tickformat": ".0%"}, "yaxis": named_axis(list(shares)) | {"autorange": "reversed"}}
     note = (
         f"How much of the ranking of {len(outcomes.scored):,} trials each parameter explains by itself. Parameters "
         "that changed together are each given the credit, and with few trials this is a rough guide."
@@ -107,12 +101,6 @@ def varied_parameters(outcomes: Sequence[TrialOutcome]) -> dict[str, BaseDistrib
         for name, distribution in distributions.items()
         if len({each.trial.params[name] for each in outcomes if name in each.trial.params}) > 1
     }
-
-
-def best_in_each(groups: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """The index of each group's lowest cost, in the order of the groups."""
-    order = np.lexsort((costs, groups))
-    return order[np.unique(groups[order], return_index=True)[1]]
 
 
 def explained_share(groups: np.ndarray, costs: np.ndarray) -> float:
@@ -155,18 +143,15 @@ def _effect(
     scale = Scale.of(distribution, [own, chosen])
     tried, places, scores = _tried(outcomes, name, scale)
     pruned = np.array([each.pruned for each in tried])
-    best = best_in_each(scale.groups(places, _BINS), outcomes.sign * scores)
+    groups = scale.groups(places, _BINS)
+    order = np.lexsort((outcomes.sign * scores, groups))
+    best = order[np.unique(groups[order], return_index=True)[1]]  # the first of each group
     traces = [
         line("chosen value", [scale.place(chosen)] * 2, window, BLUE, width=2),
         line("your value", [scale.place(own)] * 2, window, ORANGE, width=2, dash="dash"),
     ]
-    for kind, among, color, symbol in (
-        ("pruned", pruned, GREY, "x-thin-open"),
-        ("completed", ~pruned, GREEN, "circle"),
-    ):
-        marks = points(
-            kind, places[among], scores[among], color, symbol=symbol, size=5, line={"width": 1.3 * (kind == "pruned")}
-        )
+    for kind, among in (("pruned", pruned), ("completed", ~pruned)):
+        marks = points(kind, places[among], scores[among], KIND_COLORS[kind], **MARKERS[kind] | {"size": 5})
         traces.append(numbered(marks, [tried[at] for at in np.flatnonzero(among)]))
     if scale.ordered:
         traces.append(line("best at each value", places[best], scores[best], INK, width=1.5))

@@ -6,20 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from autoreg.finalize.record import Record
-from autoreg.report.look import BLUE, GREEN, GREY, INK, ORANGE, Json
+from autoreg.report.look import INK
 from autoreg.report.plot import Plot, line, panel, points, whole_ticks, with_unit
-from autoreg.report.plots.outcomes import TrialOutcome, TrialOutcomes, numbered
+from autoreg.report.plots.outcomes import KIND_COLORS, MARKERS, TrialOutcome, TrialOutcomes, numbered
 from autoreg.report.plots.training import step_name
 
+_Point = tuple[float, float]
 _MOST_POINTS = 60_000
 """Over all curves. Beyond it each curve is thinned, so that the page stays small and quick."""
-_COLORS = {"pruned": GREY, "completed": GREEN, "untuned": ORANGE, "chosen": BLUE}
-_MARKERS: dict[str, Json] = {
-    "pruned": {"symbol": "x-thin-open", "size": 6, "line": {"width": 1.5}},
-    "completed": {"size": 7},
-    "untuned": {"symbol": "square", "size": 10},
-    "chosen": {"symbol": "diamond", "size": 12},
-}
 
 
 def trials(record: Record, outcomes: TrialOutcomes) -> Plot:
@@ -29,11 +23,13 @@ def trials(record: Record, outcomes: TrialOutcomes) -> Plot:
         return Plot(title, "No trial has a curve.")
     traces, shown = [], []
     for name, group in by_kind(drawn, record.winner).items():
-        steps, values, ends = joined_curves(group, most=max(2, _MOST_POINTS // len(drawn)))
+        joined, ends = joined_curves(group, most=max(2, _MOST_POINTS // len(drawn)))
         many = name in ("pruned", "completed")
-        curves = line("", steps, values, _COLORS[name], width=1 if many else 2.5)
+        curves = line(
+            "", [at for at, _ in joined], [value for _, value in joined], KIND_COLORS[name], width=1 if many else 2.5
+        )
         opacity = max(0.12, min(0.6, 3 / math.sqrt(len(group)))) if many else 1
-        last = points(name, [at for at, _ in ends], [value for _, value in ends], _COLORS[name], **_MARKERS[name])
+        last = points(name, [at for at, _ in ends], [value for _, value in ends], KIND_COLORS[name], **MARKERS[name])
         traces += [curves | {"opacity": opacity, "legendgroup": name}, numbered(last, group) | {"legendgroup": name}]
         # Where most curves end, and are after a few epochs, so that the descent shows and does not fill the plot.
         early = [each.curve[len(each.curve) // 5] for each in group]
@@ -53,7 +49,7 @@ def history(record: Record, outcomes: TrialOutcomes) -> Plot:
     traces = [line("best so far", [each.trial.number for each in scored], best, INK, width=1.5, shape="hv")]
     for name, group in by_kind(scored, record.winner).items():
         numbers, scores = [each.trial.number for each in group], [each.score for each in group]
-        traces.append(numbered(points(name, numbers, scores, _COLORS[name], **_MARKERS[name]), group))
+        traces.append(numbered(points(name, numbers, scores, KIND_COLORS[name], **MARKERS[name]), group))
     chosen = [each.score for each in scored if each.trial.number == record.winner]
     window = outcomes.window(chosen)
     note = f"Each trial's best validation score. {outcomes.direction}"
@@ -66,31 +62,22 @@ def history(record: Record, outcomes: TrialOutcomes) -> Plot:
 
 def by_kind(outcomes: Sequence[TrialOutcome], winner: int) -> dict[str, list[TrialOutcome]]:
     """In the order of drawing, so that the chosen trial lies on top."""
-    kinds: dict[str, list[TrialOutcome]] = {name: [] for name in _COLORS}
+    kinds: dict[str, list[TrialOutcome]] = {name: [] for name in KIND_COLORS}
     for each in outcomes:
-        if each.is_baseline:
-            kinds["untuned"].append(each)
-        elif each.trial.number == winner:
-            kinds["chosen"].append(each)
-        else:
-            kinds["pruned" if each.pruned else "completed"].append(each)
+        kind = "chosen" if each.trial.number == winner else "pruned" if each.pruned else "completed"
+        kinds["untuned" if each.is_baseline else kind].append(each)
     return {name: group for name, group in kinds.items() if group}
 
 
-def joined_curves(
-    outcomes: Sequence[TrialOutcome], *, most: int
-) -> tuple[list[float], list[float], list[tuple[int, float]]]:
+def joined_curves(outcomes: Sequence[TrialOutcome], *, most: int) -> tuple[list[_Point], list[_Point]]:
     """Many curves as one line with gaps, which draws far faster than a line each; and where each one ends."""
-    steps: list[float] = []
-    values: list[float] = []
-    ends = []
+    joined: list[_Point] = []
+    ends: list[_Point] = []
     for each in outcomes:
         finite = [(step, value) for step, value in enumerate(each.curve, 1) if math.isfinite(value)]
-        kept = [*finite[: -1 : math.ceil(len(finite) / most)], finite[-1]]
-        steps += [*(step for step, _ in kept), math.nan]
-        values += [*(value for _, value in kept), math.nan]
+        joined += [*finite[: -1 : math.ceil(len(finite) / most)], finite[-1], (math.nan, math.nan)]
         ends.append(finite[-1])
-    return steps, values, ends
+    return joined, ends
 
 
 def _typical(scores: Sequence[float], sign: int) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autoreg.finalize.record import Curves, Record
 from autoreg.report.look import BLUE, GREY, INK, ORANGE, Json
-from autoreg.report.plot import Plot, line, padded, panel, points, whole_ticks, with_unit
+from autoreg.report.plot import Plot, line, named_axis, padded, panel, points, whole_ticks, with_unit
 
 _STOPS = {"plateau": "patience ran out", "done": "finished", "diverged": "diverged", "failed": "failed"}
 _LOG_FROM_RATIO = 30
@@ -41,30 +41,20 @@ def patience(record: Record) -> Plot:
         return Plot(title, "Patience does not apply, since this model does not train in epochs.")
     stops, chosen = record.stopping, record.best_params.get("patience")
     names, scores = [str(each.patience) for each in stops], [each.value for each in stops]
-    kinds = (
-        ("stops", GREY, "circle", lambda each: each.reached),
-        ("curve ended first", GREY, "circle-open", lambda each: not each.reached),
-    )
 
-    def one(heading: str, label: str, values: Sequence[float], **more: Json) -> Json:
+    def one(heading: str, label: str, values: Sequence[float], yaxis: Json) -> Json:
         traces = [line("", range(len(stops)), values, GREY, width=1) | {"hoverinfo": "skip"}]
-        for name, color, symbol, belongs in kinds:
-            if places := [place for place, each in enumerate(stops) if belongs(each)]:
-                traces.append(points(name, places, [values[at] for at in places], color, symbol=symbol, size=9))
+        for name, symbol, reached in (("stops", "circle", True), ("curve ended first", "circle-open", False)):
+            if places := [place for place, each in enumerate(stops) if each.reached == reached]:
+                traces.append(points(name, places, [values[at] for at in places], GREY, symbol=symbol, size=9))
         if str(chosen) in names:
             at = names.index(str(chosen))
             traces.append(points("chosen", [at], [values[at]], BLUE, symbol="diamond-open", size=17, line={"width": 2}))
-        ticks = {"tickvals": list(range(len(stops))), "ticktext": names}
-        return panel(heading, "patience (epochs)", label, traces, xaxis=ticks, height=270, **more)
+        return panel(heading, "patience (epochs)", label, traces, xaxis=named_axis(names), yaxis=yaxis, height=270)
 
-    panels = [
-        one("When it stops", "epoch", [each.epoch for each in stops], yaxis={"rangemode": "tozero"}),
-        one(
-            "Best validation score by then", with_unit(record.objective), scores, yaxis={"range": padded(scores, 0.12)}
-        ),
-    ]
-    note = "Replayed on the chosen trial's validation curve, as far as it reaches."
-    return Plot(title, note, panels)
+    when = one("When it stops", "epoch", [each.epoch for each in stops], {"rangemode": "tozero"})
+    best = one("Best validation score by then", with_unit(record.objective), scores, {"range": padded(scores, 0.12)})
+    return Plot(title, "Replayed on the chosen trial's validation curve, as far as it reaches.", [when, best])
 
 
 def _ending(run: Curves, step: str) -> str:

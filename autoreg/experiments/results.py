@@ -1,6 +1,5 @@
 """What the results of experiments share: a table, each variant's curves, and the ways to show them."""
 
-import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,17 +8,17 @@ import pandas as pd
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.core.estimate import Estimate
 from autoreg.finalize.record import Curves
-from autoreg.report.document import Displayable, Document, Section, Table
-from autoreg.report.look import COLORS, as_text
-from autoreg.report.plot import Plot
-from autoreg.report.terminal import show, width
+from autoreg.report.display import Displayable
+from autoreg.report.document import Document, Section, Table, show
+from autoreg.report.look import COLORS
+from autoreg.report.plot import Plot, line
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Shown(Displayable):
+class ExperimentResult(Displayable):
     table: pd.DataFrame
     """One row for each variant, named by the first column."""
     curves: list[list[Curves]]
@@ -38,9 +37,9 @@ class Shown(Displayable):
     def lead(self) -> list[str]:
         """The answer, most important first."""
         cut = "The timeout cut training short, so the scores are provisional and no difference is claimed."
-        return self._findings() if self.finished else [cut, "Pass a longer timeout, or try fewer variants."]
+        return self._conclusions() if self.finished else [cut, "Pass a longer timeout, or try fewer variants."]
 
-    def _findings(self) -> list[str]:
+    def _conclusions(self) -> list[str]:
         raise NotImplementedError
 
     def _cells(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -65,14 +64,6 @@ class Shown(Displayable):
         ]
         return Document(self.title, self.lead(), sections)
 
-    def __repr__(self) -> str:
-        printed = self._printed()
-        rows = [printed.columns, *([show(cell) for cell in row] for row in printed.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        notes = [textwrap.fill(note, width()) for note in self.notes]
-        return "\n".join([textwrap.fill(" ".join(self.lead()), width()), "", *lines, *([""] if notes else []), *notes])
-
     @property
     def _labels(self) -> list[str]:
         return [show(label) for label in self.table.iloc[:, 0]]
@@ -86,13 +77,15 @@ class Shown(Displayable):
         title = "Validation less training loss" if gap else "Validation loss (solid) and training loss (dotted)"
         traces = []
         for number, (label, seeds) in enumerate(zip(self._labels, self.curves, strict=True)):
-            for curves in seeds[:1]:
-                line = {"color": COLORS[number % len(COLORS)]}
-                style = {"x0": 1, "dx": 1, "mode": "lines", "name": as_text(label), "legendgroup": str(number)}
-                gaps = [val - train for val, train in zip(curves.val_loss, curves.train_loss, strict=False)]
-                traces.append(style | {"y": gaps if gap else curves.val_loss, "line": line})
-                if not gap:
-                    traces.append(style | {"y": curves.train_loss, "line": line | {"dash": "dot"}, "showlegend": False})
+            for run in seeds[:1]:
+                epochs, color, group = (
+                    range(1, len(run.val_loss) + 1),
+                    COLORS[number % len(COLORS)],
+                    {"legendgroup": label},
+                )
+                gaps = [val - train for val, train in zip(run.val_loss, run.train_loss, strict=False)]
+                traces.append(line(label, epochs, gaps if gap else run.val_loss, color) | group)
+                traces += [] if gap else [line("", epochs, run.train_loss, color, dash="dot") | group]
         return Plot.single(title, "epoch", self.loss, traces)
 
 
