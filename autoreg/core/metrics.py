@@ -6,15 +6,18 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.core.target import LOSS, SHARE, Target
+from autoreg.core.thresholds import Cuts, Requirements
 
 _TINY = 1e-12
+_MOST_LABELS = 200_000
+"""Of a multilabel target, to choose its one threshold by."""
 _ALIASES = {"rmse": "root_mean_squared_error", "mse": "mean_squared_error", "mae": "mean_absolute_error"}
 _ALIASES |= {"auc": "roc_auc", "mcc": "matthews_corrcoef", "logloss": "log_loss"}
 _LABELS = {"root_mean_squared_error": "RMSE", "mean_squared_error": "MSE", "mean_absolute_error": "MAE", "r2": "R²"}
@@ -65,6 +68,8 @@ class Metric:
     """Whether it judges predicted labels, and not probabilities or values."""
     nested: bool = False
     """Whether `target` is the inner task of one that is scored by its loss, whose outputs hold more."""
+    required: Requirements | None = None
+    """What the threshold must meet."""
 
     @property
     def label(self) -> str:
@@ -77,8 +82,7 @@ class Metric:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        function = getattr(self.scorer, "_score_func", self.scorer)
-        if self.loss or (function and not getattr(function, "__module__", "").startswith("sklearn.")):
+        if self.loss or not self.is_stock:
             return (-math.inf, math.inf)
         if not self.greater_is_better:
             return (0.0, math.inf)
@@ -87,8 +91,48 @@ class Metric:
         return (0.0, 1.0) if any(word in self.name for word in _SHARES) else (-math.inf, math.inf)
 
     @property
+    def is_stock(self) -> bool:
+        """Whether it is one of scikit-learn's, and not a function of the user's."""
+        function = getattr(self.scorer, "_score_func", self.scorer)
+        return function is None or getattr(function, "__module__", "").startswith("sklearn.")
+
+    @property
     def has_threshold(self) -> bool:
-        return self.on_labels and (self.target.positive is not None or self.target.kind == "multilabel")
+        decides = self.on_labels or self.required is not None
+        return decides and (self.target.positive is not None or self.target.kind == "multilabel")
+
+    @cached_property
+    def ignored_mistake(self) -> str | None:
+        """The kind of mistake that costs nothing, as a false positive does under recall."""
+        target = self.target
+        if not (self.has_threshold and self.on_labels and self.scorer):
+            return None
+        truth = np.arange(8) % 2
+        if target.positive is None:
+            rows = np.stack([np.zeros(target.shape, int), np.ones(target.shape, int)])
+            y, outputs = rows[truth], rows.astype(float)
+        else:
+            pair = np.array([int(target.positive == 0), target.positive])
+            y, outputs = pair[truth], np.eye(target.n_outputs)[pair]
+        score = replace(self, nested=False).score
+        perfect = score(y, outputs[truth])
+        mistakes = {"false_positive": np.r_[1, truth[1:]], "false_negative": np.r_[truth[:-1], 0]}
+        return next((name for name, said in mistakes.items() if score(y, outputs[said]) == perfect), None)
+
+    @property
+    def rules_out_refit(self) -> bool:
+        """Whether the threshold must be chosen for the very model that is returned, on rows that it has not seen.
+
+        A refit moves the probabilities a little. That hardly changes accuracy or F1, but it can break a floor.
+        """
+        return self.has_threshold and bool(self.required or self.ignored_mistake or not self.is_stock)
+
+    @cached_property
+    def aim(self) -> "Metric":
+        """What the threshold is chosen by: this metric, unless there are costs, or it cannot judge a threshold."""
+        if self.required is None or (self.on_labels and not self.required.costs and not self.ignored_mistake):
+            return self
+        return replace(resolve_metric(self.required.aim, self.target), nested=self.nested)
 
     def rows_that_count(self, y: np.ndarray) -> float:
         """How many rows a share such as recall rests on: with a rare class, far fewer than there are."""
@@ -127,27 +171,42 @@ class Metric:
             return math.nan
 
     def best_threshold(
-        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None = None, *, tries: int = 24
+        self, y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None = None, *, tries: int | None = None
     ) -> float | None:
-        """The probability from which to predict the positive class, or None if the likeliest class does as well."""
+        """The probability from which to predict the positive class, or None if the likeliest class does as well.
+
+        With `tries=1`, which is quick enough for every epoch, it flags as many rows as are positive. So it does for a
+        metric that ignores one kind of mistake, since that would be best at flagging nearly all rows or nearly none.
+        """
         if not self.has_threshold:
             return None
-        if self.nested:
-            return replace(self, nested=False).best_threshold(
-                y, self.target.predictions_in(outputs), weight, tries=tries
-            )
-        chances, truth = (outputs, y) if y.ndim > 1 else (outputs[:, self.target.positive], y == self.target.positive)
-        # Candidates predict the positive class more and less often than it occurs, evenly in log odds. They reach
-        # further towards even odds, where a metric that weighs the classes alike is best.
-        share = np.clip(truth.mean(), 1e-3, 1 - 1e-3)
-        own = math.log(share / (1 - share))
-        odds = np.exp(np.linspace(min(own - 2.5, 0), max(own + 2.5, 0), tries) if tries > 1 else [own])
-        candidates = np.quantile(chances, 1 / (1 + odds))
-        costs = np.array([self.sign * self.score(y, outputs, weight, cut) for cut in candidates])
-        # Neighbours vote, so that one lucky row does not set the threshold.
-        smooth = np.convolve(np.pad(np.nan_to_num(costs, nan=np.inf), 1, "edge"), [0.25, 0.5, 0.25], "valid")
-        best = int(np.lexsort((np.abs(candidates - 0.5), smooth))[0])
-        return float(candidates[best]) if smooth[best] < self.sign * self.score(y, outputs, weight) else None
+        chances = self.target.predictions_in(outputs) if self.nested else outputs
+        truth, chances = (y == 1, chances) if y.ndim > 1 else self.target.of_positive(y, chances)
+
+        @cache
+        def loss(threshold: float | None) -> float:
+            return float(np.nan_to_num(self.aim.sign * self.aim.score(y, outputs, weight, threshold), nan=np.inf))
+
+        if self.required is None and (tries == 1 or self.ignored_mistake):
+            usual = float(np.quantile(chances, 1 - np.clip(truth.mean(), 1e-3, 1 - 1e-3)))
+            if not self.ignored_mistake:
+                return usual if loss(usual) < loss(None) else None
+            # Rows that tie go against the metric, or a model that says the same for all would do best.
+            is_tied = self.ignored_mistake == "false_positive" and (chances == usual).any()
+            return float(np.nextafter(chances.dtype.type(usual), np.inf)) if is_tied else usual
+        if y.ndim > 1:
+            some = np.random.default_rng(0).choice(y.size, min(y.size, _MOST_LABELS), replace=False)
+            cuts = Cuts.of(truth.flat[some], chances.flat[some], None)
+        else:
+            cuts = Cuts.of(truth, chances, weight)
+        if not len(cuts.thresholds) or not cuts.positives or not np.isfinite(chances).all():
+            return None
+        best = cuts.best(cuts.meeting(self.required or Requirements()), loss)
+        if self.required:
+            return best
+        # The likeliest class is the most accurate in theory, so a lead that a few lucky rows could give is not enough.
+        moved = np.count_nonzero((chances >= best) != (chances > 0.5)) if self.name == "accuracy" else 0
+        return best if loss(best) < loss(None) - 2 * math.sqrt(moved) / y.size else None
 
     def check_goal(self, goal: float | None) -> None:
         low, high = self.bounds
@@ -163,8 +222,7 @@ class Metric:
         """Masks as rows of two classes."""
         weight = None if weight is None else np.repeat(weight, self.target.n_outputs)
         truth, chances = y.ravel().astype(np.int64), outputs.ravel()
-        is_stock = getattr(getattr(self.scorer, "_score_func", None), "__module__", "").startswith("sklearn.")
-        if self.on_labels and is_stock and np.isfinite(chances).all():
+        if self.on_labels and self.scorer and self.is_stock and np.isfinite(chances).all():
             # Four weighted rows, one for each cell of the confusion matrix, stand for millions of pixels.
             cells = np.bincount(2 * truth + self.target.decide(chances, threshold), weight, 4)
             return np.array([0, 0, 1, 1]), np.eye(2)[[0, 1, 0, 1]], cells, None
@@ -173,6 +231,10 @@ class Metric:
     def _call_scorer(self, y: np.ndarray, outputs: np.ndarray, weight: Any, threshold: float | None) -> float:
         target, said = self.target, self.target.decide(outputs, threshold)
         classes, scorer = target.classes, self.scorer
+        if self.on_labels and self.is_stock and y.ndim == 1 and len(y) > 500:
+            # One weighted row stands for each cell of the confusion matrix, since the scorer is slow on many.
+            _, first, cell = np.unique(y * target.n_outputs + said, return_index=True, return_inverse=True)
+            y, said, outputs, weight = y[first], said[first], outputs[first], np.bincount(cell, weight)
         if target.kind == "multilabel":
             classes = np.tile([0, 1], (target.n_outputs, 1))  # two labels would otherwise pass for two classes
         elif target.positive is not None and self._is_about_one_class():
@@ -279,6 +341,18 @@ def resolve_metric(metric: Any, target: Target) -> Metric:
         raise InputError(f"metric must be a scikit-learn scorer or its name, got {metric!r}.")
     wants_labels = name == "accuracy" if scorer is None else getattr(scorer, "_response_method", "predict") == "predict"
     return Metric(name, higher, target, scorer, on_labels=wants_labels and target.is_classification)
+
+
+def with_requirements(metric: Metric, required: Requirements, *, named: bool) -> Metric:
+    """Unless the user `named` a metric, the requirements bring their own."""
+    if metric.target.positive is None:
+        remedy = "Name it with Data(positive=...)." if metric.target.kind == "classes" else "Leave them out."
+        raise InputError(
+            f"min_precision, min_recall and costs are about one positive class, but the task is {metric.target}. "
+            + remedy
+        )
+    metric = replace(metric, required=required)
+    return metric if named else replace(metric.aim, required=required, nested=metric.nested)
 
 
 def check_metric(metric: Metric, y: np.ndarray, weight: np.ndarray | None) -> None:

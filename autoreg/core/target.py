@@ -85,6 +85,10 @@ class Target:
             return codes
         return labels if self.kind == "custom" else labels.astype(np.int64 if self.kind == "tokens" else np.float64)
 
+    def of_positive(self, y: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each row is of the positive class, and the probability that the outputs give it."""
+        return y == self.positive, outputs[:, self.positive]
+
     def decide(self, outputs: np.ndarray, threshold: float | None = None) -> np.ndarray:
         """Encoded predictions. `threshold` is the probability from which the positive class is predicted."""
         if self.kind == "multilabel":

@@ -201,3 +201,11 @@ def test_a_perfect_recall_is_only_as_sure_as_its_few_positive_rows():
     estimate = scored(resolve_metric("recall", BINARY), y, expit(10 * np.eye(2)[y] - 5)).estimate()
     assert (estimate.value, estimate.high) == (1, 1)
     assert estimate.low == pytest.approx(8 / (8 + 1.96**2), abs=1e-3)  # Wilson's bound
+
+
+@pytest.mark.parametrize("name", ["f1", "balanced_accuracy", "mcc", "jaccard"])
+def test_no_other_threshold_scores_higher(name):
+    y, chances = classes(120, 2, shift=2)
+    metric, weight = resolve_metric(name, BINARY), np.random.default_rng(0).random(120)
+    best = max(metric.score(y, chances, weight, cut) for cut in chances[y == 0, 0])
+    assert metric.score(y, chances, weight, metric.best_threshold(y, chances, weight)) == pytest.approx(best)
