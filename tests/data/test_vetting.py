@@ -92,6 +92,12 @@ def test_sound_exports_give_no_cause(task):
     assert not causes(old.assign(y=old.y.mask(old.index % 5 == 0, shuffled(old.y))), rows[:NEW])  # labels are mended
 
 
+def test_other_units_show_in_a_column_that_is_mostly_zero():
+    rows = table("quantity")
+    rows = rows.assign(d=rows.d.where(rows.index % 8 == 0, 0))
+    assert "rewritten: d" in causes(rows[:OLD], rows[:NEW].assign(d=100 * rows.d))
+
+
 def test_seasons_and_a_trend_are_no_cause():
     rows, day = table("quantity"), np.arange(2 * NEW)
     rows = rows.assign(month=day // 100 % 12 + 1, year=day // OLD, heat=10 + 8 * np.sin(day / 200) + rows.d, day=day)
@@ -129,10 +135,21 @@ def test_classes_redefined_by_an_unchanged_column_are_no_leak():
     assert not causes(new[:OLD], new[:NEW])
 
 
-def test_a_whole_export_completes_one_that_was_sorted_and_cut():
-    rows = table("classes").sort_values("y")
-    assert checks.completes(snapshot(rows[:1000]), snapshot(rows))
-    assert not checks.completes(snapshot(rows[::2]), snapshot(rows))
+@pytest.mark.parametrize("task", ["quantity", "classes"])
+def test_a_whole_export_completes_one_that_was_sorted_and_cut(task):
+    rows = table(task)
+    ordered = rows[:2000].sort_values("y")
+    assert checks.completes(snapshot(ordered[:900]), snapshot(ordered))
+    assert checks.completes(snapshot(ordered[:900]), snapshot(rows[200:]))  # unsorted, and a night later
+    assert not checks.completes(snapshot(ordered[::3]), snapshot(ordered))
+    assert not checks.completes(snapshot(ordered[:900]), snapshot(ordered.assign(a=rows.a * 100)))
+
+
+def test_rows_that_match_by_chance_in_a_rolling_window_were_not_rewritten():
+    rows = table("quantity")[["a", "shop", "y"]]
+    rows = rows.assign(age=np.random.default_rng(1).integers(0, 800, len(rows)))
+    assert not causes(rows[:OLD], rows[OLD : 2 * OLD])
+    assert "rewritten: a" in causes(rows[:OLD], rows[:NEW].assign(a=shuffled(rows.a[:NEW])))
 
 
 UNITS = Cause("larger", "a is larger", "a", outdates=True)
@@ -171,6 +188,8 @@ def test_only_other_exports_with_the_same_change_count():
         (Night(wins=True, causes=[UNITS], exports=2), False, True),
         (Night(causes=[UNITS], exports=3), True, False),
         (Night(causes=[CUT], exports=3), False, False),
+        (Night(leads=True, causes=[CUT], exports=3), True, False),
+        (Night(leads=True), False, False),
         (Night(wins=True, causes=[LEAK], exports=9), False, True),
         (Night(unfit="it cannot predict"), True, False),
         (Night(unfit="it cannot predict", causes=[UNITS]), False, True),

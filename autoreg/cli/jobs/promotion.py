@@ -73,8 +73,10 @@ class Night:
     """Why the incumbent cannot serve today's rows."""
     wins: bool = False
     """Whether the new model is clearly the better on today's rows."""
+    leads: bool = False
+    """Whether it is the better at all, which is enough once a change has lasted."""
     comparison: str = ""
-    """That, in words."""
+    """Those two, in words."""
     loss_on_good_rows: float = 0.0
     """By what share it is worse than the incumbent on rows of the last accepted export."""
 
@@ -99,7 +101,7 @@ def decide(night: Night) -> Verdict:
     lasted = f"a change has lasted {night.exports} exports ({named})" if causes else ""
     if not night.has_incumbent:
         return Verdict(True, "there was no incumbent")
-    if any(cause.outdates for cause in causes):
+    if any(cause.outdates or night.leads for cause in causes):
         return Verdict(True, lasted)
     if night.unfit:
         return Verdict(True, night.unfit)

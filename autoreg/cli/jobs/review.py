@@ -61,7 +61,9 @@ class _Reviewer:
         usual = [cause.key for cause in found if cause.key in self.accepted_note.get("usual", ())]
         causes = [cause for cause in found if cause.key not in usual]
         flaws = set(self._flaws()) - {cause.key for cause in found}
-        repairs = promotion.is_repair(flaws, causes) or self._completes(causes)
+        repairs = promotion.is_repair(flaws, causes)
+        if self.accepted and causes and not any(cause.fatal for cause in causes):
+            repairs = repairs or checks.completes(self.accepted, self.export)
 
         loss = self._loss_on_good_rows() if comparison and comparison.improved and not causes else None
         if loss and loss.low > 0 and loss.value > 0.05:
@@ -79,6 +81,7 @@ class _Reviewer:
             has_incumbent=self.current is not None,
             unfit=self._unfit(),
             wins=bool(comparison and comparison.improved),
+            leads=bool(comparison and comparison.gain and comparison.gain.value > 0),
             comparison=comparison.reason if comparison else "",
             loss_on_good_rows=loss.value if loss else 0.0,
         )
@@ -141,19 +144,6 @@ class _Reviewer:
         leaks = [each for each in self.current.findings if each.code == "leakage" and each.severity != "info"]
         gone = {name for each in leaks for name in each.columns} - checks.strong_columns(self.export.sample()).keys()
         return [f"leak: {name}" for name in gone] + ["noise"] * (_signal(self.current) < 2 < _signal(self.result) / 2)
-
-    def _completes(self, causes: list[Cause]) -> bool:
-        """The rest of a file that was sorted and cut brings other classes and values, but labels like the old ones."""
-        expected = ("new class", "shares", "far", "unseen", "larger", "smaller", "repeated")
-        is_explained = all(cause.kind in expected for cause in causes)
-        is_rescaled = any(cause.kind in expected[2:] for cause in causes) and not self.export.is_sorted
-        return bool(
-            causes
-            and is_explained
-            and not is_rescaled
-            and self.accepted
-            and checks.completes(self.accepted, self.export)
-        )
 
     def _unfit(self) -> str | None:
         if self.contest is None or self.current is None:

@@ -38,12 +38,15 @@ def changes(old: Snapshot, new: Snapshot) -> list[Cause]:
 
 
 def completes(old: Snapshot, new: Snapshot) -> bool:
-    """Whether `old` looks like `new`, sorted by label and cut short."""
-    if not old.is_sorted or old.is_quantity or new.is_quantity or new.outline.rows < 1.3 * old.outline.rows:
+    """Whether `old` looks like `new`, sorted by label and cut short: the rows that were added lie beyond the cut."""
+    if not old.is_sorted or old.in_order or np.isin(old.labelled, new.labelled).mean() < 0.5:
         return False
-    first = old.labels[0, 0]
-    is_whole = new.outline.classes.get(first, 0) < 1.25 * old.outline.classes[first]
-    return is_whole and np.isin(old.labelled, new.labelled).mean() > 0.9
+    before, added = old.y[:, 0], new.y[~np.isin(new.keys, old.all_keys), 0]
+    # One night's quantities in wrong units lie beyond the old ones too, but they hardly double the export.
+    if len(added) < (1 if old.is_quantity else 0.3) * old.outline.rows:
+        return False
+    is_among = (before.min() <= added) & (added <= before.max()) if old.is_quantity else np.isin(added, before)
+    return bool((is_among & (added != before[-1])).mean() < 0.3 * (before != before[-1]).mean())
 
 
 def unfinished_labels(export: Snapshot) -> Cause | None:
@@ -168,7 +171,11 @@ class _Pair:
                 agreement = measures.signal(before[:, None], now[:, None]) / np.sqrt(len(before))
                 both = (np.abs(before) > 0) & ~np.isnan(now) & old.holds_numbers(name)
                 ratio = float(np.median(now[both] / before[both])) if both.any() else 1.0
-                share = len(before) / max(len(here), len(gone) / 2)  # a few rows match by chance
+                # Where the other columns have few values, a row that left matches a new one by chance.
+                twins = 1 - len(_matches(without[0], without[0])[0]) / len(np.unique(self.old_keys))
+                by_chance = twins * gone.mean() * (~np.isin(self.new_keys, self.old_keys)).sum()
+                could_change = gone | (np.abs(old.inputs[name]) > 0)  # a zero or an empty cell has no units
+                share = (len(before) - by_chance) / max(could_change[here].sum(), could_change.sum() / 2)
                 yield rules.rewritten(name, share=share, agreement=agreement, ratio=ratio)
 
     def missing_rows(self) -> Cause | None:
