@@ -121,9 +121,7 @@ class Contest:
             # One more row, so that there is always one to try it on.
             outputs = outputs_for(problem.target, incumbent.predictor, _raw(problem, np.r_[self.rows, self.added, 0]))
             self.theirs, self.on_added = outputs[: len(self.rows)], outputs[len(self.rows) : -1]
-        except (
-            Exception
-        ) as error:  # it runs the user's code, which may have changed, and the new model must not be lost
+        except Exception as error:  # it runs the user's code, which may have changed, and the new model must be kept
             self.failure = f"the incumbent cannot predict these rows: {error}"
 
     def comparison(self) -> Comparison:
@@ -145,9 +143,8 @@ class Contest:
             return Comparison(True, text, gain, count)
         if gain is None:
             return Comparison(False, f"only {count} rows are new to both models, and {MIN_ROWS} are needed")
-        return Comparison(
-            False, f"its gain in {scores.metric} is {gain:.3g}, which is not clearly above zero", gain, count
-        )
+        text = f"its gain in {scores.metric} is {gain:.3g}, which is not clearly above zero"
+        return Comparison(False, text, gain, count)
 
     def causes(self, *, tolerance: float = 0.0) -> Iterator[Cause]:
         """Reasons to distrust today's data, as far as a result can tell them, which holds none of its rows.
@@ -160,7 +157,7 @@ class Contest:
         lead = incumbent.scores.gain_over_guess
         if lead is None or lead.low > 0:  # labels that taught it nothing are no standard for today's
             share = measures.relabelled_share(old.rows, old.labelled, self.keys, self.labelled)
-            yield from filter(None, [rules.relabelled(rules.Relabelling(share))])
+            yield from filter(None, [rules.relabelled(share)])
         if self.failure is None:
             yield from self._leaks(export)
             yield from self._unfamiliar()
@@ -185,7 +182,9 @@ class Contest:
         for name, alone in checks.strong_columns(export.sample(2000)).items():
             is_new = name not in map(str, self.incumbent.predictor.columns or ())
             repeats = 1 - left > 1.5 * alone + 0.02  # together they explain more than there is
-            cause = rules.leak(rules.Giveaway(name, alone, left, repeats, is_new, export.in_order))
+            cause = rules.leak(
+                name, alone=alone, others=left, repeats=repeats, is_news=is_new, in_order=export.in_order
+            )
             if cause and cause.fatal and (is_new or alone < left / 3):
                 yield cause
 

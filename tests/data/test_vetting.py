@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from autoreg.cli.jobs.promotion import Night, count_sightings, decide, is_repair, recurring
+from autoreg.cli.jobs.promotion import Night, count_sightings, decide, is_repair
 from autoreg.data.hashing import row_keys
 from autoreg.data.vetting import checks
 from autoreg.data.vetting.rules import Cause, Outline
@@ -152,7 +152,7 @@ def test_rows_that_match_by_chance_in_a_rolling_window_were_not_rewritten():
     assert "rewritten: a" in causes(rows[:OLD], rows[:NEW].assign(a=shuffled(rows.a[:NEW])))
 
 
-UNITS = Cause("larger", "a is larger", "a", outdates=True)
+UNITS = Cause("larger", "a is larger", "a", outdates=True, may_recur=True)
 CUT = Cause("fewer rows", "it has fewer rows")
 LABELS = Cause("relabelled", "labels differ")
 LEAK = Cause("leak", "paid gives it away", "paid", fatal=True)
@@ -174,7 +174,7 @@ def test_only_other_exports_with_the_same_change_count():
     assert counts(([UNITS], "a", []), ([UNITS], "b", []), ([UNITS, CUT], "c", [])) == [1, 2, 3]
     assert counts(*[([LABELS], digest, [LABELS]) for digest in "abc"]) == [1, 1, 1]
     assert counts(([LABELS, LEAK], "a", []), ([LABELS, LEAK], "b", []), ([LABELS], "c", [])) == [0, 0, 1]
-    assert recurring([UNITS, LABELS], [UNITS.key, LABELS.key]) == [UNITS.key]
+    assert counts(*[([UNITS], digest, [UNITS]) for digest in "abc"]) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -6,20 +6,6 @@ from dataclasses import dataclass
 from autoreg.data.vetting.rules import Cause
 
 EXPORTS_TO_ACCEPT = 3
-_MAY_RECUR = (
-    "filtered",
-    "rewritten",
-    "far",
-    "unseen",
-    "larger",
-    "smaller",
-    "distribution",
-    "shares",
-    "new rows",
-    "new class",
-)
-"""Kinds that can be the way of some data every night. Labels that change again are another fault, not the same."""
-
 Sightings = dict[str, list[str]]
 """For each cause's key, the digests of the suspect exports in a row that had it."""
 
@@ -33,7 +19,7 @@ def count_sightings(
     lasting = {
         cause.key: before[cause.key]
         for cause in causes
-        if cause.key in before and (cause.key not in since or cause.kind in _MAY_RECUR)
+        if cause.key in before and (cause.key not in since or cause.may_recur)
     }
     # A cause that is no change since the last export was in that one too, though too faint to be named.
     longest = max(lasting.values(), key=len, default=())
@@ -41,24 +27,16 @@ def count_sightings(
     return {key: list(dict.fromkeys([*digests, digest])) for key, digests in earlier.items()}
 
 
-def recurring(causes: Sequence[Cause], since: Collection[str]) -> list[str]:
-    """The keys of the causes that each export shows anew. Once accepted they are usual, and no longer suspect."""
-    return [cause.key for cause in causes if cause.key in since and cause.kind in _MAY_RECUR]
-
-
 def is_repair(flaws: Collection[str], causes: Sequence[Cause]) -> bool:
     """Whether an export is rid of the incumbent's `flaws`, which are keys of fatal causes, and lost nothing else."""
-    leaks = {key.removeprefix("leak: ") for key in flaws}
-    has_loss = any(cause.kind.startswith(("lost c", "fewer")) and cause.adapter not in leaks for cause in causes)
-    is_of_leak = all(
-        cause.adapter in leaks or cause.kind in ("new rows", "worse score", "lost lead") for cause in causes
-    )
-    only_leaks = all(key.startswith("leak: ") for key in flaws)
-    is_explained = (
-        is_of_leak if only_leaks else not any(cause.outdates and "class" not in cause.kind for cause in causes)
-    )
-    is_faulty = any(cause.fatal and cause.kind != "noisy relabelling" for cause in causes)
-    return bool(flaws) and is_explained and not has_loss and not is_faulty
+    leaks = {key.removeprefix("leak: ") for key in flaws if key.startswith("leak: ")}
+    others = [cause for cause in causes if cause.about not in leaks]
+    if not flaws or any(cause.fatal and cause.kind != "noisy relabelling" for cause in causes):
+        return False
+    if len(leaks) == len(flaws):  # without its leak, a model can only do worse
+        return all(cause.kind in ("new rows", "worse score", "lost lead") for cause in others)
+    # Mended labels may differ in any way, but no rows, classes or inputs may be lost.
+    return not any(cause.kind == "fewer rows" or (cause.outdates and cause.kind != "new class") for cause in others)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,6 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 from zipfile import BadZipFile
 
@@ -14,58 +12,39 @@ from autoreg.cli.jobs.history import Entry, History
 from autoreg.core.errors import InputError
 from autoreg.core.estimate import Estimate
 from autoreg.core.intervals import Scored, blocks_of
-from autoreg.data.hashing import row_keys
 from autoreg.data.vetting import checks, rules
 from autoreg.data.vetting.rules import MIN_ROWS, Cause
 from autoreg.data.vetting.snapshot import Snapshot, class_names
-from autoreg.finalize.incumbent import Contest, Incumbent, outputs_for
+from autoreg.finalize.incumbent import Comparison, Contest, Incumbent, outputs_for
 from autoreg.result import Result
 
 _MOST_GOOD_ROWS = 3000
 
 
-@dataclass(frozen=True)
 class Review:
-    verdict: promotion.Verdict
-    export: Snapshot
-    note: dict[str, Any]
-    """What later nights need to know of this one. It is the "export" of the run's entry in the history."""
-
-
-def review(result: Result, current: Result | None, history: History, roles: dict[str, Any]) -> Review:
     """`roles` are the job's settings that say what the columns mean. Evidence from under other ones does not count."""
-    return _Reviewer(result, current, history, roles).review()
 
-
-class _Reviewer:
     def __init__(self, result: Result, current: Result | None, history: History, roles: dict[str, Any]) -> None:
         assert result.context is not None
-        self.result, self.context, self.current, self.history, self.roles = (
-            result,
-            result.context,
-            current,
-            history,
-            roles,
-        )
-        self.export = Snapshot.of(self.context.problem)
+        self.result, self.context, self.current = result, result.context, current
+        self.history, self.roles, self.export = history, roles, Snapshot.of(self.context.problem)
         self.contest = Contest(self.context, Incumbent.of(current), result.tested, result.scores) if current else None
         entry = history.last_accepted()
         self.has_new_roles = entry is not None and entry["export"]["roles"] != roles
         self.accepted_note = entry["export"] if entry and not self.has_new_roles else {}
-        self.kept = self._evidence(entry)
+        self.accepted = self._evidence(entry)
 
-    def review(self) -> Review:
-        digest = hashlib.sha256(np.sort(self.export.labelled).tobytes()).hexdigest()[:16]
-        comparison = self.contest.comparison() if self.contest else None
+    def conclude(self) -> tuple[promotion.Verdict, dict[str, Any]]:
+        """The verdict, and what later nights need to know of this one: the "export" of its entry in the history."""
+        comparison = self.contest.comparison() if self.contest else Comparison(False, "")
         found = self._causes()
         usual = [cause.key for cause in found if cause.key in self.accepted_note.get("usual", ())]
         causes = [cause for cause in found if cause.key not in usual]
-        flaws = set(self._flaws()) - {cause.key for cause in found}
-        repairs = promotion.is_repair(flaws, causes)
+        repairs = promotion.is_repair(set(self._flaws()) - {cause.key for cause in found}, causes)
         if self.accepted and causes and not any(cause.fatal for cause in causes):
             repairs = repairs or checks.completes(self.accepted, self.export)
 
-        loss = self._loss_on_good_rows() if comparison and comparison.improved and not causes else None
+        loss = self._loss_on_good_rows() if comparison.improved and not causes else None
         if loss and loss.low > 0 and loss.value > 0.05:
             text = f"the model that it makes is {loss.value:.0%} worse on rows of the last accepted export"
             causes.append(Cause("worse on good rows", text))
@@ -73,6 +52,7 @@ class _Reviewer:
         before = last["export"]["sightings"] if last else {}
         previous = self._evidence(last) if before and causes else None
         since = [cause.key for cause in checks.changes(previous, self.export)] if previous else []
+        digest = hashlib.sha256(np.sort(self.export.labelled).tobytes()).hexdigest()[:16]
         sightings = promotion.count_sightings(causes, digest, before, since)
         night = promotion.Night(
             causes=causes,
@@ -80,22 +60,18 @@ class _Reviewer:
             repairs=repairs,
             has_incumbent=self.current is not None,
             unfit=self._unfit(),
-            wins=bool(comparison and comparison.improved),
-            leads=bool(comparison and comparison.gain and comparison.gain.value > 0),
-            comparison=comparison.reason if comparison else "",
+            wins=comparison.improved,
+            leads=comparison.gain is not None and comparison.gain.value > 0,
+            comparison=comparison.reason,
             loss_on_good_rows=loss.value if loss else 0.0,
         )
         verdict = promotion.decide(night)
-        fatal = [cause.key for cause in found if cause.fatal and not repairs]
-        note = {
-            "suspect": verdict.suspect,
-            "roles": self.roles,
-            "sightings": sightings if verdict.suspect else {},
-            # These two count only once the export is accepted, which with a fatal cause takes --promote.
-            "flaws": fatal,
-            "usual": list(dict.fromkeys([*usual, *fatal, *promotion.recurring(causes, since)])),
-        }
-        return Review(verdict, self.export.sample(), note)
+        # These count only once the export is accepted, which with a fatal cause takes --promote. A cause that each
+        # export shows anew is then usual, and no longer suspect.
+        flaws = [cause.key for cause in found if cause.fatal and not repairs]
+        usual += [*flaws, *(cause.key for cause in causes if cause.may_recur and cause.key in since)]
+        note = {"suspect": verdict.suspect, "roles": self.roles, "flaws": flaws, "usual": sorted(set(usual))}
+        return verdict, note | {"sightings": sightings if verdict.suspect else {}}
 
     def _evidence(self, entry: Entry | None) -> Snapshot | None:
         if entry is None or entry["export"]["roles"] != self.roles:
@@ -106,30 +82,8 @@ class _Reviewer:
         except (BadZipFile, EOFError, ValueError) as error:
             raise InputError(f"{path} is damaged. Delete it, and the job will go by the current model.") from error
 
-    @cached_property
-    def accepted(self) -> Snapshot | None:
-        """The last accepted export. If none was kept, the rows of today's that the incumbent's had stand in for it."""
-        if self.kept or self.contest is None or self.has_new_roles:
-            return self.kept
-        problem, incumbent, outline = self.context.problem, self.contest.incumbent, self.contest.incumbent.outline()
-        _, there, here = np.intersect1d(incumbent.provenance.labelled, self.contest.labelled, return_indices=True)
-        if len(here) < 0.9 * outline.distinct_rows or self.contest.failure:
-            return None
-        rows = here[np.argsort(there)]
-        if problem.split.in_order:  # the snapshot's rows are sorted by time
-            rows = np.flatnonzero(np.isin(np.argsort(problem.split.units, kind="stable"), rows))
-        known = self.export.take(rows)
-        names, counts = np.unique(known.labels, return_counts=True)
-        outline = replace(
-            outline, classes=dict(zip(names.tolist(), counts.tolist(), strict=True)) if outline.classes else {}
-        )
-        table = known.table[list(outline.columns)]
-        return replace(
-            known, outline=outline, table=table, keys=row_keys(table), all_keys=incumbent.provenance.rows
-        ).sample()
-
     def _causes(self) -> list[Cause]:
-        cleared = self.kept is not None and not self.accepted_note["flaws"]
+        cleared = self.accepted is not None and not self.accepted_note["flaws"]
         causes = checks.faults(self.export, self.accepted, model_signal=_signal(self.result), cleared=cleared)
         if self.accepted:
             return causes + checks.changes(self.accepted, self.export)
@@ -153,9 +107,7 @@ class _Reviewer:
         if self.has_new_roles and self.current.provenance.names.get("target") != self.result.provenance.names["target"]:
             return "the job has another target now"
         known = class_names(self.current.predictor.target).tolist()
-        unknown = [
-            name for name, count in self.export.outline.classes.items() if name not in known and count >= MIN_ROWS
-        ]
+        unknown = [name for name, rows in self.export.outline.classes.items() if name not in known and rows >= MIN_ROWS]
         return f"the incumbent does not know the class {unknown[0]!r}" if unknown else None
 
     def _loss_on_good_rows(self) -> Estimate | None:
@@ -179,11 +131,10 @@ class _Reviewer:
         if len(rows) < MIN_ROWS:
             return None
         y = (good.labels[rows] == classes).argmax(1) if len(classes) else good.labels[rows].reshape(-1, *target.shape)
+        x = good.table.iloc[rows]
         blocks = blocks_of(rows if good.in_order else good.keys[rows], in_order=good.in_order, most=12)
         theirs, ours = (
-            Scored.of(
-                context.metric, y, outputs_for(target, model, good.table.iloc[rows]), blocks, None, model.threshold
-            )
+            Scored.of(context.metric, y, outputs_for(target, model, x), blocks, None, model.threshold)
             for model in (incumbent.predictor, self.result.before_refit)
         )
         # For a score such as accuracy, what counts is the distance from perfect.

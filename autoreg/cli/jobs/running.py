@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import autoreg
 from autoreg.cli.imports import import_files, search_in
@@ -16,11 +16,8 @@ from autoreg.core.errors import InputError
 from autoreg.io.folder import check_destination, check_folder, holds_result, read_folder, replace_file
 from autoreg.storage.durable import file_lock
 
-if TYPE_CHECKING:
-    from autoreg.cli.jobs.review import Review
-
 _KEEP_RUNS = 10
-_ROLES = ("target", "task", "id", "groups", "time", "weight")
+_ROLES = {"target", "task", "id", "groups", "time", "weight"}
 
 
 def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> CommandOutput:
@@ -50,25 +47,28 @@ def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *,
     files, incumbent = job.digests(job.imported_code()) | files, _incumbent(job, history, call)
     result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
 
-    from autoreg.cli.jobs.review import review  # on use, since a call with nothing to do must not wait for NumPy
+    from autoreg.cli.jobs.review import Review  # on use, since a call with nothing to do must not wait for NumPy
 
-    run, code = history.next_run(), job.imported_code()
-    roles = {name: job.settings[name] for name in _ROLES if name in job.settings}
-    found = None if result.record.interrupted else review(result, incumbent, history, roles)
-    if found and result.comparison:  # the job has more evidence than `tune`, and its word is the one that counts
-        result.comparison = replace(result.comparison, improved=found.verdict.promote, reason=found.verdict.reason)
+    run, code, note = history.next_run(), job.imported_code(), None
+    status, reason = "interrupted", "it was interrupted, and the next call continues it"
+    if not result.record.interrupted:
+        review = Review(result, incumbent, history, {name: job.settings[name] for name in _ROLES & job.settings.keys()})
+        verdict, note = review.conclude()
+        status, reason = "promoted" if verdict.promote else "rejected", verdict.reason
+        # The job has more evidence than `tune`, and its word is the one that counts.
+        result.comparison = result.comparison and replace(result.comparison, improved=verdict.promote, reason=reason)
+        history.evidence_of(run).parent.mkdir(exist_ok=True)
+        replace_file(history.evidence_of(run), review.export.sample().write)
     # A first model has nothing to improve on.
     tripped = gates_of_result(result, [gate for gate in gates if incumbent or gate != "no-improvement"])
-    status, reason = _status(found, tripped)
+    if tripped and status == "promoted":
+        status, reason = "rejected", f"a gate tripped ({'; '.join(tripped)})"
     result.save(history.staging_of(run))
-    if found:
-        history.evidence_of(run).parent.mkdir(exist_ok=True)
-        replace_file(history.evidence_of(run), found.export.write)
     files |= job.digests(set(code) - files.keys())
     about = {"rows": len(result.provenance.rows), "metric": result.scores.metric, "score": result.score}
-    history.add(_entry(run, status, reason) | about | {"files": files, "code": code, "export": found and found.note})
+    history.add(_entry(run, status, reason) | about | {"files": files, "code": code, "export": note})
 
-    suspicion, place = reason if found and found.verdict.suspect else None, str(history.place_of(run))
+    suspicion, place = reason if note and note["suspect"] else None, str(history.place_of(run))
     facts = {"status": status, "run": run, "reason": reason, "suspect": suspicion, "out": place}
     facts |= {"current": _current(history)} | facts_of(result)
     text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}.\nSaved in {place}."
@@ -136,14 +136,6 @@ def _held(job: Job) -> Iterator[History]:
 def _still_stands(last: Entry, files: dict[str, str], history: History) -> bool:
     is_lost = any(entry["status"] == "promoted" for entry in history.entries) and not holds_result(history.current)
     return last["status"] != "interrupted" and files.items() <= last["files"].items() and not is_lost
-
-
-def _status(found: "Review | None", tripped: Sequence[str]) -> tuple[str, str]:
-    if found is None:
-        return "interrupted", "it was interrupted, and the next call continues it"
-    if found.verdict.promote and tripped:
-        return "rejected", f"a gate tripped ({'; '.join(tripped)})"
-    return "promoted" if found.verdict.promote else "rejected", found.verdict.reason
 
 
 def _entry(run: int, status: str, reason: str) -> dict[str, Any]:

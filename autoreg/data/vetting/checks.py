@@ -1,6 +1,7 @@
 """Measure an export, alone and against an earlier one, and apply the rules."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from autoreg.data.vetting.forest import Forest
 from autoreg.data.vetting.rules import MIN_ROWS, Cause
 from autoreg.data.vetting.snapshot import Snapshot
 
-_MOST_ROWS = 20_000
+_MOST_ROWS, _MOST_CLASSES = 20_000, 30
 _STRONG_COLUMN = 0.4
 """A column that leaves more than this of the target is no leak by any rule."""
 
@@ -23,7 +24,8 @@ def faults(export: Snapshot, accepted: Snapshot | None, *, model_signal: float, 
     sample = export.sample()
     found = [unfinished_labels(export), _leak(sample, accepted, cleared)]
     if model_signal < rules.CLEAR_SIGNAL and sample.inputs and len(sample.keys) >= 5 * MIN_ROWS:
-        found.append(rules.noise(measures.signal(*_held_out(sample, list(sample.inputs)))))
+        is_noise = measures.signal(*_held_out(sample, list(sample.inputs))) < rules.CLEAR_SIGNAL
+        found.append(rules.NOISE if is_noise else None)
     return [cause for cause in found if cause]
 
 
@@ -53,25 +55,34 @@ def unfinished_labels(export: Snapshot) -> Cause | None:
     """Without a time order, the newest rows may be at either end of the file."""
     for step in (1,) if export.in_order else (1, -1):
         labels, last = export.y[::step, 0], export.labels[::step, 0][-1]
-        run = measures.closing_run(labels, f"{last:g}" if export.is_quantity else repr(str(last)))
-        # All the rows of a new class may well come together.
-        if run and run.length != export.outline.classes.get(last) and (cause := rules.unfinished(run)):
+        others = np.flatnonzero(labels != labels[-1])
+        # Equal labels in a row are no surprise in a sorted file, nor are all the rows of a new class.
+        if len(others) < MIN_ROWS or measures.is_sorted(rest := labels[: others[-1] + 1]):
+            continue
+        if (length := len(labels) - len(rest)) == export.outline.classes.get(last):
+            continue
+        edges = np.flatnonzero(np.diff(np.r_[False, rest == labels[-1], False]))
+        runs = edges[1::2] - edges[::2]
+        chance = (runs.sum() - len(runs) + 1) / (runs.sum() + 2) if len(runs) else (np.diff(rest) == 0).mean()
+        name = f"{last:g}" if export.is_quantity else repr(str(last))
+        if cause := rules.unfinished(name, length, longest_elsewhere=runs.max(initial=0), chance=max(chance, 0.01)):
             return cause
     return None
 
 
-def strong_columns(export: Snapshot, names: list[str] | None = None) -> dict[str, float]:
+def strong_columns(export: Snapshot) -> dict[str, float]:
     """What each column leaves of the target, for the columns that might be leaks, strongest first."""
     if len(export.keys) < 5 * MIN_ROWS:
         return {}
     rows = np.unique(export.keys, return_index=True)[1]  # a row's copy would be its nearest neighbour
     rows = rows if 2 * len(rows) > len(export.keys) else np.arange(len(export.keys))
     targets = _targets(export, export)[rows]
-    chosen = export.inputs.keys() & (export.inputs if names is None else names)
-    left = {name: measures.left_by_column(export.inputs[name][rows], targets) for name in chosen}
-    return {
-        name: left[name] for name in sorted(left, key=lambda name: (left[name], name)) if left[name] <= _STRONG_COLUMN
-    }
+    # Halved, because a neighbour's target has the noise once more.
+    left = [
+        (measures.left_by(targets, measures.said_by_column(column[rows], targets)) / 2, name)
+        for name, column in export.inputs.items()
+    ]
+    return {name: share for share, name in sorted(left) if share <= _STRONG_COLUMN}
 
 
 def _leak(export: Snapshot, accepted: Snapshot | None, cleared: bool) -> Cause | None:
@@ -95,12 +106,16 @@ def _leak(export: Snapshot, accepted: Snapshot | None, cleared: bool) -> Cause |
     targets, said = _held_out(export, others)
     echo = measures.signal(measures.said_by_column(export.inputs[name], targets), said)
     repeats = echo > max(rules.CLEAR_SIGNAL, 0.6 * measures.signal(targets, said))
-    left = measures.left_by(targets, said)
-    return rules.leak(rules.Giveaway(name, strong[name], left, repeats, bool(news), export.in_order))
+    left, in_order = measures.left_by(targets, said), export.in_order
+    return rules.leak(name, alone=strong[name], others=left, repeats=repeats, is_news=bool(news), in_order=in_order)
 
 
 def _targets(export: Snapshot, like: Snapshot) -> np.ndarray:
-    return measures.as_targets(export.y, like.y, is_quantity=like.is_quantity)
+    """Labels as columns whose squared error is a fair loss: standardised, or one for each common class of `like`."""
+    if like.is_quantity:
+        return (export.y - like.y.mean(0)) / np.maximum(like.y.std(0), 1e-300)
+    classes, counts = np.unique(like.y, return_counts=True)
+    return (export.y == classes[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]).astype(float)
 
 
 def _held_out(export: Snapshot, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -138,24 +153,18 @@ class _Pair:
     def _shift(
         self, name: str, old: np.ndarray, new: np.ndarray, is_quantity: bool, most_rows: bool, is_target: bool = False
     ) -> Cause | None:
-        def differences(before: np.ndarray, after: np.ndarray) -> dict[str, tuple[float, int]]:
-            return measures.differences(before, after, is_quantity=is_quantity, is_target=is_target)
-
-        def first_cause(usual: list[dict[str, tuple[float, int]]]) -> Cause | None:
-            for measure, (value, rows) in found.items():
-                most = max((each[measure][0] for each in usual if measure in each), default=0.0)
-                if cause := rules.shifted(rules.Shift(name, is_target, measure, value, most, rows, most_rows, drifts)):
-                    return cause
-            return None
-
         if len(new) < MIN_ROWS:
             return None
-        old = old[self.order]
-        found, drifts = differences(old, new), measures.drifts(old)
+        old, differences = old[self.order], partial(measures.differences, is_quantity=is_quantity, is_target=is_target)
+        rule = partial(rules.shifted, name, is_target=is_target, drifts=measures.drifts(old), most_rows=most_rows)
         # What is usual can only excuse a shift, so most columns need not have it measured.
-        return first_cause([]) and first_cause(
-            [differences(old[: part.start], old[part]) for part in measures.stretches(len(old), len(new))]
-        )
+        found = {measure: size for measure, size in differences(old, new).items() if rule(measure, *size, usual=0.0)}
+        past = [differences(old[: part.start], old[part]) for part in measures.stretches(len(old), len(new)) if found]
+        for measure, size in found.items():
+            usual = max((each[measure][0] for each in past if measure in each), default=0.0)
+            if cause := rule(measure, *size, usual=usual):
+                return cause
+        return None
 
     def rewritten_columns(self) -> Iterator[Cause | None]:
         """A row's key is a sum over its columns, so taking one out finds the rows that differ in that one alone."""
@@ -199,30 +208,29 @@ class _Pair:
             self.old_keys, old.with_labels(self.old_keys), self.new_keys, new.with_labels(self.new_keys)
         )
         if not self.names or len(old.keys) < 5 * MIN_ROWS or (share and (moved.sum() < 5 or len(here) < 5 * MIN_ROWS)):
-            yield rules.relabelled(rules.Relabelling(share))
+            yield rules.relabelled(share)
         elif share or len(self.added) >= MIN_ROWS:
             before, now = _targets(old, old), _targets(new, old)
             forest = Forest(old.matrix(self.names), before, shuffle=old.is_sorted)
             if share:
-                yield rules.relabelled(self._relabelling(forest, before[here], now[there], here, there, moved))
+                yield self._relabelled(forest.held_out[here], before[here], now[there], there, moved)
             # A class that is new has a cause of its own, and the forest cannot know it.
             added = self.added if old.is_quantity else self.added[np.isin(new.y[self.added, 0], old.y)]
             if len(added) >= MIN_ROWS:
-                yield rules.mislabelled(self._new_rows(forest, before, now[added], added))
+                yield self._mislabelled(forest, before, now[added], added)
 
-    def _relabelling(
-        self, forest: Forest, before: np.ndarray, now: np.ndarray, here: Rows, there: Rows, moved: np.ndarray
-    ) -> rules.Relabelling:
-        said = forest.held_out[here]
+    def _relabelled(
+        self, said: np.ndarray, before: np.ndarray, now: np.ndarray, there: Rows, moved: np.ndarray
+    ) -> Cause | None:
         if (left := measures.left_by(before, said)) > 0.95:  # the forest knows too little to tell which are right
-            return rules.Relabelling(float(moved.mean()))
+            return rules.relabelled(moved.mean())
         ratio = measures.losses(now, said).mean() / max(measures.losses(before, said).mean(), 1e-12)
         learned = Forest(self.new.matrix(self.names)[there], now, shuffle=True).held_out
         prefers_old = measures.losses(before, learned)[moved].mean() < measures.losses(now, learned)[moved].mean()
         is_harder = measures.left_by(now, learned) > left + 0.05 * min(1, 2 * (1 - left))
-        return rules.Relabelling(float(moved.mean()), float(ratio), bool(prefers_old and is_harder))
+        return rules.relabelled(moved.mean(), loss_ratio=ratio, is_noise=bool(prefers_old and is_harder))
 
-    def _new_rows(self, forest: Forest, before: np.ndarray, now: np.ndarray, added: Rows) -> rules.NewRows:
+    def _mislabelled(self, forest: Forest, before: np.ndarray, now: np.ndarray, added: Rows) -> Cause | None:
         old, x = self.old, self.new.matrix(self.names)[added]
         said, losses = forest.predict(x), measures.losses(before, forest.held_out)
         # Some classes are harder than others, and more of those is no sign of wrong labels.
@@ -241,7 +249,8 @@ class _Pair:
         if signal < rules.CLEAR_SIGNAL:  # they may follow their inputs in another way
             signal = measures.signal(now, Forest(x, now, shuffle=True).held_out)
         expected_signal = measures.signal(before, forest.held_out) * np.sqrt(len(added) / len(before))
-        return rules.NewRows(len(added), excess, error, usual, expected_signal, signal, self.target_drifts)
+        is_noise, drifts = signal < rules.CLEAR_SIGNAL < expected_signal / 2, self.target_drifts
+        return rules.mislabelled(len(added), excess=excess, error=error, usual=usual, is_noise=is_noise, drifts=drifts)
 
 
 def _matches(old: np.ndarray, new: np.ndarray) -> tuple[Rows, Rows]:

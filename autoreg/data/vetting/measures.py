@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autoreg.data.vetting.rules import MIN_ROWS, Run
+from autoreg.data.vetting.rules import MIN_ROWS
 
 _MOST_STRETCHES = 16
-_MOST_CLASSES = 30
 _FEW_VALUES = 12
 
 
@@ -48,16 +47,12 @@ def differences(
     elif is_target:
         # After the arcsine, chance moves a rare class's share as far as a common one's.
         classes = np.unique(old)
-        angles = [np.arcsin(np.sqrt(_count(each, classes) / len(each))) for each in (old, new)]
-        common = np.maximum(_count(old, classes) / len(old), _count(new, classes) / len(new)) * len(new) >= 10
+        shares = [(each.searchsorted(classes, "right") - each.searchsorted(classes)) / len(each) for each in (old, new)]
+        angles, common = np.arcsin(np.sqrt(shares)), np.maximum(*shares) * len(new) >= 10
         found["shares"] = (min(1.0, 2 * np.abs(angles[0] - angles[1])[common].max(initial=0)), both)
     else:
         found["unseen"] = (share[below == up_to].sum(), both)
     return found
-
-
-def _count(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ordered, values, "right") - np.searchsorted(ordered, values)
 
 
 def drifts(values: np.ndarray) -> bool:
@@ -74,36 +69,12 @@ def is_sorted(values: np.ndarray) -> bool:
     return bool(is_grouped or (steps >= 0).all() or (steps <= 0).all())
 
 
-def closing_run(labels: np.ndarray, name: str) -> Run | None:
-    """The equal labels with which `labels` end. None if the rest is sorted, so that they are no surprise."""
-    others = np.flatnonzero(labels != labels[-1])
-    if len(others) < MIN_ROWS or is_sorted(rest := labels[: others[-1] + 1]):
-        return None
-    edges = np.flatnonzero(np.diff(np.r_[False, rest == labels[-1], False]))
-    lengths = edges[1::2] - edges[::2]
-    chance = (lengths.sum() - len(lengths) + 1) / (lengths.sum() + 2) if len(lengths) else (np.diff(rest) == 0).mean()
-    return Run(name, len(labels) - len(rest), int(lengths.max(initial=0)), max(float(chance), 0.01))
-
-
-def as_targets(labels: np.ndarray, like: np.ndarray, *, is_quantity: bool) -> np.ndarray:
-    """Labels as columns whose squared error is a fair loss: standardised, or one for each common class of `like`."""
-    if is_quantity:
-        return (labels - like.mean(0)) / np.maximum(like.std(0), 1e-300)
-    classes, counts = np.unique(like, return_counts=True)
-    return (labels == classes[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]).astype(float)
-
-
 def said_by_column(column: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """For each row, the target of its neighbour in the order of one column."""
     shuffled = np.random.default_rng(0).permutation(len(column))  # or ties would keep a sorted file's order
     order, said = shuffled[np.argsort(column[shuffled], kind="stable")], np.empty_like(targets)
     said[order] = targets[np.r_[order[1], order[:-1]]]
     return said
-
-
-def left_by_column(column: np.ndarray, targets: np.ndarray) -> float:
-    """The share of the targets' variation that one column leaves. A neighbour's target has that noise once more."""
-    return left_by(targets, said_by_column(column, targets)) / 2
 
 
 def relabelled_share(old_keys: np.ndarray, old_labelled: np.ndarray, keys: np.ndarray, labelled: np.ndarray) -> float:

@@ -17,17 +17,19 @@ class Cause:
 
     kind: str
     text: str
-    adapter: str = ""
+    about: str = ""
     """The column or class concerned."""
     fatal: bool = False
     """It is a fault however long it lasts. Any other cause may be a real change."""
     outdates: bool = False
     """If it is a real change, a model from before it is unfit for the rows to come, whatever that model scores."""
+    may_recur: bool = False
+    """It can be the way of some data every night. Labels that change again are another fault, not the same."""
 
     @property
     def key(self) -> str:
         """The same on each night that has this cause."""
-        return f"{self.kind}: {self.adapter}" if self.adapter else self.kind
+        return f"{self.kind}: {self.about}" if self.about else self.kind
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Outline:
     task: str
     classes: dict[str, int]
     """How many rows each has."""
+
+
+NOISE = Cause("noise", "its labels look like noise, since no model predicts them better than chance", fatal=True)
 
 
 def outline_changes(old: Outline, new: Outline) -> Iterator[Cause]:
@@ -59,35 +64,16 @@ def outline_changes(old: Outline, new: Outline) -> Iterator[Cause]:
         return
     if lost := {name: count for name, count in old.classes.items() if name not in new.classes and count >= 5}:
         name = max(lost, key=lost.__getitem__)
-        yield Cause("lost class", f"the class {name!r} has no rows{_and_more(len(lost))}", name, outdates=True)
+        yield Cause("lost class", f"the class {name!r} has no rows{_and_more(lost)}", name, outdates=True)
     unseen = {name: count for name, count in new.classes.items() if name not in old.classes}
     # Where some classes had a single row, more such classes are to be expected (Good, 1953).
     if sum(unseen.values()) > 2 * sum(count == 1 for count in old.classes.values()):
         name = max(unseen, key=unseen.__getitem__)
-        yield Cause("new class", f"the class {name!r} is new{_and_more(len(unseen))}", name, outdates=True)
+        yield Cause("new class", f"the class {name!r} is new{_and_more(unseen)}", name, outdates=True, may_recur=True)
 
 
-def _and_more(count: int) -> str:
-    return f", like {count - 1} more" if count > 1 else ""
-
-
-@dataclass(frozen=True)
-class Shift:
-    """How far some rows of one column lie from the last accepted export, by one measure."""
-
-    column: str
-    is_target: bool
-    measure: str
-    """A key of `_SHIFTS`."""
-    value: float
-    usual: float
-    """The most that a stretch of the accepted export differed from the rows before it. Seasons and trends raise it."""
-    rows: int
-    """How many the value rests on."""
-    most_rows: bool
-    """Whether they are most of the export."""
-    drifts: bool
-    """Whether the column moved with time in the accepted export, as a month or a temperature does."""
+def _and_more(classes: dict[str, int]) -> str:
+    return f", like {len(classes) - 1} more" if len(classes) > 1 else ""
 
 
 class _Limits(NamedTuple):
@@ -113,20 +99,25 @@ _SHIFTS = {
 }
 
 
-def shifted(shift: Shift) -> Cause | None:
-    limits = _SHIFTS[shift.measure]
-    is_ratio = shift.measure in ("larger", "smaller")  # measured as a logarithm
+def shifted(
+    column: str, measure: str, value: float, rows: int, *, usual: float, is_target: bool, drifts: bool, most_rows: bool
+) -> Cause | None:
+    """For `rows` cells of a column that lie `value` from the accepted export's, by one measure of `_SHIFTS`.
+
+    `usual` is the most that a stretch of that export differed from the rows before it, and `drifts` says that the
+    column moved with time there, as a month or a temperature does. `most_rows` says that they are most of the export.
+    """
+    limits = _SHIFTS[measure]
+    is_ratio = measure in ("larger", "smaller")  # measured as a logarithm
     # A share cannot always double. Where most values are always unseen, as in free text, none should count.
-    is_open = is_ratio or shift.measure == "unseen"
-    beyond_usual = 2 * shift.usual if is_open else min(2 * shift.usual, (2 + shift.usual) / 3)
-    least = limits.drifting if shift.drifts else limits.target if shift.is_target else limits.input
-    least += limits.chance / math.sqrt(max(shift.rows, 1))
-    if shift.rows < MIN_ROWS or not shift.value > max(least, beyond_usual) + 1e-9:
+    beyond_usual = 2 * usual if is_ratio or measure == "unseen" else min(2 * usual, (2 + usual) / 3)
+    least = limits.drifting if drifts else limits.target if is_target else limits.input
+    if rows < MIN_ROWS or not value > max(least + limits.chance / math.sqrt(rows), beyond_usual) + 1e-9:
         return None
-    what = f"the {'target' if shift.is_target else 'column'} {shift.column!r} has changed"
-    how = limits.words.format(math.exp(shift.value) if is_ratio else shift.value)
-    text = f"{what}{'' if shift.most_rows else ' in the new rows'}: {how}"
-    return Cause(shift.measure, text, shift.column, outdates=shift.most_rows and not shift.is_target)
+    text = f"the {'target' if is_target else 'column'} {column!r} has changed{'' if most_rows else ' in the new rows'}"
+    text += f": {limits.words.format(math.exp(value) if is_ratio else value)}"
+    may_recur = measure not in ("empty", "repeated")
+    return Cause(measure, text, column, outdates=most_rows and not is_target, may_recur=may_recur)
 
 
 def rewritten(column: str, *, share: float, agreement: float, ratio: float) -> Cause | None:
@@ -139,117 +130,72 @@ def rewritten(column: str, *, share: float, agreement: float, ratio: float) -> C
         return None
     how = f"{ratio:.3g} times what they were" if agreement > 0.7 else "unlike what they were"
     text = f"in {share:.0%} of the known rows, the values of {column!r} are {how}"
-    return Cause("rewritten", text, column, outdates=True)
+    return Cause("rewritten", text, column, outdates=True, may_recur=True)
 
 
 def filtered(*, share: float, signal: float) -> Cause | None:
     """For the `share` of known rows gone from between others. `signal` is how clearly the label tells which."""
     if not 0.05 < share < 0.9 or signal < 2 * CLEAR_SIGNAL:
         return None
-    return Cause("filtered", f"{share:.0%} of the known rows are gone, and their labels are unlike the others'")
+    text = f"{share:.0%} of the known rows are gone, and their labels are unlike the others'"
+    return Cause("filtered", text, may_recur=True)
 
 
-@dataclass(frozen=True)
-class Relabelling:
-    """Of rows that the accepted export had too."""
+def relabelled(share: float, *, loss_ratio: float = math.inf, is_noise: bool = False) -> Cause | None:
+    """For the `share` of known rows whose labels changed.
 
-    share: float
-    loss_ratio: float = math.inf
-    """The loss of a model of the accepted export on their labels of today, over that on their earlier ones."""
-    is_noise: bool = False
-    """Whether today's labels are harder to learn, and even a model of them prefers the earlier ones."""
-
-
-def relabelled(found: Relabelling) -> Cause | None:
-    """Labels that were corrected, or only rounded otherwise, suit a model of the old ones no worse."""
-    if found.share <= 0.02 or found.loss_ratio <= 1.01:
+    `loss_ratio` is the loss of a model of the accepted export on their new labels over that on the old. Labels that
+    were corrected suit it no worse. `is_noise` says that even a model of the new labels prefers the old ones.
+    """
+    if share <= 0.02 or loss_ratio <= 1.01:
         return None
-    text = f"{found.share:.0%} of the known rows have other labels now"
-    if found.is_noise:
+    text = f"{share:.0%} of the known rows have other labels now"
+    if is_noise:
         return Cause("noisy relabelling", f"{text}, which the inputs do not explain", fatal=True)
     return Cause("relabelled", text)
 
 
-@dataclass(frozen=True)
-class NewRows:
-    """How a model of the accepted export does on the rows that are new."""
+def mislabelled(rows: int, *, excess: float, error: float, usual: float, is_noise: bool, drifts: bool) -> Cause | None:
+    """For new `rows` on which a model of the accepted export has a loss that is higher by the share `excess`.
 
-    rows: int
-    excess: float
-    """Their loss over that of accepted rows with such labels, less 1."""
-    error: float
-    """The standard error of `excess`."""
-    usual: float
-    """The largest excess of a stretch of the accepted export."""
-    expected_signal: float
-    """How many standard errors the labels would lie from noise, if these rows were like the accepted ones."""
-    signal: float
-    """How many they do, by that model or by one of these rows alone."""
-    drifts: bool
-    """Whether the target moved with time in the accepted export, so that later rows are expected to be harder."""
-
-
-def mislabelled(found: NewRows) -> Cause | None:
-    least = 0.1 + 4 * found.error
-    if found.rows < MIN_ROWS or found.excess <= max(least, 2 * found.usual):
+    `error` is its standard error, and `usual` the largest excess of a stretch of the accepted export. Where the target
+    `drifts`, later rows are expected to be harder.
+    """
+    least = 0.1 + 4 * error
+    if excess <= max(least, 2 * usual):
         return None
-    if found.signal < CLEAR_SIGNAL < found.expected_signal / 2:
-        return Cause("noisy new rows", f"the labels of its {found.rows:,} new rows are noise", fatal=True)
-    if found.drifts and found.excess <= 1 + least:
+    if is_noise:
+        return Cause("noisy new rows", f"the labels of its {rows:,} new rows are noise", fatal=True)
+    if drifts and excess <= 1 + least:
         return None
-    text = f"its {found.rows:,} new rows do not follow the accepted ones: the loss on them is {found.excess:.0%} higher"
-    return Cause("new rows", text)
+    text = f"its {rows:,} new rows do not follow the accepted ones: the loss on them is {excess:.0%} higher"
+    return Cause("new rows", text, may_recur=True)
 
 
-def noise(signal: float) -> Cause | None:
-    """`signal` is by how many standard errors the best model at hand does better than chance."""
-    if signal >= CLEAR_SIGNAL:
+def unfinished(label: str, length: int, *, longest_elsewhere: int, chance: float) -> Cause | None:
+    """For `length` rows in a row with one label, where elsewhere such a row is followed by another with this `chance`.
+
+    Labels that are not known yet often hold a default. With a time order they are the test rows, and so they would
+    spoil both the comparison and the refit.
+    """
+    if length < max(8, 1.5 * longest_elsewhere) or chance ** (length - 1) > 1e-5:
         return None
-    return Cause("noise", "its labels look like noise, since no model predicts them better than chance", fatal=True)
-
-
-@dataclass(frozen=True)
-class Run:
-    """Equal labels in a row, at the end or the start of an export."""
-
-    label: str
-    length: int
-    longest_elsewhere: int
-    chance: float
-    """That elsewhere a row with this label is followed by another."""
-
-
-def unfinished(run: Run) -> Cause | None:
-    """Labels that are not known yet often hold a default. With a time order they are the test rows, and so they
-    would spoil both the comparison and the refit."""
-    if run.length < max(8, 1.5 * run.longest_elsewhere) or run.chance ** (run.length - 1) > 1e-5:
-        return None
-    text = f"{run.length:,} rows in a row at one end all have the label {run.label}, as if not yet filled in"
+    text = f"{length:,} rows in a row at one end all have the label {label}, as if not yet filled in"
     return Cause("unfinished labels", text, fatal=True)
 
 
-@dataclass(frozen=True)
-class Giveaway:
-    """The share of the target's variation that is left unexplained, by one column alone and by all of the others."""
+def leak(column: str, *, alone: float, others: float, repeats: bool, is_news: bool, in_order: bool) -> Cause | None:
+    """`alone` and `others` are the shares of the target's variation that this column, and all the others, leave.
 
-    column: str
-    alone: float
-    others: float
-    repeats: bool
-    """Whether it repeats what the others know, as a column made from the target does and an input of its own not."""
-    is_news: bool
-    """Whether the accepted export is known to have had no such column. Otherwise the task may be just easy."""
-    in_order: bool
-
-
-def leak(found: Giveaway) -> Cause | None:
-    text = f"the column {found.column!r} gives the target away: alone it explains {1 - found.alone:.0%} of it"
-    text += f", and all the others {max(0, 1 - found.others):.0%}"
+    A column made from the target `repeats` what the others know, and an input of its own does not. `is_news` says
+    that the accepted export had no such column; otherwise the task may be just easy.
+    """
+    text = f"the column {column!r} gives the target away: alone it explains {1 - alone:.0%} of it"
+    text += f", and all the others {max(0, 1 - others):.0%}"
     # In a time series, the last value often comes close to the next, and rightly.
-    most = (0.25 if found.is_news else 0.05) / (4 if found.in_order else 1)
-    is_copy = found.is_news and found.alone <= 0.02
-    if is_copy or (found.repeats and found.alone <= min(most, found.others / 2)):
-        return Cause("leak", text, found.column, fatal=True)
-    if found.is_news and found.repeats and found.alone <= min(2 * most, 0.8 * found.others):
-        return Cause("possible leak", text, found.column)
+    most = (0.25 if is_news else 0.05) / (4 if in_order else 1)
+    if (is_news and alone <= 0.02) or (repeats and alone <= min(most, others / 2)):
+        return Cause("leak", text, column, fatal=True)
+    if is_news and repeats and alone <= min(2 * most, 0.8 * others):
+        return Cause("possible leak", text, column)
     return None
