@@ -22,9 +22,13 @@ from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Params
 from autoreg.search.default_sampler import DefaultSampler
 from autoreg.search.grid import RefiningGrid
+from autoreg.search.model_sampler import ModelSampler
+from autoreg.search.priors import Symptoms
 from autoreg.search.samplers import GRIDS, values_of
 from autoreg.search.schedule import best_of
 from autoreg.search.space import Space
+from autoreg.search.stopping import Forecast, beats
+from autoreg.search.surrogate import Observation
 from autoreg.storage.studies import ORPHANED, OpenedStudy, open_study, ranked
 
 _MAX_RETRIES = 3
@@ -98,12 +102,14 @@ class SearchStudy:
         self.failures: Counter[str] = Counter()
         self.admits_baseline = space.admits_own() and self.fits({})
         self.sampler_ends = isinstance(sampler, GRIDS)
+        self._model: ModelSampler | None
         self._running: dict[int, _Running] = {}
         self._distributions, self._traceback, self._exhausted = space.distributions, "", False
         self._points = math.inf if space.axes else 1
         if isinstance(sampler, GridSampler):
             self._points = math.prod(map(len, values_of(sampler).values()))
-        self._default_sampler = DefaultSampler(space, derive(seed, len(trials)), self.fits)
+        self._seed = derive(seed, len(trials))
+        self._default_sampler, self._model = DefaultSampler(space, self._seed, self.fits), None
         for trial in (trial for trial in (*self.earlier, *self.orphans) if not _is_baseline(trial)):
             objective = math.inf if trial.value is None else sign * trial.value
             self._default_sampler.learn(space.from_study(trial.params), objective)
@@ -165,6 +171,36 @@ class SearchStudy:
                 most -= 1
         return asked
 
+    def start_model(self, symptoms: Symptoms, *, timed: bool) -> None:
+        """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
+        self._model = ModelSampler(self.space, symptoms, seed=self._seed, timed=timed, fits=self.fits)
+        for trial in sorted(self._ended(), key=lambda trial: not _is_baseline(trial)):
+            self._model.learn(self._observation(trial, timed=timed))
+
+    def ask_within(self, left: float) -> tuple[Proposal, Forecast | None] | None:
+        """One trial that can finish in so many seconds or points, and what `stopping.should_stop` needs to judge it.
+
+        There is no forecast for a retry, for inherited settings, or for the choice of a user's sampler.
+        """
+        if self._model is None or self.sampler or self.orphans or self._default_sampler.waiting:
+            room = self._model is None or self._model.full_cost() <= left
+            return next(((proposal, None) for proposal in self.ask(room)), None)
+        running = [each.params for each in self._running.values() if each.params]
+        if (plan := self._model.propose(left, running)) is None:
+            return None
+        proposal = self._proposal(trial := self._ask(plan.params, {}))
+        self._running[trial.number] = _Running(trial, proposal.params)
+        return proposal, plan.forecast
+
+    def winner(self) -> int | None:
+        """The best complete trial. That is the baseline, if the space admits it, unless one beats it beyond noise."""
+        complete = [trial for trial in self._ended() if trial.state == TrialState.COMPLETE and not trial.constraints]
+        observed = {trial.number: self._observation(trial, timed=False) for trial in complete}
+        if baseline := next(filter(_is_baseline, complete), None):
+            own = observed[baseline.number]
+            observed = {number: each for number, each in observed.items() if each is own or beats(each, own)}
+        return min(observed, key=lambda number: observed[number].best, default=None)
+
     def report(self, number: int, curve: Sequence[float]) -> None:
         """Record the points of a trial's curve that are new."""
         if (running := self._running.get(number)) and len(curve) > running.reported:
@@ -191,13 +227,19 @@ class SearchStudy:
         error: str | None = None,
         traceback: str | None = None,
         diverged: bool = False,
+        value: float | None = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> None:
-        """End a trial. Its value is the best point of its curve."""
+        """End a trial. Its objective is the best point of its curve, or else `value`. Under a timeout, the model reads
+        what it cost from the attribute `seconds`."""
         self.report(number, curve)
         if (running := self._running.pop(number, None)) is None:
             return
         trial, objective, self.curves[number] = running.trial, math.inf if error else best_of(curve), list(curve)
         trial.set_user_attr("best_epoch", self.curves[number].index(objective) + 1 if math.isfinite(objective) else 0)
+        objective = objective if value is None or error else value
+        for name, each in (attributes or {}).items():
+            trial.set_user_attr(name, each)
         if cause := error or (diverged and "The loss became NaN or infinite."):
             self.failures[cause.splitlines()[0][:300]] += 1
             trial.set_user_attr("error", cause[:2000])
@@ -214,6 +256,9 @@ class SearchStudy:
             self._end(trial, self.sign * objective, TrialState.COMPLETE)
         if running.params:
             self._default_sampler.learn(running.params, math.inf if diverged else objective)
+        if self._model:
+            ended = self.optuna_study.get_trials(deepcopy=False)[number]
+            self._model.learn(self._observation(ended, timed=self._model.timed))
 
     def failure(self) -> SearchError:
         """The error for a search that has no model to return."""
@@ -223,6 +268,20 @@ class SearchStudy:
         if self._traceback:
             error.add_note(f"The first failure:\n{self._traceback}")
         return error
+
+    def _ended(self) -> list[optuna.trial.FrozenTrial]:
+        return [trial for trial in self.optuna_study.get_trials(deepcopy=False) if trial.number in self.curves]
+
+    def _observation(self, trial: optuna.trial.FrozenTrial, *, timed: bool) -> Observation:
+        curve, complete = self.curves[trial.number], trial.state == TrialState.COMPLETE
+        failed = "error" in trial.user_attrs
+        return Observation(
+            params=self.space.own_params if _is_baseline(trial) else self._proposal(trial).params,
+            curve=curve,
+            finished=complete,
+            spent=trial.user_attrs.get("seconds", 0.0) if timed else len(curve),
+            value=math.inf if failed else self.sign * trial.value if complete and trial.value is not None else None,
+        )
 
     def _next_trial(self) -> optuna.Trial | None:
         space = self.space

@@ -1,0 +1,157 @@
+"""What to expect of settings before they are tried, from the user's recipe and from how its own run went.
+
+Settings become columns, measured from the user's own value in terms that carry between models. The expected loss is a
+bowl in those columns, whose bottom lies in the direction that the baseline's curves point to.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autoreg.search.space import Axis, Space
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptoms:
+    """What the user's own run showed."""
+
+    overfit: float | None = None
+    """From 0, where it underfits, to 1. None if there is no training loss to tell by."""
+    annealed: bool = False
+    """Whether the rate is known to fall during a training."""
+    pretrained: bool = False
+    shrinkage: float | None = None
+    """Rate x steps: times the weight decay, it gives how many times over decay alone would erase the weights."""
+
+    @classmethod
+    def of(cls, val_loss: Sequence[float], train_loss: Sequence[float], training: Mapping[str, Any]) -> "Symptoms":
+        """`training` has what is known of `optimizer`, `decoupled`, `peak_lr`, `last_lr`, `steps` and `pretrained`."""
+        peak, last = training.get("peak_lr", 0.0), training.get("last_lr", 0.0)
+        # Decay that passes through Adam's normalisation shrinks the weights at no fixed pace.
+        momentum = 1 if training.get("decoupled") else _SGD_MOMENTUM * (training.get("optimizer") == "SGD")
+        return cls(
+            overfit=_overfit(val_loss, train_loss),
+            annealed=last < _ANNEALED * peak,
+            pretrained=training.get("pretrained", False),
+            shrinkage=(peak + last) / 2 * training.get("steps", 0) * momentum or None,
+        )
+
+
+_ANNEALED = 0.5
+_SGD_MOMENTUM = 10
+"""The usual momentum of 0.9 makes each step so many times as long."""
+
+
+def _overfit(val_loss: Sequence[float], train_loss: Sequence[float]) -> float | None:
+    """The share of the validation loss that the training rows no longer have, at the end."""
+    if not (val_loss and train_loss and 0 < val_loss[-1] < math.inf and 0 <= train_loss[-1] < math.inf):
+        return None
+    return max(0.0, 1 - train_loss[-1] / val_loss[-1])
+
+
+class Belief(NamedTuple):
+    """About one kind of setting. A unit is the whole of its range."""
+
+    names: str
+    """A pattern for the names that it goes by."""
+    move: tuple[float, float] = (0.0, 0.0)
+    """How far the best value probably lies from the user's, if the baseline underfits and if it overfits."""
+    least: tuple[float, float] = (-1.0, -1.0)
+    most: tuple[float, float] = (2.0, 2.0)
+    """It probably lies between these places in the range, whatever the user's value."""
+    curvature: float = 0.03
+    """The rise in log loss at one unit from the best value."""
+    relevance: float = 1.0
+    """How fast the loss may depart from that."""
+    slows: float = 0.0
+    """The rise in early log loss for each unit."""
+    costs: float = 0.0
+    """The rise in log seconds for each unit."""
+
+
+# The first that matches a name holds.
+_BELIEFS = (
+    Belief(r"(^|_)lr($|_)|learning_?rate", (0.17, 0.25), curvature=1.0, relevance=2.0, slows=-0.4),
+    Belief(r"weight_?decay|(^|_)(wd|l2)$", (-0.05, 0.15), least=(0.3, 0.45), curvature=0.4, relevance=1.5, slows=0.1),
+    Belief(r"dropout_embedding", (-0.3, 0.5), curvature=0.3, slows=0.15),
+    Belief(r"dropout_(conv|input|residual|attention|recurrent)", (-0.5, -0.1), curvature=0.2, relevance=0.7, slows=0.1),
+    Belief(r"drop|mixup|smoothing|noise", (-0.4, 0.1), most=(0.3, 0.65), curvature=0.15, relevance=0.7, slows=0.1),
+    Belief(r"width|units|hidden", (0.5, 0.3), curvature=0.2, slows=-0.2, costs=1.2),
+    Belief(r"depth|layers", curvature=0.1, relevance=0.7, costs=0.7),
+)
+_UNKNOWN = Belief("")
+_USUAL_OVERFIT = 0.3
+_PRETRAINED_MOVE = 0.3
+"""High rates and strong decay both erase what pretrained weights know, so they move by only this share."""
+_CATEGORY = 0.5
+"""How far a choice lies from no choice."""
+
+
+@dataclass
+class Prior:
+    space: Space
+    symptoms: Symptoms
+    beliefs: list[Belief] = field(init=False)
+    """One for each column."""
+
+    def __post_init__(self) -> None:
+        self.beliefs, self._first_column = [], {}
+        for name, axis in self.space.axes.items():
+            belief = next((each for each in _BELIEFS if re.search(each.names, name.lower())), _UNKNOWN)
+            if axis.given:  # the user thinks that any value in the range may be the best
+                belief = _UNKNOWN._replace(move=belief.move, costs=belief.costs)
+            self._first_column[name] = len(self.beliefs)
+            self.beliefs += [belief] if is_ordered(axis) else [_UNKNOWN] * len(axis.ladder or ())
+        self._own = np.zeros(len(self.beliefs))
+        self._own = self.row(self.space.own)
+        overfit = _USUAL_OVERFIT if self.symptoms.overfit is None else self.symptoms.overfit
+        move, least, most = (self.by_column(name) @ (1 - overfit, overfit) for name in ("move", "least", "most"))
+        self._bottom = np.clip(move, least - self._own, most - self._own)
+        self._bottom *= _PRETRAINED_MOVE if self.symptoms.pretrained else 1
+        self._curvature, self._slows = self.by_column("curvature"), self.by_column("slows")
+
+    def by_column(self, field_of_belief: str) -> np.ndarray:
+        return np.array([getattr(each, field_of_belief) for each in self.beliefs])
+
+    def row(self, params: Mapping[str, Any]) -> np.ndarray:
+        values = {name: [params[name]] for name in self.space.axes}
+        return self.columns(values, np.zeros((1, len(values)), int))[0]
+
+    def columns(self, values: Mapping[str, Sequence[Any]], choices: np.ndarray) -> np.ndarray:
+        """Encode settings. Each row of `choices` has, for each axis, an index into that axis's `values`."""
+        picked = dict(zip(values, choices.T, strict=True))
+        axes = self.space.axes
+        x = np.hstack([np.array([_encode(axes[name], v) for v in values[name]])[picked[name]] for name in axes])
+        if self.symptoms.shrinkage and "weight_decay" in axes:
+            numbers = {
+                name: np.array(values[name], float)[picked[name]] if name in axes else 1.0
+                for name in ("weight_decay", "lr_scale")
+            }
+            erased = self.symptoms.shrinkage * numbers["weight_decay"] * numbers["lr_scale"]
+            # Decay hardly acts until it erases the weights about once, and by ratio after.
+            x[:, self._first_column["weight_decay"]] = np.arcsinh(np.sqrt(erased)) / 2
+        return x - self._own
+
+    def expected(self, x: np.ndarray, progress: np.ndarray) -> np.ndarray:
+        """The log of the loss over the baseline's, at the same point of its training."""
+        final = ((x - self._bottom) ** 2 - self._bottom**2) @ self._curvature
+        return progress * final + (1 - progress) * (x @ self._slows)
+
+
+def is_ordered(axis: Axis) -> bool:
+    """autoreg's own lists are in order of strength. The user's are in order only if they are sorted numbers."""
+    values = list(axis.ladder or ())
+    numeric = all(isinstance(each, Real) for each in values)
+    return not axis.given or (numeric and values in (sorted(values), sorted(values, reverse=True)))
+
+
+def _encode(axis: Axis, value: Any) -> list[float]:
+    if not is_ordered(axis):
+        return [_CATEGORY * (value is each or value == each) for each in axis.ladder or ()]
+    place = axis.place(value)
+    return [0.5 if place is None else place]
