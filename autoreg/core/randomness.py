@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from autoreg.core import device
 from autoreg.core.exclusive import exclusive
 
 
@@ -22,14 +23,14 @@ def seed_all(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         # torch.manual_seed would also queue a call for every accelerator not yet in use, and so change its state.
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+        device.seed(seed)
 
 
 def random_state() -> object:
-    """A value that differs from before once anything has drawn from the global generators on the CPU."""
+    """A value that differs from before once anything has drawn from the global generators."""
     torch, numpy_state = sys.modules.get("torch"), pickle.dumps(np.random.get_state())
-    return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes() if torch else None
+    torch_states = [torch.get_rng_state(), *device.random_states()] if torch else []
+    return random.getstate(), numpy_state, [state.numpy().tobytes() for state in torch_states]
 
 
 @contextmanager
@@ -40,8 +41,7 @@ def private_randomness(seed: int) -> Iterator[None]:
         restore.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+            restore.callback(device.set_random_states, device.random_states())
         seed_all(seed)
         yield
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from joblib import cpu_count, effective_n_jobs
 
+from autoreg.core import cluster
 from autoreg.core.intervals import Scored, blocks_of
 from autoreg.core.metrics import Metric, check_metric, default_metric, loss_metric, resolve_metric
 from autoreg.core.options import Options
@@ -23,7 +24,7 @@ from autoreg.learners.inspector import Inspector
 from autoreg.learners.protocol import Learner
 from autoreg.learners.runs import Run, RunSpec
 from autoreg.training.evaluator import Evaluator
-from autoreg.training.executors import cluster
+from autoreg.training.executors.cluster import ClusterExecutor
 from autoreg.training.executors.local import LocalExecutor
 from autoreg.training.requests import TrainRequest, grouped
 from autoreg.training.trainer import Trainer
@@ -92,7 +93,7 @@ class Context:
         shared = self.learner.traits.in_workers
         with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
             if cluster.is_configured() and not alone:
-                self.executor = cluster.ClusterExecutor(trainer, self.options.n_jobs)
+                self.executor = ClusterExecutor(trainer, self.options.n_jobs)
             else:
                 self.executor = LocalExecutor(trainer, self.cores if shared and not alone else 1)
             try:

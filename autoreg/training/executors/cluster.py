@@ -26,11 +26,6 @@ _CALLS_HELD = 2
 _one_at_a_time = threading.Lock()
 
 
-def is_configured() -> bool:
-    """Whether a backend other than joblib's own local ones is active, such as Dask's or Ray's."""
-    return type(get_active_backend()[0]).__module__ not in ("joblib._parallel_backends", "joblib.parallel")
-
-
 class ClusterExecutor:
     def __init__(self, trainer: Trainer, n_jobs: int | None) -> None:
         self.trainer, self.token = trainer, uuid.uuid4().hex
