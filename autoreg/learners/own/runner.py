@@ -1,0 +1,160 @@
+"""Run the user's training code once. A runner can do no more than that: it cannot pause, resume or inspect."""
+
+import gc
+import math
+import random
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any, Protocol
+
+import numpy as np
+
+from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.randomness import private_randomness
+from autoreg.learners.identity import digest_of
+from autoreg.learners.own.calls import activate
+from autoreg.learners.own.session import Point, Report, Session
+from autoreg.learners.own.settings import Discovery, Settings
+
+
+@dataclass
+class Outcome:
+    """How one run ended: by itself, stopped, or with an error."""
+
+    points: list[Point] = field(default_factory=list)
+    """One for each call of `log`."""
+    discovery: Discovery = field(default_factory=Discovery)
+    """Found by a run with no settings. Any other run gives back that of its settings."""
+    model: Any = None
+    """What a run that ended by itself returned."""
+    stopped: bool = False
+    """By `report`, by the time limit, or by the user's own `TrialPruned`."""
+    error: str | None = None
+    """The traceback."""
+    seconds: float = 0.0
+
+    def curve(self, name: str) -> list[float]:
+        return [point[name] for point in self.points if name in point]
+
+
+class Runner(Protocol):
+    def run(self, settings: Settings | None, report: Report, seconds: float = math.inf) -> Outcome:
+        """Train once, for at most `seconds`. With no `settings` it is the user's own run, which finds the space.
+
+        A failure of the user's code is an outcome. A mistake in its calls raises `InputError`, and Ctrl-C and any
+        exception in `report` pass through.
+        """
+
+    def digest(self) -> str:
+        """Of the user's code: scores are comparable only while it stays the same."""
+
+
+def check_baseline(outcome: Outcome, metric: str = "val_loss") -> None:
+    """Refuse code whose own run gives nothing to optimise. A run that was stopped before it could log passes."""
+    curve, names = outcome.curve(metric), {name: None for point in outcome.points for name in point}
+    if outcome.error:
+        raise InputError(f"Your training fails as it stands, with nothing changed:\n\n{outcome.error}")
+    if not curve and outcome.stopped:
+        return
+    if not names:
+        raise InputError(
+            f"Your training ended without logging. Call autoreg.log({metric}=...) after each epoch, or every so many "
+            "steps. With several processes, rank 0 must call it."
+        )
+    if not curve:
+        raise InputError(
+            f"Your training never logged {metric!r}. Log it, or name another with metric=. "
+            + did_you_mean(metric, names)
+        )
+    if not any(map(math.isfinite, curve)):
+        raise InputError(
+            f"{metric} was {curve[0]} from the first log, with nothing changed. Check the data for missing values, "
+            "check that the validation set is not empty, and try a lower learning rate."
+        )
+
+
+class FunctionRunner:
+    """Calls a function in this process. It pickles with cloudpickle if the function does.
+
+    Every run starts from the random state that the caller had when the runner was made, and puts the present one back.
+    """
+
+    def __init__(self, train: Callable[[], Any]) -> None:
+        self.train = train
+        torch = sys.modules.get("torch")
+        self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+        self._cuda_generators = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
+
+    def digest(self) -> str:
+        return digest_of(self.train)
+
+    def run(self, settings: Settings | None, report: Report, seconds: float = math.inf) -> Outcome:
+        outcome, failures = Outcome(), []
+
+        def record(point: Point) -> bool | None:
+            outcome.points.append(point)
+            try:
+                return report(point)
+            except Exception as error:  # it is the caller's, and must not pass for the user's or be caught by them
+                failures.append(error)
+                return True
+
+        with private_randomness(0):
+            _free_device_memory()
+            self._restore_generators()
+            session, start = Session(settings, record, seconds), time.perf_counter()
+            with activate(session):
+                self._call(outcome, is_first=settings is None)
+                outcome.discovery = session.discovery()
+        if failures:
+            raise failures[0]
+        if session.refusal:
+            raise InputError(session.refusal)
+        if session.stopped:  # the user's code may have caught the exception, or wrapped it in another
+            outcome.stopped, outcome.model, outcome.error = True, None, None
+        outcome.seconds = time.perf_counter() - start
+        return outcome
+
+    def _call(self, outcome: Outcome, *, is_first: bool) -> None:
+        from optuna import TrialPruned
+
+        try:
+            outcome.model = _model_in(self.train())
+        except TrialPruned:
+            outcome.stopped = True
+        except (Exception, SystemExit) as error:
+            if is_first and isinstance(error, InputError):
+                raise
+            if not isinstance(error, SystemExit) or error.code:
+                outcome.error = traceback.format_exc()
+
+    def _restore_generators(self) -> None:
+        python_state, numpy_state, torch_state = self._generators
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch_state is not None:
+            import torch
+
+            torch.set_rng_state(torch_state)
+            if self._cuda_generators:
+                torch.cuda.set_rng_state_all(self._cuda_generators[: torch.cuda.device_count()])
+            elif torch.cuda.is_initialized():  # by an earlier trial, which started from the caller's seed
+                torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+def _free_device_memory() -> None:
+    """Trainers and schedulers hold the last trial's model in cycles, and Python does not feel a device fill up."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+
+
+def _model_in(returned: Any) -> Any:
+    """A function may return its model alone, beside other things, or only a score."""
+    if isinstance(returned, Mapping | tuple | list):
+        parts = returned.values() if isinstance(returned, Mapping) else returned
+        return next((part for part in parts if hasattr(part, "named_modules") or hasattr(part, "predict")), None)
+    return None if isinstance(returned, Number) or getattr(returned, "ndim", None) == 0 else returned
