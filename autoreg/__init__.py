@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "tune": "tuning",
     "plan": "planning",
+    "prepare": "learners.own.calls",
+    "log": "learners.own.calls",
+    "suggest": "learners.own.calls",
+    "using": "learners.own.calls",
     "Data": "core.data_spec",
     "Training": "core.options",
     "OFF": "core.options",

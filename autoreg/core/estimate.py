@@ -30,6 +30,11 @@ class Estimate:
     high: float
     level: float = 0.95
 
+    @classmethod
+    def without_interval(cls, value: float) -> "Estimate":
+        """For a figure whose uncertainty was not measured."""
+        return cls(value, math.nan, math.nan, math.nan)
+
     def __float__(self) -> float:
         return float(self.value)
 
@@ -40,6 +45,8 @@ class Estimate:
         value, low, high = (
             figure(each, int(digits[1])) if digits else format(each, spec) for each in (self.value, self.low, self.high)
         )
+        if math.isnan(self.level):
+            return value
         bounded = math.isfinite(self.low) and math.isfinite(self.high)
         return f"{value} ({low} to {high})" if bounded else f"{value} (too few rows for an interval)"
 

@@ -1,13 +1,14 @@
 """What a search did and found, as plain data: enough to print, plot and report without the model or the rows."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
 from autoreg.search.space import PATIENCES
+from autoreg.search.study import SearchStudy
 from autoreg.training.context import Context
 from autoreg.training.early_stopping import replay_patience
 
@@ -72,6 +73,10 @@ class Record:
     model: str
     """The user's model, in a few words."""
     versions: dict[str, str]
+    score_basis: str | None = None
+    """For the user's own training code, which has no test rows: what the scores rest on."""
+    logged: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """What else that code logged, for the baseline and for the winner."""
 
 
 def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
@@ -82,13 +87,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
     curve = winner.on_folds(len(search.folds)).curve.tolist()
     stopping, advice = [], dict(described.changes)
     if has_epochs := search.budget.has_epochs:
-        for patience in PATIENCES:
-            epoch, objective = replay_patience(curve, patience, options.training.min_delta)
-            reached = (
-                epoch < len(curve)
-                or replay_patience([*curve, curve[-1]], patience, options.training.min_delta)[0] == epoch
-            )
-            stopping.append(Stopping(patience, epoch, context.evaluator.objective.sign * objective, reached))
+        stopping = replay_patiences(curve, context.evaluator.objective.sign, options.training.min_delta)
         own["patience"] = options.training.patience
         if "patience" not in options.space:
             best["patience"] = next(each.patience for each in stopping if each.value == stopping[-1].value)
@@ -117,15 +116,25 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         goal=options.goal,
         call=options.describe(),
         model=context.model_name + (f", {size:,} parameters" if (size := learner.tunables.n_parameters({})) else ""),
-        versions=_versions(),
+        versions=versions(),
     )
+
+
+def replay_patiences(curve: list[float], sign: float, min_delta: float = 0.0) -> list[Stopping]:
+    """`sign` turns the curve's objectives into the metric."""
+    stopping = []
+    for patience in PATIENCES:
+        epoch, objective = replay_patience(curve, patience, min_delta)
+        reached = epoch < len(curve) or replay_patience([*curve, curve[-1]], patience, min_delta)[0] == epoch
+        stopping.append(Stopping(patience, epoch, sign * objective, reached))
+    return stopping
 
 
 def describe_split(context: Context, folds: int) -> str:
     return f"{context.problem.split}" + (f"; {folds}-fold cross-validation" if folds > 1 else "")
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     loaded = (name for name in ("autoreg", "optuna", "numpy", "torch", "sklearn") if name in sys.modules)
     return {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in loaded}
 
@@ -142,12 +151,8 @@ def _techniques(context: Context, members: list[Candidate], final: list[Run] | N
     return techniques
 
 
-def _notes(context: Context, search: Search, final: list[Run] | None) -> list[str]:
-    notes, study, target = list(search.notes), search.study, context.problem.target
-    if search.interrupted:
-        notes.append("Interrupted: this is the best model found so far.")
-    elif context.options.refit and final is None:
-        notes.append("The refit did not finish, so the model has not learned from the held-out rows.")
+def study_notes(study: SearchStudy) -> list[str]:
+    notes = []
     if study.failures:
         (cause, _), total = study.failures.most_common(1)[0], sum(study.failures.values())
         notes.append(f"{total} of the trials failed or diverged, most often with: {cause}")
@@ -157,6 +162,16 @@ def _notes(context: Context, search: Search, final: list[Run] | None) -> list[st
         notes.append(
             f"The {' and '.join(study.changed)} changed, so a new study began from the last one's best settings."
         )
+    return notes
+
+
+def _notes(context: Context, search: Search, final: list[Run] | None) -> list[str]:
+    notes, study, target = list(search.notes), search.study, context.problem.target
+    if search.interrupted:
+        notes.append("Interrupted: this is the best model found so far.")
+    elif context.options.refit and final is None:
+        notes.append("The refit did not finish, so the model has not learned from the held-out rows.")
+    notes += study_notes(study)
     if context.options.goal is not None and context.options.metric is None and target.is_classification:
         notes.append('The goal is in log loss, the default metric. For a goal in accuracy, pass metric="accuracy".')
     if context.executor.trouble:
