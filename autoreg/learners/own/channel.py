@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from autoreg.learners.own.session import Point, Session
-from autoreg.learners.own.settings import SETTINGS_FILE, Settings
+from autoreg.learners.own.settings import Settings
 
-SOCKET_FILE = "socket"
+SOCKET_FILE, SETTINGS_FILE = "socket", "settings.json"
 STOP, GO_ON = b"S", b"G"
 _FOLLOWER_SECONDS = 10
 """How long another rank waits for rank 0 to reach the same log. The wait has a limit since rank 0 may never log."""
@@ -30,7 +30,8 @@ def join_trial(folder: str) -> Session:
 class _Client:
     def __init__(self, folder: Path) -> None:
         self.address = str(folder / SOCKET_FILE)
-        self.session = Session(Settings.read(folder) if (folder / SETTINGS_FILE).exists() else None, self.report)
+        file = folder / SETTINGS_FILE
+        self.session = Session(Settings.from_json(file.read_text()) if file.exists() else None, self.report)
         self.logs = self.rank = 0
         atexit.register(self.leave)
 
@@ -47,7 +48,8 @@ class _Client:
     def leave(self) -> None:
         if self.logs or self.session.refusal:  # or else it is a helper, such as a loader's worker
             with suppress(OSError):
-                self._send({"refusal": self.session.refusal} | self._found(), _FOLLOWER_SECONDS)
+                kept = {} if self.rank else {"kept": self.session.kept()}
+                self._send({"refusal": self.session.refusal} | kept | self._found(), _FOLLOWER_SECONDS)
 
     def _found(self) -> dict[str, Any]:
         if self.rank or self.session.settings:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import select
+import shlex
 import shutil
 import signal
 import socket
@@ -17,11 +18,11 @@ from pathlib import Path
 
 from autoreg.core.errors import InputError
 from autoreg.learners.own.calls import TRIAL_VARIABLE
-from autoreg.learners.own.channel import GO_ON, SOCKET_FILE, STOP
+from autoreg.learners.own.channel import GO_ON, SETTINGS_FILE, SOCKET_FILE, STOP
 from autoreg.learners.own.digest import digest_of_command
 from autoreg.learners.own.runner import Outcome
 from autoreg.learners.own.session import Report
-from autoreg.learners.own.settings import SETTINGS_FILE, Discovery, Settings
+from autoreg.learners.own.settings import Discovery, Settings
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _POLL_SECONDS = 0.02
@@ -38,6 +39,7 @@ class CommandRunner:
 
     def __init__(self, command: Sequence[str], *, env: Mapping[str, str] | None = None) -> None:
         self.command, self.env, self.folder = [os.fspath(word) for word in command], dict(env or {}), Path.cwd()
+        self.name = shlex.join(self.command)
         if os.name != "posix":
             raise InputError("Tuning a command needs Linux or macOS. Pass your training function to autoreg.tune.")
         if not self.command or shutil.which(self.command[0], path=self.env.get("PATH")) is None:
@@ -114,6 +116,7 @@ class _Server:
         message = json.loads(line) if line.endswith(b"\n") else {}  # its sender may have been killed
         self.waiting.append((message.get("number", 0), connection))
         self.refusal = self.refusal or message.get("refusal")
+        self.outcome.kept = message.get("kept", self.outcome.kept)
         if "discovery" in message:
             self.outcome.discovery = Discovery.from_dict(message["discovery"])
         if message.get("rank") == 0 and not self.outcome.stopped:

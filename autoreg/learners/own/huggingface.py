@@ -40,7 +40,7 @@ class HuggingFaceRunner(FunctionRunner):
             raise InputError(
                 "This Trainer is one of several processes. Tune the script as a command: autoreg tune -- torchrun ..."
             )
-        super().__init__(self._train)
+        super().__init__(self._train, type(trainer.model).__name__)
         self.trainer = trainer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,8 +66,8 @@ class HuggingFaceRunner(FunctionRunner):
         """Write a trial's model, with the tokenizer, as a folder that `from_pretrained` reads."""
         for each in (model, self.trainer.processing_class):
             if each is not None:
-                each.save_pretrained(folder / "model")
-        return folder / "model"
+                each.save_pretrained(folder)
+        return folder
 
     def _copy(self, folder: str) -> Trainer:
         """Not by its constructor, to which a subclass may have added arguments."""

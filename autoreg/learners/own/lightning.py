@@ -41,7 +41,7 @@ class LightningRunner(FunctionRunner):
                 f"trainer cannot be a {type(trainer).__name__}: each trial needs a new Trainer. Pass its arguments, "
                 'such as trainer={"max_epochs": 20}.'
             )
-        super().__init__(self._fit)
+        super().__init__(self._fit, type(module).__name__)
         self.module, self.data, self.arguments = module, data, dict(trainer or {})
         with self._trial() as (fresh, _, _):  # so that what cannot work is refused before any training
             if fresh.strategy.launcher is not None:
@@ -55,12 +55,12 @@ class LightningRunner(FunctionRunner):
         arguments = {name: value for name, value in self.arguments.items() if name not in _NOT_OF_TRAINING}
         return digest_of([starting_point(self.module), own, dict(self.module.hparams), self.data, arguments])
 
-    def save(self, model: Any, folder: Path) -> Path:
+    def save(self, model: Any, path: Path) -> Path:
         """Write a trial's model as a file that `load_from_checkpoint` reads."""
         with _quiet():
             trainer = self._lightning.Trainer(accelerator="cpu", barebones=True)
             trainer.strategy.connect(clone(model))
-            trainer.save_checkpoint(path := folder / "model.ckpt", weights_only=True)
+            trainer.save_checkpoint(path, weights_only=True)
         return path
 
     @property

@@ -80,6 +80,8 @@ class PreparedModels:
         self.models: list[nn.Module] = []
         self.unknown: list[UnknownModel] = []
         self.optimizers: dict[Optimizer, OptimizerWatch] = {}
+        self.fingerprints: list[int] = []
+        """Of the weights at each log."""
         # Compiled code is cached by function, and does not notice a model's hooks. Trials would also use up its limit
         # on recompiling, and a run would get kernels that depend on the trials before it.
         torch.compiler.reset()
@@ -156,12 +158,25 @@ class PreparedModels:
             self.optimizers[optimizer].stepped()
 
     def logged(self, point: dict[str, float]) -> None:
+        self.fingerprints.append(self._fingerprint())
         watches = self.optimizers.values()
         for watch in watches:
             watch.logged()
         if any(name.startswith(("val", "eval")) for name in point):
             for each in self.unknown:
                 each.modes.validated(each.recorders, backward_ran=any(watch.backward_ran for watch in watches))
+
+    def logs_of_present_weights(self) -> list[int]:
+        """Counted back from the last log, which is -1, since the code may have logged before it called `prepare`."""
+        now = self._fingerprint()
+        return [place for place, each in enumerate(self.fingerprints, -len(self.fingerprints)) if each == now]
+
+    def _fingerprint(self) -> int:
+        """A few values of a few tensors. Sharded tensors are left out: reading one needs every rank."""
+        weights = [p for model in self.models for p in model.parameters() if type(p) is nn.Parameter]
+        weights = [p for p in weights if p.requires_grad and not p.is_meta]
+        sample = weights[:: -(len(weights) // 4 + 1)]
+        return hash(tuple(value for p in sample for value in p.detach().flatten()[:16].tolist()))
 
     def discovery(self, suggested: set[str], shaping: set[str], *, finished: bool) -> Discovery:
         if not self.unknown:

@@ -3,13 +3,14 @@
 import gc
 import math
 import random
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -36,12 +37,46 @@ class Outcome:
     error: str | None = None
     """The traceback."""
     seconds: float = 0.0
+    kept: list[int] | None = None
+    """The points, counted back from -1, at which the prepared model had the weights that the code left it with. None
+    if no model was prepared."""
+
+    @property
+    def cause(self) -> str | None:
+        """The line of the error that says what went wrong."""
+        if self.error is None:
+            return None
+        named = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Exit)\b.*)", self.error, re.MULTILINE)
+        return named[0] if named else self.error.strip().splitlines()[-1]
 
     def curve(self, name: str) -> list[float]:
         return [point[name] for point in self.points if name in point]
 
+    def scored_log(self, name: str, sign: float) -> int | None:
+        """The place in `curve(name)` that the run is judged by, if its value is finite. `sign` makes lower better.
 
+        That is the last, unless the code has put earlier weights back. Where no weights can be seen, it is the best.
+        """
+        numbers = [number for number, point in enumerate(self.points, -len(self.points)) if name in point]
+        curve, places = self.curve(name), list(range(len(numbers)))
+        if self.kept is not None and not self.stopped:
+            places = [place for place in places if numbers[place] in self.kept] or places[-1:]
+        finite = (place for place in places if math.isfinite(curve[place]))
+        return min(finite, key=lambda place: sign * curve[place], default=None)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Holds the winner's model in a result, so that one which is loaded only to be printed can leave it out."""
+
+    model: Any
+
+
+@runtime_checkable
 class Runner(Protocol):
+    name: str
+    """The user's code, in a few words."""
+
     def run(self, settings: Settings | None, report: Report, seconds: float = math.inf) -> Outcome:
         """Train once, for at most `seconds`. With no `settings` it is the user's own run, which finds the space.
 
@@ -83,8 +118,8 @@ class FunctionRunner:
     Every run starts from the random state that the caller had when the runner was made, and puts the present one back.
     """
 
-    def __init__(self, train: Callable[[], Any]) -> None:
-        self.train = train
+    def __init__(self, train: Callable[[], Any], name: str | None = None) -> None:
+        self.train, self.name = train, name or str(getattr(train, "__name__", "train"))
         torch = sys.modules.get("torch")
         self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
         self._cuda_generators = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
@@ -109,7 +144,7 @@ class FunctionRunner:
             session, start = Session(settings, record, seconds), time.perf_counter()
             with activate(session):
                 self._call(outcome, is_first=settings is None)
-                outcome.discovery = session.discovery()
+                outcome.kept, outcome.discovery = session.kept(), session.discovery()
         if failures:
             raise failures[0]
         if session.refusal:

@@ -82,6 +82,10 @@ class Session:
         found.suggested = dict(self.suggested)
         return found
 
+    def kept(self) -> list[int] | None:
+        """See `Outcome.kept`."""
+        return self.models.logs_of_present_weights() if self.models else None
+
     def close(self) -> None:
         if self.models:
             self.models.close()

@@ -10,8 +10,6 @@ from typing import Any, Self
 from autoreg.core.errors import InputError
 from autoreg.learners.parameters import Parameter
 
-SETTINGS_FILE = "settings.json"
-
 
 @dataclass
 class Discovery:
@@ -94,9 +92,10 @@ class Settings:
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Self:
-        path = Path(folder).expanduser() / SETTINGS_FILE
+        """From a saved result's manifest alone, so that neither the model nor its code is needed."""
+        path = Path(folder).expanduser() / "result.json"
         try:
-            return cls.from_json(path.read_text())
+            return cls.from_json(json.loads(path.read_bytes())["result"]["fields"]["settings_json"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"No settings can be read from {path} ({error}). Name the folder of a saved result that came from "

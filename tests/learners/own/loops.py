@@ -1,5 +1,7 @@
 """A small training loop, with each part open to change."""
 
+import json
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -64,3 +66,7 @@ def run(runner, params=None):
 def same_weights(one, other):
     first, second = one.state_dict(), other.state_dict()
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def manifest_with(settings):
+    return json.dumps({"result": {"fields": {"settings_json": settings.to_json()}}})

@@ -11,7 +11,7 @@ import pytest
 from autoreg.core.errors import InputError
 from autoreg.learners.own.command import CommandRunner
 from autoreg.learners.own.settings import Settings
-from tests.learners.own.loops import go_on
+from tests.learners.own.loops import go_on, manifest_with
 
 IMPORTS = "from autoreg.learners.own.calls import log, prepare, suggest\n"
 QUADRATIC = """
@@ -77,7 +77,7 @@ def test_a_script_is_discovered_set_stopped_and_repeated(script):
     settings = Settings({"a": 3.0}, first.discovery)
     second = runner.run(settings, lambda point: point["val_loss"] == 10)
     assert second.curve("val_loss") == [9, 10] and second.stopped and second.error is None
-    Path("settings.json").write_text(settings.to_json())
+    Path("result.json").write_text(manifest_with(settings))
     assert subprocess.check_output(runner.command, env=os.environ | {"AUTOREG_SETTINGS": "."}) == b"3.0\n"
 
 

@@ -85,7 +85,7 @@ def test_callbacks_run_as_copies_nothing_is_left_and_the_winner_reloads(tmp_path
     assert len(winner.points) == 2 and runner.run(None, lambda point: True).stopped
     assert same_weights(runner.module, before) and stopping.wait_count == 0 and runner.digest() == digest
     assert not list(tmp_path.iterdir()) and b"autoreg" not in pickle.dumps(winner.model)
-    reloaded = Classifier.load_from_checkpoint(runner.save(winner.model, tmp_path)).eval()
+    reloaded = Classifier.load_from_checkpoint(runner.save(winner.model, tmp_path / "model.ckpt")).eval()
     loss = F.cross_entropy(reloaded.network(X[64:]), Y[64:]).item()
     assert loss == pytest.approx(min(winner.curve("val_loss")))
     assert runner_of().digest() == runner_of().digest() != runner_of(max_epochs=4).digest()

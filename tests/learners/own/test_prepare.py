@@ -14,7 +14,7 @@ from autoreg.core.errors import InputError
 from autoreg.learners.own.calls import log, prepare, suggest, using
 from autoreg.learners.own.runner import FunctionRunner
 from autoreg.learners.own.settings import Settings
-from tests.learners.own.loops import X, Y, adamw, go_on, mlp, plain_step, run, same_weights, train
+from tests.learners.own.loops import X, Y, adamw, go_on, manifest_with, mlp, plain_step, run, same_weights, train
 
 
 class Restless(nn.Module):
@@ -131,7 +131,7 @@ def test_using_repeats_the_winner_from_settings_or_a_folder_and_then_stops_actin
     params = {"width": 0.5, "dropout_input": 0.1, "lr_scale": 3.0, "weight_decay": 1.0}
     winner, untouched = run(train, params), train()
     settings = Settings(params, winner.discovery)
-    (tmp_path / "settings.json").write_text(settings.to_json())
+    (tmp_path / "result.json").write_text(manifest_with(settings))
     for source in (settings, tmp_path, str(tmp_path)):
         with using(source):
             assert same_weights(train(), winner.model)
