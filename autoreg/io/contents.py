@@ -79,8 +79,10 @@ class ResultPacker(Packer):
             members, step = fields.pop("members"), fields.pop("step")
             node["networks"] = self.networks.members(members)
             node["step"] = None if step is None else {"code": self.code.keep(step)}
+        if tag == "Trained" and hasattr(value.model, "named_modules"):
+            node["network"] = self.networks.members([fields.pop("model")])
         # Estimators are kept whole where they predict. Elsewhere they are settings, and become text.
-        pack = self._with_estimators if tag in ("Predictor", "FittedEstimator") else self.pack
+        pack = self._with_estimators if tag in ("Predictor", "FittedEstimator", "Trained") else self.pack
         return node | {"fields": {name: pack(field) for name, field in fields.items()}}
 
     def _with_estimators(self, value: Any) -> Any:
@@ -123,6 +125,8 @@ class ResultUnpacker(Unpacker):
         if "networks" in node:
             fields["members"] = self.networks.members(node["networks"], fields["structures"])
             fields["step"] = node["step"] and self._step(node["step"]["code"])
+        if "network" in node:
+            (fields["model"],) = self.networks.members(node["network"], [{}])
         return _filled(resolve_name(CLASSES[tag]), fields)
 
     def _step(self, code: int | None) -> Any:

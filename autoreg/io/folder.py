@@ -111,6 +111,22 @@ def copy_result(source: Path, destination: Path) -> None:
         write_folder(destination, saved.packed, {suffix: copier(file) for suffix, file in saved.files.items()})
 
 
+def remove_result(folder: Path) -> None:
+    """Only the files that a save wrote. The folder stays if someone put more there, and so does a link."""
+    if folder.is_dir() and not folder.is_symlink():
+        (folder / MANIFEST).unlink(missing_ok=True)
+        _sweep(folder)
+        (folder / _LOCK).unlink(missing_ok=True)
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def remove_parts(folder: Path) -> None:
+    """What a `replace_file` that was killed left there."""
+    for part in folder.glob(f".{'[0-9a-f]' * 16}.part"):
+        part.unlink()
+
+
 def replace_file(path: Path, write: Writer) -> None:
     """Whatever happens, `path` holds either all that it held, or all that `write` wrote."""
     part = path.with_name(f".{secrets.token_hex(8)}.part")

@@ -2,9 +2,12 @@
 
 CLASSES = {
     "Result": "autoreg.result:Result",
+    "OwnResult": "autoreg.result:OwnResult",
+    "Trained": "autoreg.learners.own.runner:Trained",
     "Predictor": "autoreg.finalize.predictor:Predictor",
     "Target": "autoreg.core.target:Target",
     "Estimate": "autoreg.core.estimate:Estimate",
+    "Decision": "autoreg.finalize.decision:Decision",
     "Scores": "autoreg.finalize.scoring:Scores",
     "Tested": "autoreg.finalize.scoring:Tested",
     "Record": "autoreg.finalize.record:Record",
