@@ -4,11 +4,13 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autoreg.core.errors import InputError
 from autoreg.finalize.tuned import Tuned
 from autoreg.io.contents import ReportUnpacker, ResultUnpacker, read_value, write_value
+from autoreg.learners.own.runner import Runner, Trained
+from autoreg.learners.own.settings import Settings
 from autoreg.report.document import Block
 from autoreg.report.summary import summarize
 from autoreg.report.terminal import to_text
@@ -64,6 +66,54 @@ class Result(Tuned):
 
     def __repr__(self) -> str:
         return to_text(summarize(self, timed=True))
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class OwnResult(Result):
+    """The result of tuning the user's own training code. autoreg saw no rows, so it has no predictor and no tests."""
+
+    settings_json: str
+    """`Settings.read` finds it by this name in a saved result."""
+    trained: Trained | None
+    runner: Runner | None = None
+    """A loaded or unpickled result has none."""
+
+    @property
+    def settings(self) -> Settings:
+        """What `autoreg.using` applies."""
+        return Settings.from_json(self.settings_json)
+
+    @property
+    def model(self) -> Any:
+        """The winner's model as your code left it, or None if your code returns none."""
+        return self.trained and self.trained.model
+
+    preprocessor = classes = threshold = None  # type: ignore[assignment]
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write what Lightning's `load_from_checkpoint`, or Hugging Face's `from_pretrained`, reads."""
+        if not hasattr(self.runner, "save") or self.model is None:
+            raise InputError(
+                "export needs a result fresh from tuning a LightningModule or a Hugging Face Trainer. Save "
+                "result.model as you usually would, or run your code within autoreg.using(result)."
+            )
+        written: Path = self.runner.save(self.model, Path(path).expanduser())  # type: ignore[union-attr]
+        return written
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write this result to a folder, atomically. `autoreg.load`, `autoreg.using` and AUTOREG_SETTINGS read it."""
+        return write_value(replace(self, runner=None), path)
+
+    def _needs_rows(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            "This needs your rows and the way that you feed them, which only your own training code knows. Use "
+            "result.model, or run your code within autoreg.using(result) to give it the winner's settings."
+        )
+
+    predict = predict_proba = data_needs = column_importances = recipe = _needs_rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"runner": None}
 
 
 def load(path: str | os.PathLike[str], model: Any = None, *, trust: bool = False, step: Any = None) -> Result:

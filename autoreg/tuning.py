@@ -14,30 +14,40 @@ from autoreg.diagnosis.after_tuning import explain
 from autoreg.finalize.final_model import finalize
 from autoreg.finalize.incumbent import Incumbent, Provenance, compare
 from autoreg.finalize.members import choose_members
+from autoreg.finalize.own import own_record, own_scores
 from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.record import make_record
 from autoreg.finalize.scoring import score, try_on_test_rows
+from autoreg.learners.dispatch import open_runner
+from autoreg.learners.own.runner import Runner, Trained
+from autoreg.learners.own.settings import Settings
 from autoreg.learners.runs import Run
 from autoreg.report.progress import Progress, open_progress
-from autoreg.result import Result, load_incumbent
+from autoreg.result import OwnResult, Result, load_incumbent
 from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.loop import Search
+from autoreg.search.own_loop import open_own_search
 from autoreg.search.preparation import study_of
+from autoreg.search.study import SearchStudy
 from autoreg.training.context import Context, set_up
 
 _FINDINGS_SHARE = 0.03
 _SHORT_SECONDS = 3
 
 
-def tune(model: Any, data: Any, **given: Any) -> Result:
+def tune(model: Any, data: Any = None, **given: Any) -> Result:
     """Find the best regularisation for your model, and return it trained, with a score you can trust.
 
     Args:
-        model: An `nn.Module`, a function or class that builds one, a scikit-learn estimator, or `"mlp"`.
-        data: `(x, y)`, a `Dataset` or `DataLoader`, or an `autoreg.Data`.
+        model: An `nn.Module`, a function or class that builds one, a scikit-learn estimator, or `"mlp"`. Or your own
+            training code: a function, a `LightningModule`, a Hugging Face `Trainer`, or a command as a list of words.
+        data: `(x, y)`, a `Dataset` or `DataLoader`, or an `autoreg.Data`. For a `LightningModule`, a data module or a
+            pair of loaders. Other training code has its own.
     """
     options = Options.of(given)
+    if runner := open_runner(model, data, options):
+        return _tune_own(runner, options)
     # With torch loaded, a full garbage collection takes longer than a short timeout may be overrun. This is no context
     # manager, because leaving one allocates, which would start the collection within the call.
     paused = (options.timeout or math.inf) < _SHORT_SECONDS and gc.isenabled()
@@ -74,13 +84,40 @@ def _tune(context: Context, incumbent: Incumbent | None) -> Result:
             result = conclude()
         except KeyboardInterrupt:  # the model is made, and one Ctrl-C must not lose it
             result = conclude()
-        if context.options.storage is not None:
-            from autoreg.report.dashboard import publish
-
-            with suppress(KeyboardInterrupt):
-                publish(result, study.opened.storage, deadline=context.deadline)
+        _publish(result, study, context.options, context.deadline)
     result.seconds = time.monotonic() - context.started
     return result
+
+
+def _tune_own(runner: Runner, options: Options) -> OwnResult:
+    with (
+        exclusive(),
+        open_progress("tune", shown=options.progress) as bar,
+        open_own_search(runner, options, bar.update) as search,
+    ):
+        search.run()
+        record, winner = own_record(search), search.winner
+        result = OwnResult(
+            **dict.fromkeys(("predictor", "before_refit", "tested", "provenance", "comparison")),  # type: ignore[arg-type]
+            scores=own_scores(search),
+            record=record,
+            findings=[],
+            study=search.study.optuna_study,
+            seconds=time.monotonic() - search.started,
+            settings_json=Settings(winner.params, search.discovery).to_json(),
+            trained=None if winner.outcome.model is None else Trained(winner.outcome.model),
+            runner=runner,
+        )
+        _publish(result, search.study, options, search.deadline)
+    return result
+
+
+def _publish(result: Result, study: SearchStudy, options: Options, deadline: float) -> None:
+    if options.storage is not None:
+        from autoreg.report.dashboard import publish
+
+        with suppress(KeyboardInterrupt):
+            publish(result, study.opened.storage, deadline=deadline)
 
 
 def _conclude(

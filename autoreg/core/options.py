@@ -134,9 +134,18 @@ class Options:
     n_trials: int | None = _option(
         None, "Trials in the whole study. With neither, it stops when more search is unlikely to pay."
     )
-    metric: Any = _option(None, "A scikit-learn scorer or its name. By default log loss or RMSE.")
+    trainings: float | None = _option(
+        None, "A budget of so many times the epochs, or `log` calls, of your own training, the baseline included."
+    )
+    metric: Any = _option(
+        None, "A scikit-learn scorer or its name, by default log loss or RMSE. For your own code, a name that it logs."
+    )
+    direction: Literal["minimize", "maximize"] | None = _option(
+        None, "For a metric that your own code logs, if its name does not show which way is better."
+    )
     goal: float | None = _option(None, "The score that you want.")
     training: Training = _option(Training, "How you train today, which is the baseline.")
+    trainer: Mapping[str, Any] | None = _option(None, "For a `LightningModule`, the arguments of Lightning's Trainer.")
     space: Mapping[str, Any] = _option(
         dict, "By parameter name: an Optuna distribution to search, a value to fix, or `autoreg.OFF`."
     )
@@ -153,7 +162,7 @@ class Options:
     )
     study_name: str | None = _option(None, "Tells studies in one storage apart.")
     incumbent: Any = _option(None, "An earlier result or its folder, to set `result.improved`.", shown=False)
-    n_jobs: int | None = _option(None, "Cores to use. By default all that the process may.")
+    n_jobs: int | None = _option(None, "Cores to use, by default all. For your own code, trials at once, by default 1.")
     device: Any = _option(None, "By default CUDA if there is one.")
     seed: int = _option(0, "Without `timeout`, the same seed gives the same result.")
     progress: bool = _option(True, "Whether to show progress on standard error.")
@@ -186,6 +195,9 @@ class Options:
         for name in ("n_trials", "ensemble"):
             check_number(name, getattr(self, name), least=1, whole=True)
         check_number("max_parameters", self.max_parameters, least=1)
+        check_number("trainings", self.trainings, least=1)
+        if self.direction not in (None, *(directions := ("minimize", "maximize"))):
+            raise InputError(f"direction cannot be {self.direction!r}. {did_you_mean(self.direction, directions)}")
         if self.n_jobs != -1:
             check_number("n_jobs", self.n_jobs, least=1, whole=True)
         if self.weights not in (choices := ("auto", "keep", "reset")):

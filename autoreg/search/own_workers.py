@@ -1,0 +1,86 @@
+"""Trials of the user's own training code, in the form that the executors carry."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from joblib import cpu_count
+
+from autoreg.core import cluster
+from autoreg.learners.own.runner import Outcome, Runner
+from autoreg.learners.own.session import Point, Report
+from autoreg.learners.own.settings import Settings
+from autoreg.training.executors.cluster import ClusterExecutor
+from autoreg.training.executors.local import LocalExecutor
+
+
+@dataclass
+class OwnRun:
+    outcome: Outcome | None = None
+    """None until it has ended."""
+    error: str | None = None
+    """Set by the executor if the worker was lost."""
+
+    def progress(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@dataclass(frozen=True)
+class OwnRequest:
+    settings: Settings
+    report: Report
+    deadline: float = math.inf
+    """On `time.monotonic`."""
+    run: OwnRun = field(default_factory=OwnRun)
+
+
+@dataclass(frozen=True)
+class OwnTrainer:
+    """What a worker holds."""
+
+    runner: Runner
+
+    def run_group(self, group: list[OwnRequest], cancelled: Callable[[], bool] = lambda: False) -> None:
+        (request,) = group
+        seconds = request.deadline - time.monotonic()
+
+        def report(point: Point) -> bool:
+            return request.report(point) or cancelled()
+
+        request.run.outcome = self.runner.run(request.settings, report, seconds)
+
+    @property
+    def learner(self) -> "OwnTrainer":
+        return self
+
+    @contextmanager
+    def scope(self, threads: int) -> Iterator[None]:
+        """Trials that run side by side take one thread each."""
+        if (torch := sys.modules.get("torch")) is None:
+            yield
+            return
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def open_executor(runner: Runner, n_jobs: int | None) -> Iterator[Any]:
+    """By default trials run here, one at a time: the user's code may fill a device, or write to one file."""
+    trainer: Any = OwnTrainer(runner)
+    executor = (
+        ClusterExecutor(trainer, n_jobs)
+        if cluster.is_configured()
+        else LocalExecutor(trainer, cpu_count() if n_jobs == -1 else n_jobs or 1)
+    )
+    try:
+        yield executor
+    finally:
+        executor.close()
