@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from autoreg.core.data_spec import Data
 from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.thresholds import Requirements
 
 
 class Switch(Enum):
@@ -144,6 +145,9 @@ class Options:
         None, "For a metric that your own code logs, if its name does not show which way is better."
     )
     goal: float | None = _option(None, "The score that you want.")
+    min_precision: float | None = _option(None, "The least share of the flagged rows that must be positive.")
+    min_recall: float | None = _option(None, "The least share of the positive rows that must be flagged.")
+    costs: Mapping[str, float] | None = _option(None, 'Of each mistake: `{"false_positive": 1, "false_negative": 5}`.')
     training: Training = _option(Training, "How you train today, which is the baseline.")
     trainer: Mapping[str, Any] | None = _option(None, "For a `LightningModule`, the arguments of Lightning's Trainer.")
     space: Mapping[str, Any] = _option(
@@ -180,6 +184,10 @@ class Options:
             remedy = f"Pass {calls[0]}." if calls else did_you_mean(name, known)
             raise InputError(f"There is no option {name!r}. {remedy}")
         return cls(**{name: value for name, value in given.items() if value is not None})
+
+    @property
+    def requirements(self) -> Requirements | None:
+        return Requirements.of(self.min_precision, self.min_recall, self.costs)
 
     def describe(self) -> dict[str, str]:
         """The options that differ from the defaults, as text. The storage is left out: it may hold a password."""
