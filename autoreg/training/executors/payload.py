@@ -32,7 +32,7 @@ def pack(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
 
 @lru_cache(maxsize=1)
 def _users_modules(_how_many_imported: int) -> list[ModuleType]:
-    installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+    installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
     return [
         module
         for name, module in list(sys.modules.items())
