@@ -124,6 +124,8 @@ class Traits:
     calibrates: bool = False
     in_workers: bool = True
     """Whether other processes should share the work."""
+    devices: Sequence[str] = ()
+    """Where runs train, one at a time on each. The first is this process's. Empty for the CPU's cores."""
     own_loss: OwnLoss | None = None
     """The user's custom loss as a function of (y, outputs, weight)."""
     notes: Sequence[str] = ()
@@ -139,6 +141,8 @@ class Extensions:
     """Looks inside the model, for diagnosis."""
     make_room: Callable[[Exception], bool] | None = None
     """If the error is a lack of memory, frees what waiting runs hold. Returns whether to try again."""
+    move_to: Callable[[str], None] | None = None
+    """In a worker: train on this device from now on. Raises if the model does not work there."""
 
 
 @dataclass(frozen=True)
