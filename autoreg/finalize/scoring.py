@@ -10,12 +10,11 @@ from autoreg.core.estimate import UNKNOWN, Estimate
 from autoreg.core.intervals import Scored
 from autoreg.core.metrics import companion_metric
 from autoreg.data.inputs import Rows
+from autoreg.finalize.decision import Decision, best_constant, judge_decision
 from autoreg.finalize.tails import POWERS, Errors, allowing_for_tails
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.training.context import Context
-
-_THRESHOLD_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Scores:
     doubt: str | None
     """Why no gain is claimed: it was not measured, or neither model beats a guess."""
     guess: Estimate | None
-    """For predicting the class shares, or the mean."""
+    """For predicting the class shares or the mean, or for the best constant decision."""
     gain_over_guess: Estimate | None
     naive: Estimate | None
     """For repeating the last value known, where rows are in time order."""
@@ -40,6 +39,12 @@ class Scores:
     companion_score: Estimate | None
     companion_baseline: Estimate | None
     rows: int
+    decision: Decision | None = None
+
+    def meets(self, goal: float) -> bool:
+        """A goal is not met by a decision that misses a floor, or that a constant one would match."""
+        is_reached = self.score.value >= goal if self.greater_is_better else self.score.value <= goal
+        return is_reached and not (self.decision and self.decision.shortfall)
 
     @property
     def gain_is_real(self) -> bool:
@@ -80,10 +85,7 @@ def _threshold(context: Context, members: Sequence[Candidate]) -> float | None:
     if not context.metric.has_threshold or (validated := _validated(members)) is None:
         return None
     rows, outputs = validated
-    every = slice(None, None, 1 + len(rows) // _THRESHOLD_ROWS)
-    return context.metric.best_threshold(
-        context.problem.y[rows[every]], outputs[every], context.problem.weights(rows[every])
-    )
+    return context.metric.best_threshold(context.problem.y[rows], outputs, context.problem.weights(rows))
 
 
 def _estimate(context: Context, scored: Scored, tested: Tested, members: Sequence[Candidate]) -> Estimate:
@@ -117,9 +119,8 @@ def score(
 
     ours = context.scored(rows, tested.outputs, threshold=tested.threshold)
     guess = over_guess = None
-    if metric.target.kind != "custom":
+    if metric.target.kind != "custom" and (scored := best_constant(context)):
         guessed = Tested(tested.y, context.guess(rows), None)
-        scored = context.scored(rows, guessed.outputs)
         guess, over_guess = _estimate(context, scored, guessed, ()), ours.gain_over(scored)
     scores = Scores(
         metric=metric.label,
@@ -135,6 +136,7 @@ def score(
         companion_score=beside(tested, members),
         companion_baseline=None,
         rows=len(rows),
+        decision=judge_decision(context, tested.outputs, tested.threshold),
     )
     if not baseline.run.best_epoch or baseline.error:
         return scores
