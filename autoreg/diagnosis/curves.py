@@ -1,7 +1,7 @@
 """Shapes in a training and a validation curve. Each function gives its evidence in a sentence, or None."""
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,21 +9,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 MIN_EPOCHS = 8
 
 
-@dataclass(frozen=True)
 class Curve:
     """Losses by epoch. NaN between numbers is an epoch that was not measured."""
 
-    name: str
-    raw: np.ndarray
-    epochs: np.ndarray
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        return self.raw[np.isfinite(self.raw)]
-
-    @cached_property
-    def times(self) -> np.ndarray:
-        return self.epochs[np.isfinite(self.raw)]
+    def __init__(self, name: str, losses: np.ndarray, epochs: int) -> None:
+        """More `losses` than `epochs` are averaged, as when they were logged at each step."""
+        if len(losses) >= 2 * epochs > 0 and np.isfinite(losses).all():
+            losses = np.array([part.mean() for part in np.array_split(losses, epochs)])
+        self.name, self.raw, self.epochs = name, losses, np.arange(1, len(losses) + 1) * epochs / max(len(losses), 1)
+        self.values, self.times = losses[np.isfinite(losses)], self.epochs[np.isfinite(losses)]
 
     @cached_property
     def smooth(self) -> np.ndarray:
@@ -47,20 +41,26 @@ class Curve:
         return float(np.interp(epoch, self.times, self.smooth))
 
 
-def curves_of(train: np.ndarray, val: np.ndarray) -> tuple[Curve, Curve]:
+class Curves(NamedTuple):
+    train: Curve
+    val: Curve
+
+    @property
+    def measured(self) -> int:
+        return min(len(curve.values) for curve in self)
+
+
+def curves_of(train: np.ndarray, val: np.ndarray) -> Curves:
     """Curves of unequal length span the same training, as when one is logged each step and the other each epoch."""
     epochs = min(len(train), len(val)) or max(len(train), len(val))
-
-    def one(name: str, losses: np.ndarray) -> Curve:
-        each = len(losses) // max(epochs, 1)
-        if each > 1 and np.isfinite(losses).all():
-            losses = np.array([part.mean() for part in np.array_split(losses, epochs)])
-        return Curve(name, losses, np.arange(1, len(losses) + 1) * epochs / max(len(losses), 1))
-
-    return one("Training", train), one("Validation", val)
+    return Curves(Curve("Training", train, epochs), Curve("Validation", val, epochs))
 
 
-def divergence(curve: Curve) -> str | None:
+def divergence(curves: Curves) -> str | None:
+    return _not_finite(curves.train) or _not_finite(curves.val)
+
+
+def _not_finite(curve: Curve) -> str | None:
     """Infinity, or NaN that does not keep the rhythm of a loss measured every few epochs."""
     measured = np.flatnonzero(np.isfinite(curve.raw))
     if len(infinite := np.flatnonzero(np.isinf(curve.raw))):
@@ -98,22 +98,22 @@ def climb(train: Curve) -> str | None:
     return f"Training loss climbed from {low:.3g} to {end:.3g}."
 
 
-def instability(train: Curve, val: Curve) -> str | None:
-    long_enough = [curve for curve in (train, val) if len(curve.values) >= MIN_EPOCHS]
-    rising = climb(train) if len(train.values) >= MIN_EPOCHS else None
-    return next(filter(None, map(spikes, long_enough)), rising)
+def instability(curves: Curves) -> str | None:
+    if curves.measured < MIN_EPOCHS:
+        return None
+    return spikes(curves.train) or spikes(curves.val) or climb(curves.train)
 
 
-@dataclass(frozen=True)
-class Rebound:
+class Rebound(NamedTuple):
     rise: float
     low: float
     evidence: str
 
 
-def rebound(train: Curve, val: Curve) -> Rebound | None:
+def rebound(curves: Curves) -> Rebound | None:
     """Validation loss ends over 5% above its minimum, while training loss went on falling."""
-    if min(len(train.values), len(val.values)) < MIN_EPOCHS:
+    train, val = curves
+    if curves.measured < MIN_EPOCHS:
         return None
     best = int(val.smooth.argmin())
     low, end, epoch = float(val.smooth[best]), float(val.smooth[-1]), float(val.times[best])

@@ -1,23 +1,42 @@
 """Faults in the data, from samples of its columns and from a model's predictions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from autoreg.core.finding import listed
-from autoreg.core.target import Target
-from autoreg.diagnosis.verdicts import LIKELY, Remedy, Suspicion
+from autoreg.data.inputs import Rows
+from autoreg.data.problem import Problem
+from autoreg.diagnosis.fit_rules import Fit
+from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, Remedy
 
 _MOST_ROWS_LISTED = 1000
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(NamedTuple):
     """Some rows of a table, in random order, as numbers. Categories are numbered."""
 
     values: np.ndarray
     names: Sequence[str]
+
+
+class Predictions(NamedTuple):
+    """Class probabilities for some rows, from models that have not memorised them."""
+
+    rows: Rows
+    outputs: np.ndarray
+    held_out: int
+    """How many of the rows, from the first, are validation rows."""
+    has_own_threshold: bool
+    """Whether the metric sets a threshold, as F1 does, so that the likeliest class is not the one predicted."""
+
+
+def as_given(problem: Problem, rows: Rows) -> Rows:
+    """Positions in the user's data."""
+    if problem.places is None:
+        return rows
+    return np.where(rows < len(problem.places), problem.places[rows.clip(max=len(problem.places) - 1)], rows)
 
 
 def unexplained(columns: Columns, y: np.ndarray, *, classes: bool) -> np.ndarray:
@@ -32,13 +51,14 @@ def unexplained(columns: Columns, y: np.ndarray, *, classes: bool) -> np.ndarray
     return changes / by_chance if by_chance >= 25 else np.ones(len(changes))
 
 
-def leaking_column(columns: Columns, y: np.ndarray, *, classes: bool, in_order: bool) -> Suspicion | None:
+def leaking_column(problem: Problem, columns: Columns, y: np.ndarray) -> Hypothesis | None:
     """One or two columns that predict the target almost alone. Where many do, the task is just easy."""
-    if len(columns.names) < 4 or len(y) < 50:
+    classes = problem.target.kind == "classes"
+    if not (classes or problem.target.kind == "regression") or y.ndim > 1 or len(columns.names) < 4 or len(y) < 50:
         return None
     left = unexplained(columns, y, classes=classes)
     # In a time series, the last value often comes close to the next, and rightly.
-    most = (0.12 if classes else 0.03) / (6 if in_order else 1)
+    most = (0.12 if classes else 0.03) / (6 if problem.split.in_order else 1)
     leaks = [column for column in np.argsort(left)[:2] if left[column] <= most]
     others = np.sort(left)[len(leaks)]
     if not leaks or others < max(4 * left[leaks].max(), 0.7 if len(leaks) > 1 else 2.5 * most):
@@ -53,10 +73,19 @@ def leaking_column(columns: Columns, y: np.ndarray, *, classes: bool, in_order: 
     # A label that cuts a smooth quantity in two may be just the rule that is to be learned.
     within = (values - (np.bincount(y, values) / np.bincount(y).clip(1))[y]).var() / values.var() if classes else 0
     is_rule = within > 0.2 and len(np.unique(values)) > len(y) / 2
-    return Suspicion("leakage", evidence, [remedy], "info" if is_rule else "warning", columns=names)
+    return Hypothesis(evidence, [remedy], "info" if is_rule else "warning", columns=names)
 
 
-def shared_rows(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part: str) -> Suspicion | None:
+def shared_rows(problem: Problem) -> Iterator[Hypothesis | None]:
+    """autoreg's own split keeps copies together, so only parts that the user gave can share rows."""
+    end = size = problem.sizes["train"]
+    for part, name in (("val", "validation"), ("test", "test")):
+        if count := problem.sizes.get(part, 0):
+            held_out, end = problem.keys[end : end + count], end + count
+            yield _copies(problem.keys[:size], held_out, as_given(problem, np.arange(size)), name)
+
+
+def _copies(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part: str) -> Hypothesis | None:
     """`train` and `held_out` are hashes of the inputs, and `rows` the positions of the training rows."""
     distinct, counts = np.unique(train, return_counts=True)
     copied = distinct[np.searchsorted(distinct, held_out).clip(max=len(distinct) - 1)] == held_out
@@ -70,11 +99,11 @@ def shared_rows(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part:
     remedy = Remedy("Remove duplicates, and oversample or augment only after the split. Or let autoreg split the rows.")
     harmful = share >= 0.25 or share >= 0.03 + 1.5 * natural
     twins = rows[np.isin(train, held_out[copied])][:_MOST_ROWS_LISTED]
-    return Suspicion("leakage", evidence, [remedy], "warning" if harmful else "info", rows=twins.tolist())
+    return Hypothesis(evidence, [remedy], "warning" if harmful else "info", rows=twins.tolist())
 
 
-def unscaled_inputs(columns: Columns) -> Suspicion | None:
-    centre, spread = columns.values.mean(0), columns.values.std(0)
+def unscaled_inputs(raw_inputs: Columns) -> Hypothesis | None:
+    centre, spread = raw_inputs.values.mean(0), raw_inputs.values.std(0)
     if not (varies := spread > 0).any():
         return None
     size = np.hypot(centre, spread)
@@ -82,29 +111,30 @@ def unscaled_inputs(columns: Columns) -> Suspicion | None:
     if not odd.any():
         return None
     order = [column for column in np.argsort(-size) if odd[column]]
-    names, worst = [columns.names[column] for column in order], order[0]
+    names, worst = [raw_inputs.names[column] for column in order], order[0]
     evidence = (
         f"The inputs are far from unit scale in column{'s' * (len(names) > 1)} {listed(names)}: {names[0]} has mean "
         f"{centre[worst]:.3g} and standard deviation {spread[worst]:.3g}."
     )
     remedy = Remedy("Standardise the inputs by the training rows' mean and spread.", repair="standardise_inputs")
-    return Suspicion("unscaled_data", evidence, [remedy], "info" if size[worst] > 100 else None, LIKELY, columns=names)
+    return Hypothesis(evidence, [remedy], "info" if size[worst] > 100 else None, SMALL_GAIN, columns=names)
 
 
-def unscaled_target(y: np.ndarray) -> Suspicion | None:
-    if 0.03 < y.std() < 10 and abs(y.mean()) < 10:
+def unscaled_target(raw_target: np.ndarray) -> Hypothesis | None:
+    mean, spread = raw_target.mean(), raw_target.std()
+    if 0.03 < spread < 10 and abs(mean) < 10:
         return None
     evidence = (
-        f"The target has mean {y.mean():.3g} and standard deviation {y.std():.3g}, far from what a new network gives. "
+        f"The target has mean {mean:.3g} and standard deviation {spread:.3g}, far from what a new network gives. "
         "autoreg standardises it in every run, but your own loop may not."
     )
     remedy = Remedy("Standardise the target, and undo that on the predictions.", repair="raw_target")
-    return Suspicion("unscaled_data", evidence, [remedy], "info", LIKELY, columns=["target"])
+    return Hypothesis(evidence, [remedy], "info", SMALL_GAIN, columns=["target"])
 
 
-def split_shift(train: Columns, val: Columns, *, harmed: bool, in_order: bool = False) -> Suspicion | None:
+def split_shift(problem: Problem, parts: tuple[Columns, Columns], fit: Fit) -> Hypothesis | None:
     """Columns whose mean or spread differs between the parts by far more than sampling would make it."""
-    one, other = train.values, val.values
+    one, other, in_order = parts[0].values, parts[1].values, problem.split.in_order
     if min(len(one), len(other)) < 20:
         return None
     spread = np.sqrt((one.var(0) + other.var(0)) / 2) + 1e-30
@@ -114,7 +144,7 @@ def split_shift(train: Columns, val: Columns, *, harmed: bool, in_order: bool = 
     stretched = (np.minimum(*ranges) > 0) & (np.maximum(*ranges) > (2.5 + 50 / len(other)) * np.minimum(*ranges))
     if not (order := [column for column in np.argsort(-distance) if moved[column] or stretched[column]]):
         return None
-    names, worst = [train.names[column] for column in order], order[0]
+    names, worst = [parts[0].names[column] for column in order], order[0]
     evidence = (
         f"The validation rows differ from the training rows in {listed(names)}: {names[0]} has mean "
         f"{one[:, worst].mean():.3g} and standard deviation {one[:, worst].std():.3g} in training, against "
@@ -127,12 +157,17 @@ def split_shift(train: Columns, val: Columns, *, harmed: bool, in_order: bool = 
     if in_order:
         remedies[0] = Remedy("Seasons and drift do this, so the score holds for this period only. Supply whole cycles.")
     columns = [name.removeprefix("column ") for name in names if name.startswith("column ")]
-    return Suspicion("split_shift", evidence, remedies, "warning" if harmed else "info", columns=columns)
+    # A shift makes the best epoch an early one, before the gap has opened. Seasons come and go, so rows in time order
+    # must do worse before that is called harm.
+    harmed = max(fit.gap, fit.last_gap) > (0.3 if in_order else 0.1)
+    return Hypothesis(evidence, remedies, "warning" if harmed else "info", columns=columns)
 
 
-def class_imbalance(target: Target, y_train: np.ndarray, y: np.ndarray, said: np.ndarray) -> Suspicion | None:
-    """`said` are the classes predicted for rows whose labels are `y`."""
-    assert target.classes is not None
+def class_imbalance(problem: Problem, predictions: Predictions) -> Hypothesis | None:
+    target, y_train, held_out = problem.target, problem.y[problem.split.train], slice(predictions.held_out)
+    if target.classes is None or predictions.has_own_threshold:
+        return None
+    y, said = problem.y[predictions.rows[held_out]], predictions.outputs[held_out].argmax(1)
     trained, held, found = (np.bincount(labels, minlength=target.n_outputs) for labels in (y_train, y, y[said == y]))
     rare = np.flatnonzero((trained > 0) & (trained < 0.125 * trained.max()))
     missed = [label for label in rare if found[label] < 0.5 * held[label] or not held[label]]
@@ -149,7 +184,7 @@ def class_imbalance(target: Target, y_train: np.ndarray, y: np.ndarray, said: np
         Remedy("Give the rare rows more weight, with Data(weight=...)."),
         Remedy("Collect more of them."),
     ]
-    return Suspicion("class_imbalance", evidence, remedies, "warning" if total >= 3 and 3 * hits <= total else "info")
+    return Hypothesis(evidence, remedies, "warning" if total >= 3 and 3 * hits <= total else "info")
 
 
 def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
@@ -158,9 +193,11 @@ def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
     return np.array_split((outputs > outputs[np.arange(len(y)), y, None]).sum(1)[order], 3)
 
 
-def label_noise(target: Target, y: np.ndarray, outputs: np.ndarray, rows: np.ndarray) -> Suspicion | None:
+def label_noise(problem: Problem, predictions: Predictions) -> Hypothesis | None:
     """Where classes only overlap, mistakes fade as the model grows sure, and go to the class next door. Wrong labels
     leave a floor under the mistakes, and go anywhere."""
+    target, y, outputs = problem.target, problem.y[predictions.rows], predictions.outputs
+    rows = as_given(problem, predictions.rows)
     assert target.classes is not None
     said, sureness, third = outputs.argmax(1), outputs.max(1), len(y) // 3
     if third < 40 or np.median(sureness) > 0.999:  # a model that is sure of everything has no surest rows
@@ -188,4 +225,4 @@ def label_noise(target: Target, y: np.ndarray, outputs: np.ndarray, rows: np.nda
         Remedy("Check the labels of the rows in finding.rows, from the first."),
         Remedy("Until then, stop early and use label smoothing."),
     ]
-    return Suspicion("label_noise", evidence, remedies, "warning", rows=rows[suspects].tolist())
+    return Hypothesis(evidence, remedies, "warning", rows=rows[suspects].tolist())

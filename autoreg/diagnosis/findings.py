@@ -4,7 +4,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from autoreg.core.finding import Finding, listed
-from autoreg.report.document import Displayable, Document, Section
+from autoreg.diagnosis.curves import Curve
+from autoreg.report.display import Displayable
+from autoreg.report.document import Document, Section
 from autoreg.report.look import COLORS, as_text
 from autoreg.report.plot import Plot
 from autoreg.report.terminal import describe_findings, width
@@ -18,11 +20,12 @@ class Findings(list[Finding], Displayable):
         findings: Iterable[Finding] = (),
         *,
         notes: Sequence[str] = (),
-        curves: dict[str, list[float]] | None = None,
+        curves: Sequence[Curve] | None = None,
         doubt: str | None = None,
     ) -> None:
         super().__init__(findings)
-        self.notes, self.curves = list(notes), curves or {}
+        self.notes = list(notes)
+        self.curves = {f"{curve.name.lower()} loss": curve.raw.tolist() for curve in curves or () if len(curve.raw)}
         self.doubt = doubt
         """Why finding nothing would not mean that training is healthy."""
 

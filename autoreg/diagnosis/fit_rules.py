@@ -1,19 +1,19 @@
-"""How well the model fits, and which setting could be to blame. Trials decide between these suspicions."""
+"""How well the model fits, and which setting could be to blame. Trying the remedies decides between these."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoreg.core.estimate import Estimate
 from autoreg.core.finding import layers_named, listed
-from autoreg.diagnosis import curves, remedies
-from autoreg.diagnosis.curves import Curve
-from autoreg.diagnosis.remedies import setting
-from autoreg.diagnosis.verdicts import LIKELY, POSSIBLE, Bar, Remedy, RemedyEffect, Suspicion
+from autoreg.diagnosis import curves, hypothesis
+from autoreg.diagnosis.curves import Curves
+from autoreg.diagnosis.hypothesis import LARGE_GAIN, SMALL_GAIN, Hypothesis, MinGain, Remedy, RemedyEffect, setting
 from autoreg.learners.inspector import ModelInfo
+from autoreg.learners.runs import Run
 
-_OVERFITTING = Bar(0.12, 0.05)
+_OVERFITTING = MinGain(0.12, 0.05)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +24,23 @@ class Fit:
     val_loss: float
     guess_loss: float
     """On the validation rows, for ignoring the inputs."""
-    accuracies: tuple[float, float] | None
+    accuracies: Sequence[float]
     """On the training and the validation rows."""
     rows: int
     luck: float = 0.0
     """How much worse even a guess does on the validation rows, as when they hold more of a rare class."""
+    last_gap: float = 0.0
+    """`gap` at the last epoch."""
 
     @property
     def gap(self) -> float:
         """Between the two losses, as a share of the loss of guessing."""
         return (self.val_loss - self.train_loss - max(0.0, self.luck)) / abs(self.guess_loss)
+
+    @property
+    def lacks_rows(self) -> bool:
+        """Whether it has learned something, but far more about its training rows than about new ones."""
+        return self.gap >= 0.08 and 1.3 * self.train_loss <= self.val_loss <= 0.97 * self.guess_loss
 
     def __str__(self) -> str:
         accuracy = " (accuracy {:.0%} and {:.0%})".format(*self.accuracies) if self.accuracies else ""
@@ -43,25 +50,15 @@ class Fit:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Network:
     """A network as the user trains it."""
 
-    fit: Fit
-    train: Curve
-    val: Curve
+    curves: Curves
     own: Mapping[str, Any]
     """The user's value of each parameter that acts, and of `max_epochs` and `patience`."""
     model_info: ModelInfo
     scheduled: bool
-
-    @property
-    def epochs(self) -> int:
-        return len(self.train.raw)
-
-    @property
-    def steps(self) -> int:
-        return self.epochs * math.ceil(self.fit.rows / self.own.get("batch_size", 64))
 
     @property
     def rate_over_usual(self) -> float:
@@ -73,26 +70,26 @@ class Network:
             name: rate for name, rate in self.own.items() if name.startswith("dropout_") and isinstance(rate, float)
         }
 
-    @property
-    def memorises(self) -> bool:
-        return self.fit.gap > 0.15 and self.fit.val_loss > 1.5 * self.fit.train_loss
-
     def width(self, factor: float) -> float:
         own = self.own.get("width", 1.0)
         return max(1, round(own * factor)) if isinstance(own, int) else own * factor
 
 
-def network_suspicions(network: Network) -> list[Suspicion | None]:
-    overfits = overfitting(network)
-    others = [rule(network) for rule in (unstable, conflicting_regularizers, over_regularized, undertrained, too_small)]
-    # Trials cost time: a model that overfits is not also tried with more freedom, unless a setting looks wrong.
-    return [overfits, *(each for each in others if each and (not overfits or each.bar == LIKELY))]
+class GainsOverGuess(NamedTuple):
+    """In the loss, for every model that was tried."""
+
+    gains: Sequence[Estimate]
+    guess_loss: float
+    rows: int
+    tried: str
+    is_conclusive: bool
+    """False where a weak signal may hide."""
 
 
-def overfitting(network: Network) -> Suspicion | None:
-    fit, own, rebound = network.fit, network.own, curves.rebound(network.train, network.val)
+def overfitting(network: Network, fit: Fit) -> Hypothesis | None:
+    own, rebound = network.own, curves.rebound(network.curves)
     rise = rebound.rise / abs(fit.guess_loss) if rebound else 0.0
-    if rise < 0.05 and not network.memorises:
+    if rise < 0.05 and not (fit.gap > 0.15 and fit.val_loss > 1.5 * fit.train_loss):
         return None
     dropout = {
         name: 0.2 if name == "dropout_conv" else min(0.6, rate + 0.4)
@@ -107,22 +104,22 @@ def overfitting(network: Network) -> Suspicion | None:
         *(
             setting("Augment the images", own, augment="crop")
             or setting("Augment the data with noise", own, input_noise=0.3)
-            or [remedies.AUGMENT]
+            or [hypothesis.AUGMENT]
         ),
         *setting("Use a smaller model", own, width=network.width(0.25)),
-        *([remedies.LESS_PATIENCE] if rebound and (own["patience"] or math.inf) > 5 else []),
+        *([hypothesis.LESS_PATIENCE] if rebound and (own["patience"] or math.inf) > 5 else []),
     ]
     # Early stopping leaves a small rebound behind it, which then does no harm.
     least = 0.06 if own["patience"] is None else 0.2
     severe = rebound is not None and rise > least and rebound.rise > 1.25 * least * abs(rebound.low)
     evidence = f"{rebound.evidence} {fit}" if rebound else f"The model memorises its training rows. {fit}"
-    return Suspicion("overfitting", evidence, actions, "warning" if severe else "info", _OVERFITTING)
+    return Hypothesis(evidence, actions, "warning" if severe else "info", _OVERFITTING)
 
 
-def unstable(network: Network) -> Suspicion | None:
+def unstable(network: Network, fit: Fit | None = None) -> Hypothesis | None:
     own, norms = network.own, network.model_info.batch_norms
-    diverged = curves.divergence(network.train) or curves.divergence(network.val)
-    erratic = diverged or curves.instability(network.train, network.val)
+    diverged = curves.divergence(network.curves)
+    erratic = diverged or curves.instability(network.curves)
     too_fast, tiny_batches = network.rate_over_usual >= 20, bool(norms) and own.get("batch_size", 64) < 16
     if not (erratic or too_fast or tiny_batches):
         return None
@@ -130,18 +127,18 @@ def unstable(network: Network) -> Suspicion | None:
         erratic,
         too_fast and f"The learning rate is {network.rate_over_usual:.0f} times the usual one for this optimiser.",
         tiny_batches and f"BatchNorm in {layers_named(norms)} takes its statistics from {own['batch_size']} rows.",
-        not diverged and str(network.fit),
+        not diverged and fit and str(fit),
     ]
     lower = own["lr"] / max(10, network.rate_over_usual / 3)
     actions = [
-        *([remedies.CHECK_MODES] if norms else []),
+        *([hypothesis.CHECK_MODES] if norms else []),
         *setting("Lower the learning rate", own, lr=lower),
         *setting("Clip the gradients", own, clip_norm=1.0),
         *(setting("Use larger batches", own, batch_size=32) if tiny_batches else []),
     ]
     severity = "error" if diverged else "warning" if erratic and too_fast else "info" if erratic else None
     evidence = " ".join(fact for fact in facts if fact)
-    return Suspicion("unstable", evidence, actions, severity, LIKELY, layers=norms if tiny_batches else ())  # type: ignore[arg-type]
+    return Hypothesis(evidence, actions, severity, SMALL_GAIN, layers=norms if tiny_batches else ())  # type: ignore[arg-type]
 
 
 def _less_dropout(network: Network) -> list[Remedy]:
@@ -152,7 +149,7 @@ def _less_dropout(network: Network) -> list[Remedy]:
     return setting("Use less dropout" + ", and none on the outputs" * on_outputs, network.own, **lower)
 
 
-def conflicting_regularizers(network: Network) -> Suspicion | None:
+def dropout_conflicts(network: Network, fit: Fit) -> Hypothesis | None:
     model_info = network.model_info
     if layers := model_info.dropout_into_norm:
         evidence = (
@@ -166,10 +163,10 @@ def conflicting_regularizers(network: Network) -> Suspicion | None:
     else:
         return None
     actions = [*_less_dropout(network), advice]
-    return Suspicion("conflicting_regularizers", f"{evidence} {network.fit}", actions, "info", LIKELY, layers=layers)
+    return Hypothesis(f"{evidence} {fit}", actions, "info", SMALL_GAIN, layers=layers)
 
 
-def over_regularized(network: Network) -> Suspicion | None:
+def over_regularized(network: Network, fit: Fit) -> Hypothesis | None:
     own, model_info = network.own, network.model_info
     strong = [site for site in model_info.dropouts if site[2] >= 0.25 or site[1] == "output"]
     heavy = sum(rate >= 0.45 for _, _, rate in strong) >= 3 or any(
@@ -189,25 +186,25 @@ def over_regularized(network: Network) -> Suspicion | None:
         actions += _less_dropout(network)
     if not actions:
         return None
-    bar, evidence = LIKELY if heavy or decay >= 100 * usual else POSSIBLE, " ".join([*facts, str(network.fit)])
-    return Suspicion("over_regularized", evidence, actions, bar=bar, layers=[name for name, _, _ in strong])
+    min_gain, evidence = SMALL_GAIN if heavy or decay >= 100 * usual else LARGE_GAIN, " ".join([*facts, str(fit)])
+    return Hypothesis(evidence, actions, min_gain=min_gain, layers=[name for name, _, _ in strong])
 
 
-def undertrained(network: Network) -> Suspicion | None:
-    own, epochs, slow = network.own, network.epochs, network.rate_over_usual <= 0.1
-    capped = epochs >= own["max_epochs"]
-    falling = epochs < 4 or curves.late_fall(network.val) > 0.01 * abs(network.fit.val_loss)
+def undertrained(network: Network, fit: Fit) -> Hypothesis | None:
+    own, epochs, slow = network.own, len(network.curves.train.raw), network.rate_over_usual <= 0.1
+    capped, steps = epochs >= own["max_epochs"], epochs * math.ceil(fit.rows / own.get("batch_size", 64))
+    falling = epochs < 4 or curves.late_fall(network.curves.val) > 0.01 * abs(fit.val_loss)
     impatient = not capped and (own["patience"] or math.inf) < 4
     if network.rate_over_usual >= 10 and not (capped and falling):
         return None
     facts = [
-        capped and falling and f"Validation loss was still falling when training ended, after {network.steps:,} steps.",
+        capped and falling and f"Validation loss was still falling when training ended, after {steps:,} steps.",
         impatient and f"A patience of {own['patience']} ended training at epoch {epochs}.",
         slow and f"The learning rate is {own['lr']:g}, where {network.model_info.usual_lr:.2g} is usual.",
     ]
     actions = []
     if network.scheduled:
-        actions += [remedies.LONGER] * (capped and falling)
+        actions += [hypothesis.LONGER] * (capped and falling)
     elif impatient:
         actions += setting("Train for longer", own, patience=10)
     elif capped and falling:
@@ -215,47 +212,59 @@ def undertrained(network: Network) -> Suspicion | None:
     if network.rate_over_usual < 10:
         actions += setting("Raise the learning rate", own, lr=own["lr"] * max(10.0, 3 / network.rate_over_usual))
     evidence = " ".join(fact for fact in facts if fact) or f"Learning is slow at a rate of {own['lr']:g}."
-    brief = capped and falling and network.steps < 100
-    return Suspicion("undertrained", f"{evidence} {network.fit}", actions, bar=LIKELY if slow or brief else POSSIBLE)
+    brief = capped and falling and steps < 100
+    return Hypothesis(f"{evidence} {fit}", actions, min_gain=SMALL_GAIN if slow or brief else LARGE_GAIN)
 
 
-def too_small(network: Network) -> Suspicion | None:
+def too_small(network: Network, fit: Fit) -> Hypothesis | None:
     if network.model_info.narrowest is None or (narrowest := network.model_info.narrowest)[1] > 64:
         return None
     layer, units = narrowest
     actions = setting("Use a larger model", network.own, width=network.width(min(16.0, max(2.0, 32 / units))))
-    evidence = f"A larger model does better: layer {layer} has {units} unit{'s' * (units > 1)}. {network.fit}"
-    return Suspicion("underfitting", evidence, actions, bar=LIKELY if units <= 4 else POSSIBLE, layers=[layer])
+    evidence = f"A larger model does better: layer {layer} has {units} unit{'s' * (units > 1)}. {fit}"
+    return Hypothesis(evidence, actions, min_gain=SMALL_GAIN if units <= 4 else LARGE_GAIN, layers=[layer])
 
 
-def estimator_suspicions(fit: Fit, own: Mapping[str, Any], model_info: ModelInfo) -> list[Suspicion | None]:
-    """For a model without epochs. A forest fits its training rows perfectly and is none the worse, so trials decide."""
-
-    def changes(text: str, values: Mapping[str, Any]) -> list[Remedy]:
-        return [remedy for name, value in values.items() for remedy in setting(text, own, **{name: value})]
-
-    if fit.gap > 0.1 and fit.val_loss > 1.3 * fit.train_loss:
-        evidence = f"The model fits its training rows much better than new ones. {fit}"
-        actions = [*changes("Regularise more", model_info.stronger), remedies.AUGMENT]
-        hopeless = fit.val_loss > 1.2 * fit.guess_loss and fit.train_loss < 0.5 * fit.guess_loss
-        return [Suspicion("overfitting", evidence, actions, "warning" if hopeless else None, POSSIBLE)]
-    actions = changes("Regularise less", model_info.weaker)
-    return [Suspicion("over_regularized", f"Both losses are higher than they need be. {fit}", actions, bar=POSSIBLE)]
+def no_predictions(run: Run, network: Network | None = None) -> Hypothesis | None:
+    """A network's curves say more, through `unstable`."""
+    if run.outputs is None and network is None:
+        return Hypothesis("Its predictions are not finite.", [hypothesis.LOWER_RATE], "error")
+    return None
 
 
-def beaten_by_reference(fit: Fit, reference: RemedyEffect, name: str, *, is_network: bool) -> Suspicion | None:
-    """The data holds more than the model learned even on its training rows, whatever the reason."""
-    reached = reference.before - reference.gain.value
-    if not reference.clears(POSSIBLE) or fit.train_loss < 1.15 * reached:
+def _each_setting(text: str, own: Mapping[str, Any], values: Mapping[str, Any]) -> list[Remedy]:
+    return [remedy for name, value in values.items() for remedy in setting(text, own, **{name: value})]
+
+
+def estimator_overfits(estimator: Mapping[str, Any], fit: Fit, model_info: ModelInfo) -> Hypothesis | None:
+    """A forest fits its training rows perfectly and is none the worse, so trials decide."""
+    if fit.gap <= 0.1 or fit.val_loss <= 1.3 * fit.train_loss:
         return None
-    evidence = f"Both losses level off high: {name} reaches a validation loss of {reached:.3g}. {fit}"
+    evidence = f"The model fits its training rows much better than new ones. {fit}"
+    actions = [*_each_setting("Regularise more", estimator, model_info.stronger), hypothesis.AUGMENT]
+    hopeless = fit.val_loss > 1.2 * fit.guess_loss and fit.train_loss < 0.5 * fit.guess_loss
+    return Hypothesis(evidence, actions, "warning" if hopeless else None, LARGE_GAIN)
+
+
+def estimator_over_regularized(estimator: Mapping[str, Any], fit: Fit, model_info: ModelInfo) -> Hypothesis:
+    actions = _each_setting("Regularise less", estimator, model_info.weaker)
+    return Hypothesis(f"Both losses are higher than they need be. {fit}", actions, min_gain=LARGE_GAIN)
+
+
+def beaten_by_reference(
+    fit: Fit, references: Mapping[str, RemedyEffect], network: Network | None = None
+) -> Iterator[Hypothesis]:
+    """The data holds more than the model learned even on its training rows, whatever the reason."""
     flexible = Remedy("Use a more flexible model, or give this one better features.")
-    return Suspicion("underfitting", evidence, remedies.FOR_UNDERFITTING if is_network else [flexible], "warning")
+    for name, reference in references.items():
+        if reference.clears(LARGE_GAIN) and fit.train_loss >= 1.15 * reference.after:
+            evidence = f"Both losses level off high: {name} reaches a validation loss of {reference.after:.3g}. {fit}"
+            yield Hypothesis(evidence, hypothesis.FOR_UNDERFITTING if network else [flexible], "warning")
 
 
-def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: str, *, sure: bool) -> Suspicion | None:
-    """`gains` are over a guess, in the loss, for every model that was tried. Unless `sure`, a weak signal may hide."""
-    gains, size = list(gains), abs(guess_loss)
+def no_signal(over_guess: GainsOverGuess) -> Hypothesis | None:
+    gains, guess_loss, rows, tried, is_conclusive = over_guess
+    size = abs(guess_loss)
     if any(gain.value > 0.05 * size or (gain.low > 0 and gain.value > 0.015 * size) for gain in gains):
         return None
     best = max(gains, key=lambda gain: gain.value)
@@ -267,25 +276,33 @@ def no_signal(gains: Iterable[Estimate], guess_loss: float, rows: int, tried: st
         Remedy("Check that rows and labels still line up: shuffling, sorting or joining one alone gives this."),
         Remedy("Add inputs that bear on the target, or try another kind of model."),
     ]
-    return Suspicion("no_signal", evidence, actions, "warning" if sure else "info")
+    return Hypothesis(evidence, actions, "warning" if is_conclusive else "info")
 
 
-def overconfident(confidence: float, accuracy: float, temperature: float, cooled: RemedyEffect) -> Suspicion | None:
-    if confidence - accuracy < 0.05 or not cooled.clears(LIKELY):
+class Calibration(NamedTuple):
+    """On the validation rows: the mean confidence, the accuracy, and the best temperature with its gain."""
+
+    confidence: float
+    accuracy: float
+    temperature: float
+    effect: RemedyEffect
+
+
+def overconfident(calibration: Calibration) -> Hypothesis | None:
+    confidence, accuracy, temperature, calibrated = calibration
+    if confidence - accuracy < 0.05 or not calibrated.clears(SMALL_GAIN):
         return None
     evidence = f"On validation rows the model is {confidence:.0%} sure on average, but {accuracy:.0%} right."
     actions = [Remedy(f"Divide the logits by {temperature:.2g}."), Remedy("Use label smoothing, or regularise more.")]
-    return Suspicion("overconfident", evidence, actions, "info", Bar(0.15, 0.08), outcome=cooled)
+    return Hypothesis(evidence, actions, "info", MinGain(0.15, 0.08), outcome=calibrated)
 
 
-def needs_more_data(fit: Fit, *, doubling: RemedyEffect | None = None, short_of_goal: bool = False) -> Suspicion | None:
+def needs_more_data(fit: Fit, doubling: RemedyEffect | None = None, short_of_goal: bool = False) -> Hypothesis | None:
     """`doubling` is what the second half of the training rows gained."""
-    if fit.gap < 0.08 or fit.val_loss < 1.3 * fit.train_loss or fit.val_loss > 0.97 * fit.guess_loss:
-        return None
-    if doubling is not None and doubling.gain.value < 0.05 * abs(fit.val_loss):
+    if not fit.lacks_rows or (doubling is not None and doubling.gain.value < 0.05 * abs(fit.val_loss)):
         return None
     evidence = f"The model fits its {fit.rows:,} training rows much better than new ones. {fit}"
     if doubling is not None:
         evidence += f" With half of the rows, validation loss was {doubling.before:.3g}."
     actions = [Remedy("Collect more rows: data_needs says how many a score takes.")]
-    return Suspicion("needs_more_data", evidence, actions, "warning" if short_of_goal else "info")
+    return Hypothesis(evidence, actions, "warning" if short_of_goal else "info")

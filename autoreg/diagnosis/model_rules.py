@@ -1,12 +1,12 @@
 """Mistakes in how a network is put together."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autoreg.core.finding import layers_named, listed
+from autoreg.core.finding import Severity, layers_named, listed
 from autoreg.core.target import Target
-from autoreg.diagnosis.verdicts import LIKELY, Remedy, RemedyEffect, Suspicion
+from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, MinGain, Remedy, RemedyEffect
 from autoreg.learners.inspector import ModelInfo
 
 _RANGES = {"relu": (0, np.inf), "softplus": (0, np.inf), "sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1)}
@@ -16,11 +16,15 @@ _NOTICEABLE = 0.01
 """A share of how much the outputs differ between rows."""
 
 
-def model_suspicions(model_info: ModelInfo, target: Target, y: np.ndarray) -> list[Suspicion | None]:
-    return [
-        loss_mismatch(model_info, target) or bounded_output(model_info, target, y),
-        *(rule(model_info) for rule in (random_in_eval, batch_dependence, untrained_parameters)),
-    ]
+@dataclass(frozen=True)
+class SuppliedWeights:
+    """Trained weights, measured on the validation rows just as they were passed in."""
+
+    model_info: ModelInfo
+    in_eval: RemedyEffect | None
+    """What calling `eval()` gains."""
+    recomputed: RemedyEffect | None
+    """What measuring BatchNorm's statistics again gains."""
 
 
 def _ending(model_info: ModelInfo) -> str:
@@ -29,7 +33,7 @@ def _ending(model_info: ModelInfo) -> str:
     )
 
 
-def loss_mismatch(model_info: ModelInfo, target: Target) -> Suspicion | None:
+def loss_mismatch(model_info: ModelInfo, target: Target) -> Hypothesis | None:
     op, loss, layers = model_info.last_op, model_info.loss, [model_info.last_layer] * bool(model_info.last_layer)
     if not target.is_classification:
         return None
@@ -44,13 +48,13 @@ def loss_mismatch(model_info: ModelInfo, target: Target) -> Suspicion | None:
             f"{_ending(model_info)}. The loss that autoreg infers allows for that, but CrossEntropyLoss would apply it "
             "twice. Pass Training(loss=...) to have yours checked."
         )
-        return Suspicion("output_loss_mismatch", evidence, [Remedy("Remove the softmax.")], "info", layers=layers)
+        return Hypothesis(evidence, [Remedy("Remove the softmax.")], "info", layers=layers)
     else:
         return None
-    return Suspicion("output_loss_mismatch", evidence, [remedy], "error", layers=layers)
+    return Hypothesis(evidence, [remedy], "error", layers=layers)
 
 
-def bounded_output(model_info: ModelInfo, target: Target, y: np.ndarray) -> Suspicion | None:
+def bounded_output(model_info: ModelInfo, target: Target, y: np.ndarray) -> Hypothesis | None:
     op, layers = model_info.last_op.rstrip("_"), [model_info.last_layer] * bool(model_info.last_layer)
     if op not in _RANGES or target.kind == "custom" or (target.is_classification and op in _SQUASHES):
         return None
@@ -61,17 +65,17 @@ def bounded_output(model_info: ModelInfo, target: Target, y: np.ndarray) -> Susp
             f"{_ending(model_info)}, which cannot reach {outside:.0%} of the targets: they run from {y.min():.3g} to "
             f"{y.max():.3g}."
         )
-        return Suspicion("output_loss_mismatch", evidence, remedies, "error", layers=layers)
+        return Hypothesis(evidence, remedies, "error", layers=layers)
     if not (target.is_classification or outside or op == "relu"):
         return None
     what = "logits" if target.is_classification else "outputs"
     evidence = (
         f"{_ending(model_info)}, which holds its {what} between {low:g} and {high:g} and stops their gradient there."
     )
-    return Suspicion("output_loss_mismatch", evidence, remedies, bar=LIKELY, layers=layers)
+    return Hypothesis(evidence, remedies, min_gain=SMALL_GAIN, layers=layers)
 
 
-def random_in_eval(model_info: ModelInfo) -> Suspicion | None:
+def random_in_eval(model_info: ModelInfo) -> Hypothesis | None:
     if model_info.randomness < _NOTICEABLE:
         return None
     evidence = (
@@ -82,10 +86,10 @@ def random_in_eval(model_info: ModelInfo) -> Suspicion | None:
         Remedy("Pass training=self.training to F.dropout, and add noise only if self.training."),
         Remedy("Create dropout layers in __init__, and not in forward or in a plain list."),
     ]
-    return Suspicion("random_in_eval", evidence, remedies, "error", layers=model_info.random_layers)
+    return Hypothesis(evidence, remedies, "error", layers=model_info.random_layers)
 
 
-def batch_dependence(model_info: ModelInfo) -> Suspicion | None:
+def batch_dependence(model_info: ModelInfo) -> Hypothesis | None:
     if model_info.mixing < _NOTICEABLE:
         return None
     causes = model_info.mixing_layers
@@ -105,73 +109,80 @@ def batch_dependence(model_info: ModelInfo) -> Suspicion | None:
     remedies = [remedy for setting, remedy in known.items() if setting in causes.values()]
     remedies.append(Remedy("Check each view, reshape, mean and softmax: none may run along dimension 0."))
     mild = set(causes.values()) == {"track_running_stats=False"}
-    return Suspicion("batch_dependence", evidence, remedies, "warning" if mild else "error", layers=list(causes))
+    return Hypothesis(evidence, remedies, "warning" if mild else "error", layers=list(causes))
 
 
-def untrained_parameters(model_info: ModelInfo) -> Suspicion | None:
-    code = "untrained_parameters"
+def untrained_parameters(model_info: ModelInfo) -> Hypothesis | None:
     if layers := model_info.unregistered:
         evidence = (
             f"The weights in {listed(layers)} sit in a plain list or dict, so model.parameters() misses them: they "
             "are neither trained nor saved."
         )
         remedy = Remedy("Keep them in an nn.ModuleList, nn.ModuleDict or nn.ParameterList.", repair="register_layers")
-        return Suspicion(code, evidence, [remedy], "error", layers=layers)
+        return Hypothesis(evidence, [remedy], "error", layers=layers)
     if layers := model_info.detached:
         evidence = f"No gradient reaches {layers_named(layers)}, though the forward pass uses them and none is frozen."
         remedy = Remedy("Remove the detach(), .data or no_grad() after them, or freeze them if that is meant.")
-        return Suspicion(code, evidence, [remedy], "info" if model_info.pretrained else "warning", layers=layers)
+        return Hypothesis(evidence, [remedy], "info" if model_info.pretrained else "warning", layers=layers)
     if layers := model_info.unused:
         evidence = f"The forward pass never uses {layers_named(layers)}."
-        return Suspicion(code, evidence, [Remedy("Call them in forward, or remove them.")], "info", layers=layers)
+        return Hypothesis(evidence, [Remedy("Call them in forward, or remove them.")], "info", layers=layers)
     return None
 
 
-def left_in_train_mode(model_info: ModelInfo, in_eval: RemedyEffect) -> Suspicion | None:
-    """For trained weights. `in_eval` is what calling `eval()` gains."""
-    if not (layers := model_info.in_train_mode):
+def left_in_train_mode(supplied: SuppliedWeights) -> Hypothesis | None:
+    if not (layers := supplied.model_info.in_train_mode) or not (in_eval := supplied.in_eval):
         return None
     evidence = (
         f"The trained model is in train mode, so {layers_named(layers)} make its predictions vary from call to call "
-        f"or batch to batch. Its validation loss is {in_eval.before:.3g} so, and "
-        f"{in_eval.before - in_eval.gain.value:.3g} after eval()."
+        f"or batch to batch. Its validation loss is {in_eval.before:.3g} so, and {in_eval.after:.3g} after eval()."
     )
     remedies = [Remedy("Call model.eval() before predicting.")]
-    return Suspicion("left_in_train_mode", evidence, remedies, "warning", layers=layers, outcome=in_eval)
+    return Hypothesis(evidence, remedies, "warning", layers=layers, outcome=in_eval)
 
 
-def batchnorm_mismatch(model_info: ModelInfo, renewed: RemedyEffect, weights: str) -> Suspicion | None:
-    """`renewed` is what measuring the statistics again gains for these `weights`."""
-    if not renewed.clears(LIKELY._replace(of_loss=0.15, of_guess=0.03)):
+def _stale_statistics(model_info: ModelInfo, recomputed: RemedyEffect | None, weights: str) -> Hypothesis | None:
+    if not recomputed or not recomputed.clears(MinGain(0.15, 0.03)):
         return None
     evidence = (
-        f"BatchNorm's running statistics in {layers_named(model_info.batch_norms)} do not match the data. "
-        f"With {weights}, "
-        f"validation loss is {renewed.before:.3g}, and {renewed.before - renewed.gain.value:.3g} once they are "
-        "measured again."
+        f"BatchNorm's running statistics in {layers_named(model_info.batch_norms)} do not match the data. With "
+        f"{weights}, validation loss is {recomputed.before:.3g}, and {recomputed.after:.3g} with new ones."
     )
     remedies = [
         Remedy("Measure them again on the training rows, with torch.optim.swa_utils.update_bn."),
         Remedy("Keep momentum near 0.1, use batches of at least 16 to 32, and call eval() before other data passes."),
     ]
-    return Suspicion(
-        "batchnorm_mismatch", evidence, remedies, "warning", layers=model_info.batch_norms, outcome=renewed
-    )
+    return Hypothesis(evidence, remedies, "warning", layers=model_info.batch_norms, outcome=recomputed)
 
 
-def dropout_shifts_statistics(model_info: ModelInfo, renewed: RemedyEffect) -> Suspicion | None:
+def supplied_statistics(supplied: SuppliedWeights) -> Hypothesis | None:
+    return _stale_statistics(supplied.model_info, supplied.recomputed, "the supplied weights")
+
+
+def trained_statistics(model_info: ModelInfo, recomputed: RemedyEffect) -> Hypothesis | None:
+    return None if model_info.dropout_before_norm else _stale_statistics(model_info, recomputed, "your best weights")
+
+
+def dropout_shifts_statistics(model_info: ModelInfo, recomputed: RemedyEffect) -> Hypothesis | None:
     """The same mismatch, where dropout earlier in the model is the likely cause (Li et al., 2019)."""
-    if not (mismatch := batchnorm_mismatch(model_info, renewed, "the best weights of your training")):
+    if not model_info.dropout_before_norm or not (
+        found := _stale_statistics(model_info, recomputed, "your best weights")
+    ):
         return None
-    return replace(
-        mismatch,
-        code="conflicting_regularizers",
-        evidence=f"Dropout before BatchNorm changes the variance that it learns. {mismatch.evidence}",
-        remedies=[mismatch.remedies[0], Remedy("Apply dropout only after the last BatchNorm.")],
-    )
+    evidence = f"Dropout before BatchNorm changes the variance that it learns. {found.evidence}"
+    remedies = [found.remedies[0], Remedy("Apply dropout only after the last BatchNorm.")]
+    return replace(found, evidence=evidence, remedies=remedies)
 
 
-def dead_units(shares: dict[str, float], *, from_start: bool) -> Suspicion | None:
+def dead_from_start(dead_at_start: dict[str, float]) -> Hypothesis | None:
+    return _dead_units(dead_at_start, from_start=True)
+
+
+def died_in_training(dead_at_start: dict[str, float], dead_at_end: dict[str, float]) -> Hypothesis | None:
+    return None if dead_from_start(dead_at_start) else _dead_units(dead_at_end, from_start=False)
+
+
+def _dead_units(shares: dict[str, float], *, from_start: bool) -> Hypothesis | None:
     if not (dead := {layer: share for layer, share in shares.items() if share >= 0.75}):
         return None
     evidence = (
@@ -183,7 +194,6 @@ def dead_units(shares: dict[str, float], *, from_start: bool) -> Suspicion | Non
         Remedy("Use LeakyReLU in place of ReLU.", repair="leaky_units"),
         Remedy("Use torch's own initial weights and biases." if from_start else "Lower the learning rate."),
     ]
-    found = Suspicion("dead_units", evidence, remedies, "info", LIKELY, layers=list(dead))
-    if not from_start:
-        return replace(found, symptom_of="unstable")
-    return replace(found, severity="error") if max(dead.values()) == 1 else found
+    severity: Severity = "error" if from_start and max(dead.values()) == 1 else "info"
+    cause = None if from_start else "unstable"
+    return Hypothesis(evidence, remedies, severity, SMALL_GAIN, layers=list(dead), symptom_of=cause)

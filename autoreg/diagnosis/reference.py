@@ -1,10 +1,14 @@
 """Models with no settings to get wrong, to show how much the inputs hold."""
 
 import numpy as np
+from scipy.special import softmax
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.model_selection import cross_val_predict
+from sklearn.neighbors import KNeighborsRegressor
 
 from autoreg.core.target import Target
 
-_MOST_COLUMNS, _ROWS_AT_ONCE = 400, 1000
+_MOST_COLUMNS = 400
 
 
 def reference_outputs(target: Target, x: np.ndarray, y: np.ndarray, new: np.ndarray) -> dict[str, np.ndarray]:
@@ -22,33 +26,20 @@ def reference_outputs(target: Target, x: np.ndarray, y: np.ndarray, new: np.ndar
 
 def _vote(x: np.ndarray, wanted: np.ndarray, new: np.ndarray) -> np.ndarray:
     """The overall mean has two votes, so that no class gets a probability of zero."""
-    count, norms, sums = round(len(x) ** 0.5), (x**2).sum(1), []
-    for part in np.array_split(new, 1 + len(new) // _ROWS_AT_ONCE):
-        sums.append(wanted[np.argpartition(norms - 2 * part @ x.T, count)[:, :count]].sum(1))
-    return (np.concatenate(sums) + 2 * wanted.mean(0)) / (count + 2)
+    count = round(len(x) ** 0.5)
+    return (count * KNeighborsRegressor(count).fit(x, wanted).predict(new) + 2 * wanted.mean(0)) / (count + 2)
 
 
 def _ridge(target: Target, x: np.ndarray, wanted: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Leaving out one row at a time sets the penalty, and the factor that turns scores into probabilities."""
-    mean = wanted.mean(0)
-    variances, axes = np.linalg.eigh(x.T @ x)
-    turned = x @ axes
-    moments = turned.T @ (wanted - mean)
-
-    def left_out(penalty: float) -> np.ndarray:
-        leverage = (turned**2 / (variances + penalty)).sum(1, keepdims=True) + 1 / len(x)
-        fitted = mean + turned @ (moments / (variances + penalty)[:, None])
-        return wanted - (wanted - fitted) / np.maximum(1 - leverage, 1e-6)
-
-    penalty = min(len(x) * 10.0 ** np.arange(-3, 4), key=lambda each: ((left_out(each) - wanted) ** 2).mean())
-    said = mean + new @ axes @ (moments / (variances + penalty)[:, None])
+    """Cross-validation sets the penalty, and the factor that turns scores into probabilities."""
+    model, mean = RidgeCV(len(x) * 10.0 ** np.arange(-3, 4)).fit(x, wanted), wanted.mean(0)
+    said = model.predict(new).reshape(len(new), -1)
     if target.kind != "classes":
         return said
 
     def chances(scores: np.ndarray, factor: float) -> np.ndarray:
-        odds = (mean + 1e-3) * np.exp((factor * (scores - mean)).clip(-30, 30))
-        return odds / odds.sum(1, keepdims=True)
+        return softmax(np.log(mean + 1e-3) + (factor * (scores - mean)).clip(-30, 30), axis=1)
 
-    scores = left_out(penalty)
+    scores = cross_val_predict(Ridge(model.alpha_), x, wanted)
     factor = max((0, 1, 2, 3, 4, 6, 8, 12), key=lambda each: (wanted * np.log(chances(scores, each))).sum())
     return chances(said, factor)

@@ -20,6 +20,7 @@ class Variant(NamedTuple):
 
     model: Any
     training: Training
+    weights: Literal["auto", "keep"] = "keep"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +82,8 @@ class Inspector:
         """The numbers that the model takes for these rows. None unless they are one array of quantities."""
         return None
 
-    def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "renewed"]) -> np.ndarray | None:
-        """At the run's best epoch, or with the supplied weights. "renewed" first measures BatchNorm's statistics
+    def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "recomputed"]) -> np.ndarray | None:
+        """At the run's best epoch, or with the supplied weights. "recomputed" first measures BatchNorm's statistics
         again on training rows. None where the mode does not apply."""
         return None
 

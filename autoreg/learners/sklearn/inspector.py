@@ -11,7 +11,6 @@ from sklearn.preprocessing import StandardScaler
 from autoreg.core.options import Options
 from autoreg.data.inputs import Rows, is_frame, take
 from autoreg.learners.inspector import Inspector, ModelInfo, Repair, Variant
-from autoreg.learners.runs import Run
 from autoreg.learners.sklearn.spaces import is_made_of_trees
 from autoreg.learners.sklearn.structure import innermost, take_apart
 
@@ -60,13 +59,7 @@ class SklearnInspector(Inspector):
         """A pipeline's own steps may scale the inputs, or need them as they are."""
         return take_apart(self.learner.estimator)[0] is None and not is_made_of_trees(self.core)
 
-    def outputs(self, run: Run | None, rows: Rows, mode: str) -> None:
-        """An estimator is always fitted afresh, and has no modes."""
-
-    def dead_units(self, run: Run | None) -> dict[str, float]:
-        return {}
-
     def variant(self, repair: Repair) -> Variant | None:
         if repair != "standardise_inputs":
             return None
-        return Variant(make_pipeline(StandardScaler(), clone(self.learner.estimator)), self.training)
+        return Variant(make_pipeline(StandardScaler(), clone(self.learner.estimator)), self.training, "auto")

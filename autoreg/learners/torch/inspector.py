@@ -106,9 +106,9 @@ class TorchInspector(Inspector):
         pieces = [(block.rows, block.inputs.numpy()) for block in self.feed.blocks(rows, len(rows))]
         return in_order(pieces, rows, np.concatenate) if len({x.shape[1:] for _, x in pieces}) == 1 else None
 
-    def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "renewed"]) -> np.ndarray | None:
+    def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "recomputed"]) -> np.ndarray | None:
         model, loss = self._model(run).train(mode == "train"), self.probe.loss
-        if mode == "renewed" and not self._renew_statistics(model):
+        if mode == "recomputed" and not self._recompute_statistics(model):
             return None
         # Neither the user's weights nor exported ones give a standardised target.
         loss = replace(loss, call_spec=replace(loss.call_spec, shift=[], scale=[]))
@@ -171,7 +171,7 @@ class TorchInspector(Inspector):
                 if len(block.rows) > 1 or rng is None
             ]
 
-    def _renew_statistics(self, model: nn.Module) -> bool:
+    def _recompute_statistics(self, model: nn.Module) -> bool:
         norms = [module for module in model.modules() if isinstance(module, BatchNorm) and module.track_running_stats]
         for norm in norms:
             norm.reset_running_stats()
