@@ -206,6 +206,10 @@ def test_a_table_in_date_order_gets_a_score_that_the_future_bears_out():
         lambda table: table.assign(date=table["date"].dt.strftime("%d/%m/%Y")),
         lambda table: table.assign(date=table["date"].dt.date),
         lambda table: table.set_index("date"),
+        lambda table: table.assign(date=table["date"].dt.strftime("%Y%m%d").astype(int)),
+        lambda table: table.assign(date=(table["date"] - pd.Timestamp("1899-12-30")).dt.days),
+        lambda table: table.assign(date=table["date"].map(pd.Timestamp.timestamp)).rename(columns={"date": "ts"}),
+        lambda table: table.assign(date=table["date"].map(lambda each: each.value // 10**6)),
         lambda table: table.assign(shop=np.arange(900) % 3).sort_values(["shop", "date"]),
     ],
 )

@@ -10,8 +10,8 @@ from autoreg.data.inputs import Rows
 from autoreg.data.tables.cells import MANY_VALUES
 
 _ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|(row|record|line|serial)[\W_]?(id|index|number|num|no)?"
-    r"|index|idx|key|level_0|unnamed: 0)|.*[a-z](Id|ID)"
+    r"(?i:(.*[\W_])?(id|uuid|idx|key|no|nr|number)|id[\W_].*|(row|record|line|serial)[\W_]?(id|index|number|num|no)?"
+    r"|index|level_0|unnamed: 0)|.*[a-z](Id|ID)"
 )
 
 
@@ -42,10 +42,10 @@ def find_ids(frame: pd.DataFrame, train: Rows, known: Rows, *, in_order: bool) -
 
 
 def _counts(values: pd.Series, rows: Rows) -> bool:
-    """Whether integers fill half of their range without one repeat, which measurements do not."""
+    """Whether integers fill half of their range, in steps of any size and without one repeat, which
+    measurements do not."""
     if values.dtype.kind == "f" or len(rows) <= 2 * MANY_VALUES or values.hasnans:
         return False
-    numbers = values.to_numpy()[rows]
-    return len(rows) <= int(numbers.max()) - int(numbers.min()) + 1 <= 2 * len(rows) and len(np.unique(numbers)) == len(
-        rows
-    )
+    numbers = np.unique(values.to_numpy()[rows]).astype(np.int64)
+    steps = np.diff(numbers)
+    return len(numbers) == len(rows) and bool(steps.sum() < 2 * len(rows) * np.gcd.reduce(steps))

@@ -16,6 +16,7 @@ from autoreg.data.inputs import thinned
 from autoreg.data.tables import cells, dates
 
 _BIRTH = re.compile(r"birth|(?<![a-z])(born|dob)(?![a-z])", re.IGNORECASE)
+_TIME_NAME = re.compile(r"date|time|(?<![a-z])(day|dt|ts|epoch|created)(?![a-z])|_at$", re.IGNORECASE)
 _FEWEST_DATES, _PERIODS, _SAMPLE_ROWS = 8, 5, 5000
 
 
@@ -40,7 +41,8 @@ def find_time(frame: pd.DataFrame, y: np.ndarray, *, grouped: bool) -> tuple[str
 
 
 def _date_columns(frame: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
-    columns = [(name, values) for name, values in frame.items() if values.dtype.kind in "OM"]
+    stored = ((name, _as_dates(values) if values.dtype.kind in "iuf" else values) for name, values in frame.items())
+    columns = [(name, values) for name, values in stored if values.dtype.kind in "OM"]
     if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex):
         columns.append((frame.index.name or "index", frame.index.to_series()))
     for name, values in columns:
@@ -52,6 +54,21 @@ def _date_columns(frame: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
                 day_first = frame.attrs.get(dates.DAY_FIRST, {}).get(name)
                 times = dates.as_dates(pd.Series(distinct, name=name), day_first).to_numpy()
                 yield str(name), np.append(times, np.datetime64("NaT"))[codes]  # an empty cell has the code -1
+
+
+def _as_dates(numbers: pd.Series) -> pd.Series:
+    """Dates kept as 20240131, as Unix time or as a spreadsheet's count of days. Other numbers stay as they are."""
+    if not _TIME_NAME.search(str(numbers.name)) or not numbers.count():
+        return numbers
+    low, high = numbers.min(), numbers.max()
+    if low >= 19700101 and high < 21000101:
+        days = pd.to_datetime(numbers.round().astype("Int64").astype("string"), format="%Y%m%d", errors="coerce")
+        return days if days.count() == numbers.count() else numbers
+    for unit, per_second in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
+        if low >= 6e8 * per_second and high < 4e9 * per_second:  # from 1989 to 2096
+            return pd.to_datetime(numbers, unit=unit)
+    is_serial = low >= 32_000 and high < 55_000 and "date" in str(numbers.name).lower()
+    return pd.to_datetime(numbers, unit="D", origin="1899-12-30") if is_serial else numbers
 
 
 def _holds_dates(values: pd.Series) -> bool:
