@@ -113,7 +113,8 @@ def fit_scales(points: Points, values: np.ndarray, *, start: Scales, prior: Scal
         direction = np.sign(slope)
         step *= np.where(direction * last < 0, 0.5, 1.1)
         logs, last = logs + direction * np.minimum(step, np.abs(slope) / precision), direction
-    return Scales.from_logs(logs)
+    # Curves with no noise would drive some scales without limit.
+    return Scales.from_logs(np.clip(logs, centre - 3 * doubt.logs(), centre + 3 * doubt.logs()))
 
 
 def likelihood_slope(points: Points, values: np.ndarray, scales: Scales) -> np.ndarray:

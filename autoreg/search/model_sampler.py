@@ -21,8 +21,9 @@ _CANDIDATES, _ROUNDS, _PARENTS = 100, 4, 5
 _VALUES_OF_A_RANGE = 24
 _REFIT_GROWTH = 1.2
 """The model's scales are fitted again when the trials have grown so much."""
-_CURIOSITY = 2.0
-"""A look is chosen as if the model were so many times less sure, since a wrong look costs little."""
+_CURIOSITY, _CAUTION = 2.0, 0.75
+"""A look is chosen as if the model were so many times less sure, since a wrong look costs little. A full run is
+chosen as if it were surer, since settings far from good ones are more often terrible than excellent."""
 _MOST_LOOKING = 1.5
 """After looks that cost so many trainings comes a full run, since only that shows whether they can be trusted."""
 _LEAST_TRUST, _LONGEST_LOOK = 0.5, 0.35
@@ -93,7 +94,7 @@ class ModelSampler:
             return None
         model = self._model()
         last = len(model.curves.checks) - 1
-        trusted = np.exp(-self._scales.drift * (1 - model.curves.progress)) >= _LEAST_TRUST
+        trusted = model.trust() >= _LEAST_TRUST
         looks = np.flatnonzero(trusted & (model.curves.checks <= _LONGEST_LOOK * model.curves.checks[-1]))
         depths = np.array([*looks[::2], last])
         ranked = model.outlook(self._x, depths[-1:])[0].argsort()[:_PARENTS]
@@ -136,7 +137,7 @@ class ModelSampler:
     def _judge(self, pool: _Pool, left: float) -> _Verdict:
         """Choose between a look and a full run, and score the candidates for it."""
         full_cost = pool.costs[-1]
-        gains = expected_gain(pool.mean, pool.moves[-1], 0.0) * (full_cost <= left)
+        gains = expected_gain(pool.mean, _CAUTION * pool.moves[-1], 0.0) * (full_cost <= left)
         # A dearer run matters only as far as it takes the place of others.
         scores = gains / full_cost if math.isinf(left) else gains * np.sqrt(left // full_cost)
         best, bar = int(scores.argmax()), min(0.0, float(pool.mean.min()))

@@ -66,6 +66,8 @@ class Belief(NamedTuple):
     """It probably lies between these places in the range, whatever the user's value."""
     curvature: float = 0.03
     """The rise in log loss at one unit from the best value."""
+    overshoot: float = 1.0
+    """How many times steeper that is above the best value."""
     relevance: float = 1.0
     """How fast the loss may depart from that."""
     slows: float = 0.0
@@ -76,8 +78,16 @@ class Belief(NamedTuple):
 
 # The first that matches a name holds.
 _BELIEFS = (
-    Belief(r"(^|_)lr($|_)|learning_?rate", (0.17, 0.25), curvature=1.0, relevance=2.0, slows=-0.4),
-    Belief(r"weight_?decay|(^|_)(wd|l2)$", (-0.05, 0.15), least=(0.3, 0.45), curvature=0.4, relevance=1.5, slows=0.1),
+    Belief(r"(^|_)lr($|_)|learning_?rate", (0.17, 0.25), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
+    Belief(
+        r"weight_?decay|(^|_)(wd|l2)$",
+        (-0.05, 0.15),
+        least=(0.3, 0.45),
+        curvature=0.4,
+        overshoot=5,
+        relevance=1.5,
+        slows=0.1,
+    ),
     Belief(r"dropout_embedding", (-0.3, 0.5), curvature=0.3, slows=0.15),
     Belief(r"dropout_(conv|input|residual|attention|recurrent)", (-0.5, -0.1), curvature=0.2, relevance=0.7, slows=0.1),
     Belief(r"drop|mixup|smoothing|noise", (-0.4, 0.1), most=(0.3, 0.65), curvature=0.15, relevance=0.7, slows=0.1),
@@ -113,7 +123,7 @@ class Prior:
         move, least, most = (self.by_column(name) @ (1 - overfit, overfit) for name in ("move", "least", "most"))
         self._bottom = np.clip(move, least - self._own, most - self._own)
         self._bottom *= _PRETRAINED_MOVE if self.symptoms.pretrained else 1
-        self._curvature, self._slows = self.by_column("curvature"), self.by_column("slows")
+        self._curvature, self._overshoot, self._slows = map(self.by_column, ("curvature", "overshoot", "slows"))
 
     def by_column(self, field_of_belief: str) -> np.ndarray:
         return np.array([getattr(each, field_of_belief) for each in self.beliefs])
@@ -139,8 +149,13 @@ class Prior:
 
     def expected(self, x: np.ndarray, progress: np.ndarray) -> np.ndarray:
         """The log of the loss over the baseline's, at the same point of its training."""
-        final = ((x - self._bottom) ** 2 - self._bottom**2) @ self._curvature
+        final = self._bowl(x) - self._bowl(np.zeros(len(self.beliefs)))
         return progress * final + (1 - progress) * (x @ self._slows)
+
+    def _bowl(self, x: np.ndarray) -> np.ndarray:
+        # More than the user has is what is risky: their own value is known to work.
+        beyond = np.maximum(x - np.maximum(self._bottom, 0), 0)
+        return ((x - self._bottom) ** 2 + (self._overshoot - 1) * beyond**2) @ self._curvature
 
 
 def is_ordered(axis: Axis) -> bool:

@@ -24,6 +24,8 @@ _FAILED = 2.0
 _DRIFT, _DRIFT_OVERFIT, _DRIFT_ANNEALED = 0.4, 1.5, 2.5
 """Early points say less where regularisation will decide, and next to nothing under a falling rate, where a high rate
 or strong regularisation trails until the last third. The curves correct these."""
+_TRUST_WEIGHT = 4
+"""That expectation counts for so many finished trials."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class Surrogate:
         self, prior: Prior, trials: Sequence[Observation], x: np.ndarray, length: int, scales: Scales, *, refit: bool
     ) -> None:
         """`x` has each trial's columns. At least one trial must have a finite objective."""
-        self.prior, self.curves = prior, Curves(trials, length)
+        self.prior, self.trials, self.curves = prior, trials, Curves(trials, length)
         rows: list[tuple[int, int, float]] = []
         for number in _most_telling(trials):
             values = self.curves.scaled(trials[number].curve, trials[number].end)
@@ -125,6 +127,20 @@ class Surrogate:
             centre, doubt = prior_scales(prior)
             scales = fit_scales(points, values, start=scales, prior=centre, doubt=doubt)
         self.posterior = Posterior.of(points, values, scales)
+
+    def trust(self) -> np.ndarray:
+        """For each check, how well the values there are correlated with the final ones, in the trials that finished.
+
+        The fitted drift will not do for this, since smooth curves can still cross.
+        """
+        expected = np.exp(-prior_scales(self.prior)[0].drift * (1 - self.curves.progress))
+        values = np.array([self.curves.scaled(each.curve, each.end) for each in self.trials if each.finished])
+        if len(values) < 3:
+            return expected
+        values -= values.mean(0)
+        sizes = np.linalg.norm(values, axis=0) + 1e-12
+        seen = values.T @ values[:, -1] / (sizes * sizes[-1])
+        return (_TRUST_WEIGHT * expected + (len(values) - 2) * seen) / (_TRUST_WEIGHT + len(values) - 2)
 
     def outlook(self, x: np.ndarray, checks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where new trials would end, and how far a look at each check would move that. The last must be the end."""

@@ -92,6 +92,13 @@ def test_under_a_falling_rate_a_slow_start_is_not_held_against_a_trial():
     assert winner.value < 0.3 and 0 <= left < EPOCHS
 
 
+def test_it_learns_that_early_points_mislead():
+    trials, winner, _ = search(misleading, 20)
+    lengths = [len(trial.intermediate_values) for trial in trials]
+    assert lengths[1] < EPOCHS / 4 < np.median(lengths[-5:])
+    assert winner.value < 0.25
+
+
 def test_a_hopeless_trial_stops_unless_nothing_else_could_use_its_budget():
     sampler = ModelSampler(PLANE, Symptoms(annealed=True), seed=0, timed=False)
     own = honest(PLANE.own)
