@@ -8,7 +8,10 @@ from torch import nn
 import autoreg
 from autoreg.finalize.distil import rows_nearby
 
-THOROUGH = {"training": autoreg.Training(max_epochs=15), "n_trials": 18, "n_jobs": 1, "progress": False}
+SMALL = {"width": autoreg.OFF, "depth": autoreg.OFF}
+THOROUGH = {"training": autoreg.Training(max_epochs=15), "n_trials": 18, "space": SMALL, "n_jobs": 1, "progress": False}
+QUICK = THOROUGH | {"training": autoreg.Training(max_epochs=4), "n_trials": 9}
+"""For tests that ask what was done, and not how well."""
 
 
 def log_loss(probabilities, y):
@@ -39,15 +42,19 @@ def test_a_thorough_search_distils_its_finalists_into_one_model_of_the_winners_s
 
 
 @pytest.mark.parametrize("ensemble", [1, 2])
-def test_trees_teach_where_they_know_better(ensemble, cut_offs, network, monkeypatch):
+def test_trees_join_the_blend_where_they_know_better(ensemble, cut_offs, network, monkeypatch):
     x, y = cut_offs
-    taught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
+    with_trees = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH | {"n_trials": 9})
     monkeypatch.setattr("autoreg.finalize.trees._MOST_COLUMNS", 0)
-    untaught = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH)
-    assert "boosted trees" in str(taught.record.techniques) and "boosted trees" not in str(untaught.record.techniques)
-    assert taught.score == untaught.score
-    assert log_loss(taught.predict_proba(x[600:]), y[600:]) < 0.95 * log_loss(untaught.predict_proba(x[600:]), y[600:])
-    assert all(type(module).__module__.startswith("torch.") for module in taught.model.modules())
+    without = autoreg.tune(network, (x[:600], y[:600]), ensemble=ensemble, **THOROUGH | {"n_trials": 9})
+    assert "boosted trees" in str(with_trees.record.techniques) and "boosted trees" not in str(
+        without.record.techniques
+    )
+    assert with_trees.score == without.score
+    assert log_loss(with_trees.predict_proba(x[600:]), y[600:]) < 0.95 * log_loss(
+        without.predict_proba(x[600:]), y[600:]
+    )
+    assert all(type(module).__module__.startswith("torch.") for module in with_trees.model.modules())
 
 
 def test_weighted_rows_reach_the_trees_with_few_enough_values_to_need_no_weighted_quantiles(
@@ -55,25 +62,27 @@ def test_weighted_rows_reach_the_trees_with_few_enough_values_to_need_no_weighte
 ):
     monkeypatch.setattr("sklearn.ensemble._hist_gradient_boosting.binning._weighted_percentile", None)
     x, y = cut_offs
-    result = autoreg.tune(network, autoreg.Data((x[:600], y[:600]), weight=np.linspace(0, 2, 600)), **THOROUGH)
+    result = autoreg.tune(network, autoreg.Data((x[:600], y[:600]), weight=np.linspace(0, 2, 600)), **QUICK)
     assert "boosted trees" in str(result.record.techniques)
 
 
-@pytest.mark.parametrize(("n_trials", "taught"), [(8, False), (9, True)])
-def test_on_a_table_half_a_wave_earns_a_lesson(n_trials, taught, cut_offs, network):
-    result = autoreg.tune(network, tuple(part[:600] for part in cut_offs), **THOROUGH | {"n_trials": n_trials})
-    assert ("distilled from a blend of 3" in str(result.record.techniques)) == taught
+@pytest.mark.parametrize(("n_trials", "distilled"), [(8, False), (9, True)])
+def test_on_a_table_half_a_bracket_earns_a_distillation(n_trials, distilled, cut_offs, network):
+    result = autoreg.tune(network, tuple(part[:600] for part in cut_offs), **QUICK | {"n_trials": n_trials})
+    assert ("distilled from a blend of 3" in str(result.record.techniques)) == distilled
 
 
-def test_a_finished_study_is_taught_again(cut_offs, network, tmp_path):
+def test_a_finished_study_is_distilled_again(cut_offs, network, tmp_path):
     data = tuple(part[:600] for part in cut_offs)
-    first, second = (autoreg.tune(network, data, storage=tmp_path, **THOROUGH) for _ in range(2))
-    assert first.score == second.score and "boosted trees" in str(second.record.techniques)
+    first, second = (autoreg.tune(network, data, storage=tmp_path, **QUICK) for _ in range(2))
+    # The winner first trained in a stack and now alone, which rounds differently.
+    assert second.score.value == pytest.approx(first.score.value, rel=1e-5)
+    assert "boosted trees" in str(second.record.techniques)
 
 
-def test_a_fixed_penalty_holds_in_the_lesson(rings, network):
+def test_a_fixed_penalty_holds_in_distillation(rings, network):
     def first_layer(**space):
-        result = autoreg.tune(network, rings, space={"width": 1.0, "depth": 0} | space, **THOROUGH)
+        result = autoreg.tune(network, rings, **THOROUGH | {"space": SMALL | space})
         return result.model[0].weight[:, 2:].abs().mean()  # of the columns that are noise
 
     assert first_layer(l1=0.01) < 0.2 * first_layer(l1=0.0)
@@ -89,7 +98,7 @@ def test_trees_have_no_say_where_they_know_less(rings, network):
 def test_no_teacher_sees_the_rows_given_as_test(cut_offs, network):
     x, y = cut_offs
     first, second = (
-        autoreg.tune(network, autoreg.Data((x[:500], y[:500]), test=(x[rows], labels[rows])), **THOROUGH)
+        autoreg.tune(network, autoreg.Data((x[:500], y[:500]), test=(x[rows], labels[rows])), **QUICK)
         for rows, labels in ((slice(500, 700), y), (slice(700, 900), 1 - y))
     )
     assert "boosted trees" in str(first.record.techniques)
@@ -100,11 +109,13 @@ def test_a_model_too_simple_to_follow_the_trees_is_not_harmed_by_them(cut_offs, 
     x, y = cut_offs
     torch.manual_seed(0)
     line = nn.Linear(6, 2)
-    taught = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
+    with_trees = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
     monkeypatch.setattr("autoreg.search.constants.TEACHERS", 1)
     plain = autoreg.tune(line, (x[:1000], y[:1000]), **THOROUGH)
     assert "distilled" not in str(plain.record.techniques)
-    assert log_loss(taught.predict_proba(x[1000:]), y[1000:]) < 1.02 * log_loss(plain.predict_proba(x[1000:]), y[1000:])
+    assert log_loss(with_trees.predict_proba(x[1000:]), y[1000:]) < 1.02 * log_loss(
+        plain.predict_proba(x[1000:]), y[1000:]
+    )
 
 
 @pytest.mark.parametrize(("dtype", "for_trees", "whole"), [("f", False, 0), ("f", True, 0.75), ("i", False, 1)])
@@ -120,7 +131,7 @@ def test_new_rows_come_only_from_the_rows_allowed(dtype, for_trees, whole):
     ("broken", "named"),
     [
         ("autoreg.finalize.distil.rows_nearby", "Distillation"),
-        ("autoreg.learners.torch.learner.lesson_recipe", "Distillation"),
+        ("autoreg.learners.torch.learner.distillation_settings", "Distillation"),
         ("autoreg.finalize.trees.grow", "Fitting trees"),
     ],
 )
@@ -129,7 +140,7 @@ def test_a_failure_in_distillation_is_named_and_the_tuned_model_is_kept(broken, 
         raise KeyError("lost")
 
     monkeypatch.setattr(broken, fail)
-    result = autoreg.tune(network, rings, **THOROUGH | {"n_trials": 9, "training": autoreg.Training(max_epochs=4)})
+    result = autoreg.tune(network, rings, **QUICK)
     (note,) = [note for note in result.record.notes if "KeyError: 'lost'" in note]
     assert note.startswith(named) and result.record.refitted
     assert (result.predict(rings[0]) == rings[1]).mean() > 0.8

@@ -97,7 +97,7 @@ def test_the_search_leaves_the_refit_what_it_needs_and_no_more():
 
 
 @pytest.mark.parametrize(
-    ("costs", "ends"), [([1], False), ([1, 0.9], False), ([1, 0.995], True), ([5, 4, 3, 2, 1], True)]
+    ("objectives", "ends"), [([1], False), ([1, 0.9], False), ([1, 0.995], True), ([5, 4, 3, 2, 1], True)]
 )
 def test_without_a_budget_it_ends_when_a_bracket_gains_little(objectives, ends):
     assert schedule.has_converged(UNTIMED, objectives) == ends

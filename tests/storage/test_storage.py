@@ -28,7 +28,7 @@ SPACE = {"x": FloatDistribution(0, 10)}
 # Runs until it is killed, and prints each trial once it is told. Its forked child outlives it until stdin closes.
 SEARCH = """
 import os, sys, optuna
-from autoreg.search.studies import open_study
+from autoreg.storage.studies import open_study
 space = {name: optuna.distributions.FloatDistribution(0, 10) for name in "xy"}
 with open_study(os.environ["STORAGE"], None, identity=lambda: {"data": "a"}, direction="minimize",
                 sampler=optuna.samplers.RandomSampler(0), pruner=None) as opened:
