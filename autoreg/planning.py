@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoreg.core.errors import InputError
+from autoreg.core.estimate import NOT_MEASURED
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import Options
 from autoreg.finalize.record import describe_split
+from autoreg.learners.dispatch import open_runner
+from autoreg.learners.own.runner import Runner, check_baseline
 from autoreg.search.constants import BRACKET
+from autoreg.search.own_loop import USUAL_TRAININGS
+from autoreg.search.own_space import LoggedMetric, check_options, plan_own_space
 from autoreg.search.preparation import budget_of, plan_search
-from autoreg.training.context import set_up
+from autoreg.training.context import Context, set_up
 from autoreg.training.requests import TrainRequest
 
 _TIMING_SECONDS = 2.0
@@ -32,16 +37,45 @@ class Plan:
         lines = [f"Task: {self.task}, scored by {self.metric}.", f"Split: {self.split}.", "Search space:"]
         lines += [f"  {name:20} {values}" for name, values in self.space.items()]
         lines += ["Left out:"] * bool(self.left_out) + [f"  {name:20} {why}" for name, why in self.left_out.items()]
-        return "\n".join([*lines, *self.notes, f"Expected time: about {float(f'{self.seconds:.2g}'):g} s."])
+        expected = NOT_MEASURED if math.isnan(self.seconds) else f"about {float(f'{self.seconds:.2g}'):g} s"
+        return "\n".join([*lines, *self.notes, f"Expected time: {expected}."])
 
     def _ipython_display_(self) -> None:
         """`plan` has printed it already."""
 
 
 @exclusive()
-def plan(model: Any, data: Any, **options: Any) -> Plan:
+def plan(model: Any, data: Any = None, **options: Any) -> Plan:
     """Run `tune`'s checks, and print the split, the space and the expected time. It takes `tune`'s options."""
-    context = set_up(model, data, Options.of(options))
+    given = Options.of(options)
+    runner = open_runner(model, data, given)
+    print(found := _plan_own(runner, given) if runner else _plan(set_up(model, data, given)))
+    return found
+
+
+def _plan_own(runner: Runner, options: Options) -> Plan:
+    """Only a run shows the space. A long one is stopped at a log, and so its length stays unknown."""
+    check_options(options)
+    metric, enough = LoggedMetric.of(options), time.monotonic() + _TIMING_SECONDS
+    outcome = runner.run(None, lambda point: metric.name in point and time.monotonic() > enough)
+    check_baseline(outcome, metric.name)
+    space, _ = plan_own_space(outcome.discovery, options)
+    trainings = min(options.trainings or math.inf, options.n_trials or math.inf)
+    trainings = USUAL_TRAININGS if math.isinf(trainings) and not options.timeout else trainings
+    seconds = min(math.inf if outcome.stopped else trainings * outcome.seconds, options.timeout or math.inf)
+    budget = [f"The search will train for at most {trainings:g} times as long as your code."] * (trainings < math.inf)
+    return Plan(
+        "your own training code",
+        metric.name,
+        "made by your code",
+        space.describe(),
+        space.left_out,
+        (*runner.notes, *budget),
+        seconds if seconds < math.inf else math.nan,
+    )
+
+
+def _plan(context: Context) -> Plan:
     space, _ = plan_search(context)
     learner, budget, run = context.learner, budget_of(context), context.baseline()
     with context.workers(alone=True):
@@ -56,7 +90,7 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
     training = epoch * budget.usual_epochs if budget.has_epochs else epoch
     seconds = training * (budget.folds * (1 + trials / 3) / context.cores + 1)
     replayed = {"patience": "3 to 50, replayed on the winner's curve"} if budget.has_epochs else {}
-    found = Plan(
+    return Plan(
         str(context.problem.target),
         context.metric.label,
         describe_split(context, budget.folds),
@@ -65,5 +99,3 @@ def plan(model: Any, data: Any, **options: Any) -> Plan:
         (*context.problem.notes, *learner.traits.notes),
         min(seconds, context.options.timeout or math.inf),
     )
-    print(found)
-    return found

@@ -125,6 +125,7 @@ def _advice(name: str, value: Any, discovery: Discovery) -> str:
 def _notes(search: OwnSearch) -> list[str]:
     metric, winner = search.metric, search.winner
     notes = ["Interrupted: these are the best settings found so far."] * search.interrupted + study_notes(search.study)
+    notes += search.runner.notes
     curve = metric.objectives(winner.outcome)
     best = min(filter(math.isfinite, curve), default=math.inf)
     if math.isfinite(winner.objective) and winner.objective - best > _WORTH_STOPPING * abs(best):

@@ -22,7 +22,7 @@ from autoreg.learners.own.settings import Discovery, Settings
 from autoreg.search import schedule
 from autoreg.search.own_space import LoggedMetric, admits_baseline, check_options, fits, plan_own_space
 from autoreg.search.own_trial import OwnTrial, Stopper
-from autoreg.search.own_workers import OwnRequest, open_executor
+from autoreg.search.own_workers import OwnRequest, open_executor, train_together
 from autoreg.search.priors import Symptoms
 from autoreg.search.space import Space
 from autoreg.search.stopping import Forecast, should_stop
@@ -154,18 +154,17 @@ class OwnSearch:
     def _run_round(self) -> bool:
         """One trial for each worker. Returns whether there may be another round."""
         count, asked = self.study.count, self._ask()
-        most_logs = (self._trainings * self.length - self.spent) / max(1, len(asked))
-        proposals = [proposal for proposal, _ in asked]
+        share = (self._trainings * self.length - self.spent) / max(1, len(asked))
+        most_logs = int(share) if math.isfinite(share) else None
         stoppers = [self._stopper(proposal.number, forecast, most_logs) for proposal, forecast in asked]
         requests = [
-            OwnRequest(Settings(each.params, self.discovery), stopper, self._search_deadline)
-            for each, stopper in zip(proposals, stoppers, strict=True)
+            OwnRequest(Settings(proposal.params, self.discovery, most_logs), stopper, self._search_deadline)
+            for (proposal, _), stopper in zip(asked, stoppers, strict=True)
         ]
         try:
-            self.executor.train([[request] for request in requests])
+            train_together(self.executor, requests)
         finally:
-            for proposal, request, stopper in zip(proposals, requests, stoppers, strict=True):
-                run = request.run
+            for (proposal, _), run, stopper in zip(asked, (each.run for each in requests), stoppers, strict=True):
                 outcome = run.outcome or Outcome(stopper.points, stopped=not run.error, error=run.error)
                 self._consider(self._tell(OwnTrial.of(proposal, outcome, self.metric)))
         return self.study.count > count and self._failures < _MOST_FAILURES
@@ -187,7 +186,7 @@ class OwnSearch:
         """Of a curve, to which not every log need add."""
         return logs * len(self.metric.objectives(self.baseline.outcome)) / self.length
 
-    def _stopper(self, number: int, forecast: Forecast | None, most_logs: float) -> Stopper:
+    def _stopper(self, number: int, forecast: Forecast | None, most_logs: int | None) -> Stopper:
         study, length = self.study, round(self._in_points(self.length))
         rule: Callable[[list[float]], bool]
         if forecast is None:
@@ -196,7 +195,7 @@ class OwnSearch:
         elif self._is_timed:
             rule = partial(_stops_in_time, forecast, time.time() + self._search_deadline - time.monotonic())
         else:
-            rule = partial(_stops_in_points, forecast, self._in_points(most_logs))
+            rule = partial(_stops_in_points, forecast, self._in_points(most_logs or math.inf))
 
         def reporting(curve: list[float]) -> bool:
             self._show(running=len(curve) / length)

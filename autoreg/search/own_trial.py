@@ -57,7 +57,7 @@ class Stopper:
 
     metric: LoggedMetric
     has_fallen_behind: Callable[[list[float]], bool]
-    most_logs: float
+    most_logs: int | None
     usual_logs: int | None
     """How often a run logs, unless that is known to vary."""
     best_objective: float
@@ -72,4 +72,4 @@ class Stopper:
                 return True
         # A run that is stopped leaves no model, so one that may win is not stopped at what should be its last log.
         may_win = len(self.points) == self.usual_logs and best_of(self.curve) < self.best_objective
-        return len(self.points) + 1 > self.most_logs and not may_win
+        return len(self.points) >= (self.most_logs or math.inf) and not may_win

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,3 +84,9 @@ def open_executor(runner: Runner, n_jobs: int | None) -> Iterator[Any]:
         yield executor
     finally:
         executor.close()
+
+
+def train_together(executor: Any, requests: list[OwnRequest]) -> None:
+    """A trial in this process takes one thread too, so that its result does not depend on who ran it."""
+    with executor.trainer.scope(1) if executor.cores > 1 else nullcontext():
+        executor.train([[request] for request in requests])

@@ -39,7 +39,7 @@ class CommandRunner:
 
     def __init__(self, command: Sequence[str], *, env: Mapping[str, str] | None = None) -> None:
         self.command, self.env, self.folder = [os.fspath(word) for word in command], dict(env or {}), Path.cwd()
-        self.name = shlex.join(self.command)
+        self.name, self.notes = shlex.join(self.command), list[str]()
         if os.name != "posix":
             raise InputError("Tuning a command needs Linux or macOS. Pass your training function to autoreg.tune.")
         if not self.command or shutil.which(self.command[0], path=self.env.get("PATH")) is None:

@@ -19,6 +19,7 @@ from autoreg.learners.identity import digest_of
 from autoreg.learners.own.calls import current_session, log
 from autoreg.learners.own.copies import copy_sharing_data
 from autoreg.learners.own.digest import starting_point
+from autoreg.learners.own.loaders import loaders_of
 from autoreg.learners.own.runner import FunctionRunner
 from autoreg.learners.torch.inspect.init import clone
 
@@ -28,8 +29,8 @@ _VALIDATION_LOSS = re.compile(r"(val|valid|validation|eval|dev)[_/ .-]?loss|loss
 
 
 class LightningRunner(FunctionRunner):
-    """`data` is a LightningDataModule, a (train, validation) pair of loaders, a training loader, or None if the module
-    has its own loaders. `trainer` holds the Trainer's arguments.
+    """`data` is a LightningDataModule, what `loaders_of` takes, or None if the module has its own loaders.
+    `trainer` holds the Trainer's arguments.
 
     A trial works on copies and writes only to a temporary folder, so the user's loggers receive nothing. Each
     validation is a point, with everything that the module logs.
@@ -43,6 +44,9 @@ class LightningRunner(FunctionRunner):
             )
         super().__init__(self._fit, type(module).__name__)
         self.module, self.data, self.arguments = module, data, dict(trainer or {})
+        if data is not None and not isinstance(data, self._lightning.LightningDataModule):
+            validates = type(module).val_dataloader is not self._lightning.LightningModule.val_dataloader
+            *self.data, self.notes = loaders_of(data, module_validates=validates)
         with self._trial() as (fresh, _, _):  # so that what cannot work is refused before any training
             if fresh.strategy.launcher is not None:
                 raise InputError(
@@ -95,8 +99,7 @@ class LightningRunner(FunctionRunner):
     def _fit_arguments(self, data: Any) -> dict[str, Any]:
         if isinstance(data, self._lightning.LightningDataModule):
             return {"datamodule": data}
-        loaders = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
-        return dict(zip(("train_dataloaders", "val_dataloaders"), loaders, strict=True))
+        return dict(zip(("train_dataloaders", "val_dataloaders"), data or (None, None), strict=True))
 
     def _fit(self) -> Any:
         with self._trial() as (trainer, module, data):

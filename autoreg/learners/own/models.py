@@ -71,8 +71,8 @@ def _parts(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]
 
 
 class PreparedModels:
-    def __init__(self, settings: Settings | None, check_time: Callable[[], None], *, is_trial: bool) -> None:
-        self.settings, self.check_time, self.is_trial = settings, check_time, is_trial
+    def __init__(self, settings: Settings | None, on_step: Callable[[], None], *, is_trial: bool) -> None:
+        self.settings, self.on_step, self.is_trial = settings, on_step, is_trial
         self.changes = settings.changes if settings else {}
         self.dropout = {
             name.removeprefix("dropout_"): rate for name, rate in self.changes.items() if name.startswith("dropout_")
@@ -147,7 +147,7 @@ class PreparedModels:
             apply_dropout(model, layout.plans[str(depth)], self.dropout, id(self))
 
     def _stepped(self, optimizer: Optimizer) -> None:
-        self.check_time()
+        self.on_step()
         for each in self.unknown:
             if each.layout is None and each.recorders and (plans := each.inspect().plans) and self.settings:
                 apply_dropout(each.model, plans["0"], self.dropout, id(self))

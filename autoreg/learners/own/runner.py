@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -72,10 +72,11 @@ class Trained:
     model: Any
 
 
-@runtime_checkable
 class Runner(Protocol):
     name: str
     """The user's code, in a few words."""
+    notes: list[str]
+    """What autoreg chose, where the user did not."""
 
     def run(self, settings: Settings | None, report: Report, seconds: float = math.inf) -> Outcome:
         """Train once, for at most `seconds`. With no `settings` it is the user's own run, which finds the space.
@@ -120,6 +121,7 @@ class FunctionRunner:
 
     def __init__(self, train: Callable[[], Any], name: str | None = None) -> None:
         self.train, self.name = train, name or str(getattr(train, "__name__", "train"))
+        self.notes: list[str] = []
         torch = sys.modules.get("torch")
         self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
         self._cuda_generators = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []

@@ -22,6 +22,7 @@ class Session:
     def __init__(self, settings: Settings | None, report: Report | None = None, seconds: float = math.inf) -> None:
         self.settings, self.report, self.deadline = settings, report, time.monotonic() + seconds
         self.stopped = False
+        self.logs = self.steps_since_log = 0
         self.refusal: str | None = None
         """The message of a mistake in the user's calls. It is kept here since their code may catch the error."""
         self.suggested: dict[str, tuple[Any, str]] = {}
@@ -34,7 +35,7 @@ class Session:
         from autoreg.learners.own.models import PreparedModels
 
         if self.models is None:
-            self.models = PreparedModels(self.settings, self._stop_if_late, is_trial=self.report is not None)
+            self.models = PreparedModels(self.settings, self._stepped, is_trial=self.report is not None)
         self.shaping = {name for name, (own, _) in self.suggested.items() if may_change_layers(name, own)}
         try:
             self.models.add(model, fixed_shape)
@@ -46,6 +47,7 @@ class Session:
             return
         if not self.stopped:
             point = {name: self._number(name, value) for name, value in values.items() if value is not None}
+            self.logs, self.steps_since_log = self.logs + 1, 0
             if self.models:
                 self.models.logged(point)
             self.stopped = bool(self.report(point))
@@ -79,7 +81,7 @@ class Session:
         found = Discovery()
         if self.models:
             found = self.models.discovery(set(self.suggested), self.shaping, finished=not self.stopped)
-        found.suggested = dict(self.suggested)
+        found.suggested, found.closing_steps = dict(self.suggested), self.steps_since_log
         return found
 
     def kept(self) -> list[int] | None:
@@ -89,6 +91,12 @@ class Session:
     def close(self) -> None:
         if self.models:
             self.models.close()
+
+    def _stepped(self) -> None:
+        self.steps_since_log += 1
+        if (settings := self.settings) and self.logs == settings.most_logs:
+            self.stopped |= self.steps_since_log > settings.discovery.closing_steps
+        self._stop_if_late()
 
     def _stop_if_late(self) -> None:
         self.stopped |= time.monotonic() > self.deadline

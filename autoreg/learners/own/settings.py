@@ -25,6 +25,8 @@ class Discovery:
     """The evidence for `stale_gradients`, `wrong_mode` and `stuck_schedule`, where there is any."""
     training: dict[str, Any] = field(default_factory=dict)
     """`optimizer` (its name), `decoupled` (its decay), `peak_lr`, `last_lr`, `steps` and `pretrained`, if seen."""
+    closing_steps: int = 0
+    """The optimiser's steps after the last log."""
     layouts: list[dict[str, Any]] = field(default_factory=list)
     """For each call of `prepare`, what later runs need to know of its model. See `layout.Layout`."""
 
@@ -75,6 +77,8 @@ class Settings:
     params: dict[str, Any]
     """A name that is left out keeps the user's own value."""
     discovery: Discovery
+    most_logs: int | None = None
+    """Once it has logged so often, a trial may return its model but not train on."""
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -88,7 +92,7 @@ class Settings:
     @classmethod
     def from_json(cls, text: str) -> Self:
         plain = json.loads(text)
-        return cls(plain["params"], Discovery.from_dict(plain["discovery"]))
+        return cls(plain["params"], Discovery.from_dict(plain["discovery"]), plain["most_logs"])
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Self:

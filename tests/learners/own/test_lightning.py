@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+import autoreg
 from autoreg.core.errors import InputError
 from autoreg.learners.own.calls import prepare, using
 from autoreg.learners.own.lightning import LightningRunner
@@ -108,3 +109,16 @@ def test_what_cannot_work_is_refused():
         runner_of(devices=2)
     with pytest.raises(InputError, match=r"^Nothing was validated"):
         runner_of(Rows().train_dataloader()).run(None, go_on)
+
+
+def test_tune_takes_arrays_datasets_and_loaders():
+    def baseline(data):
+        return autoreg.tune(Classifier(), data, trainer={"max_epochs": 1, "accelerator": "cpu"}, trainings=1)
+
+    train, val = TensorDataset(X[:64], Y[:64]), TensorDataset(X[64:], Y[64:])
+    given = baseline(autoreg.Data((X[:64].double().numpy(), Y[:64].int().numpy()), val))
+    assert given.score.value == pytest.approx(F.cross_entropy(given.model.eval().network(X[64:]), Y[64:]).item())
+    assert baseline((DataLoader(train, 64, shuffle=True), DataLoader(val, 64))).score.value == given.score.value
+    assert "20% of the rows" in baseline((X, Y)).record.notes[0]
+    with pytest.raises(InputError, match="no validation rows"):
+        baseline(DataLoader(train))
