@@ -13,24 +13,27 @@ from autoreg.diagnosis.findings import Findings
 from autoreg.diagnosis.hypothesis import LARGE_GAIN, Hypothesis
 from autoreg.diagnosis.measured import AFTER_REMEDIES, TrainingEvidence, measure_supplied
 from autoreg.diagnosis.model_rules import SuppliedWeights
+from autoreg.diagnosis.own_code import diagnose_run
 from autoreg.diagnosis.ranking import rank
 from autoreg.diagnosis.registry import SETTINGS, Rule, all_rules, apply_rules, needs
 from autoreg.diagnosis.trials import RemedyTrials
-from autoreg.learners.dispatch import repairs_to_run
+from autoreg.learners.dispatch import open_runner, repairs_to_run
 from autoreg.report.progress import open_progress
 from autoreg.training.context import Context, set_up
 
-_OPTIONS = ("training", "metric", "timeout", "weights", "n_jobs", "device", "seed", "progress")
+_OPTIONS = ("training", "trainer", "metric", "direction", "timeout", "weights", "n_jobs", "device", "seed", "progress")
 
 
 @exclusive()
-def diagnose(model: Any, data: Any, **options: Any) -> Findings:
+def diagnose(model: Any, data: Any = None, **options: Any) -> Findings:
     """Say what is wrong with a model as you train it, and what to try first. Remedies are tried before they are given.
 
     Args:
-        model: As for `tune`. Trained weights are examined as they are, too.
+        model: As for `tune`. Trained weights are examined as they are, too. Your own training code is run
+            once, unchanged, and watched.
         data: As for `tune`.
-        **options: `tune`'s `training`, `metric`, `timeout`, `weights`, `n_jobs`, `device`, `seed` and `progress`.
+        **options: `tune`'s `training`, `trainer`, `metric`, `direction`, `timeout`, `weights`, `n_jobs`, `device`,
+            `seed` and `progress`.
 
     Returns:
         A list of `Finding`s, causes before symptoms.
@@ -38,6 +41,10 @@ def diagnose(model: Any, data: Any, **options: Any) -> Findings:
     checked = Options.of(options)
     if foreign := [name for name, value in options.items() if name not in _OPTIONS and value is not None]:
         raise InputError(f"diagnose searches nothing, so it has no use for {foreign[0]}. Leave it out.")
+    if runner := open_runner(model, data, checked):
+        if ignored := [name for name in ("training", "weights", "device") if options.get(name) is not None]:
+            raise InputError(f"Your own training code decides its {ignored[0]}. Leave {ignored[0]}= out.")
+        return diagnose_run(runner, checked)
     with open_progress("diagnose", shown=checked.progress) as bar:
         try:
             return _diagnose(model, data, checked, [], bar.update)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from autoreg.diagnosis import curve_rules, data_rules, fit_rules, model_rules, search_rules
+from autoreg.diagnosis import curve_rules, data_rules, fit_rules, loop_rules, model_rules, search_rules
 from autoreg.diagnosis.hypothesis import Hypothesis
 
 Rule = Callable[..., Hypothesis | Iterable[Hypothesis | None] | None]
@@ -32,6 +32,9 @@ _BROKEN = (*_POOR_FIT, "label_noise", "overfitting", "batchnorm_mismatch")
 
 _LISTED = (
     Diagnosis("leakage", [data_rules.shared_rows, data_rules.leaking_column]),
+    Diagnosis("stale_gradients", [loop_rules.stale_gradients], _BROKEN),
+    Diagnosis("wrong_mode", [loop_rules.wrong_mode], ["unstable"]),
+    Diagnosis("stuck_schedule", [loop_rules.stuck_schedule], ["undertrained", "underfitting"]),
     Diagnosis("output_loss_mismatch", [model_rules.loss_mismatch, model_rules.bounded_output], _BROKEN),
     Diagnosis("batch_dependence", [model_rules.batch_dependence], _BROKEN),
     Diagnosis("untrained_parameters", [model_rules.untrained_parameters], _BROKEN),

@@ -26,12 +26,12 @@ def search_boundary(edges: Sequence[Edge]) -> Iterator[Hypothesis]:
 
 def no_gain(scores: "Scores") -> Hypothesis | None:
     gain = scores.gain
-    if scores.gain_is_real:
+    if scores.gain_is_real or (gain.value > 0 and not scores.rows):  # the user's own code gives no interval
         return None
     keep, longer = Remedy("Keep your own settings."), Remedy("Give the search more time or trials.")
     if scores.doubt:
         return Hypothesis(f"No gain is claimed: {scores.doubt}.", [longer], "info")
-    if gain.low == gain.high == 0:
+    if gain.low == gain.high == 0 or not scores.rows:
         return Hypothesis("No trial beat your own settings.", [keep, longer], "info")
     reading = "a loss" if gain.high < 0 else "within noise"
     evidence = f"On {scores.rows:,} test rows, the gain in {scores.metric} is {gain:.3g}, which is {reading}."
