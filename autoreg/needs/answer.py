@@ -1,7 +1,6 @@
 """`DataNeeds`: a measured learning curve, and what it says about gathering more rows."""
 
 import math
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +16,7 @@ from autoreg.report.display import Displayable
 from autoreg.report.document import Document, Section, Table
 from autoreg.report.look import BLUE, GREEN, GREY, ORANGE
 from autoreg.report.plot import Plot, band, line, points, upright
-from autoreg.report.terminal import width
+from autoreg.report.terminal import wrapped
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -27,10 +26,13 @@ MULTIPLES = (2, 4, 10)
 _NEARLY_ALL = 0.75
 _LEVELLED = 0.9
 """The training error is level if the larger subsets keep this share of that of the subsets below them."""
-_IMPROVE_THE_FIT = (
-    "Try another learning-rate schedule or optimiser first, then a larger model, and then suspect noisy labels or "
-    "unrepresentative data."
-)
+_NEXT_STEPS = {
+    "done": "Use the rows that you have.",
+    "fit_first": "Try another learning-rate schedule or optimiser first, then a larger model, and then suspect noisy "
+    "labels or unrepresentative data.",
+    "regularize": "Regularise or shrink the model, or give it better inputs, before you gather rows.",
+    "unknown": "Do not budget for rows on this curve: add some, or improve the model, and measure it again.",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -57,6 +59,9 @@ class DataNeeds(Displayable):
     """The rows that each run trained on."""
     scores: list[float]
     """Each run's score on rows that it did not train on."""
+    scores_at_max_epochs: list[float] | None = None
+    """A small subset may train for longer than `max_epochs` passes; these are the scores had it not. The forecast
+    follows them, since at a fixed number of epochs more rows also bring more steps."""
     train_scores: list[float]
     could_fit_more: bool
     """Whether early stopping broke off a training loss that was still falling, so that `train_scores` understate."""
@@ -90,7 +95,7 @@ class DataNeeds(Displayable):
 
     @property
     def verdict(self) -> Verdict | None:
-        """Whether the goal is "reachable" (as it is once met), "unlikely" or "unknown". None without a goal."""
+        """Whether the goal is "reachable" (the forecast gets there), "unlikely" or "unknown". None without a goal."""
         return self._needed.verdict if self._needed else None
 
     @property
@@ -100,7 +105,7 @@ class DataNeeds(Displayable):
 
     @property
     def rows(self) -> Estimate | None:
-        """The rows that a reachable goal takes in all, supposing that it is met at all."""
+        """For a reachable goal, the rows in all at which the forecast crosses it."""
         sizes = self._needed.rows if self._needed else None
         return sizes and _mapped(sizes, lambda size: round(self._supplied_for(size)))
 
@@ -116,7 +121,7 @@ class DataNeeds(Displayable):
 
     @property
     def advice(self) -> Advice | None:
-        """The next step, which the printed answer spells out. None without a goal."""
+        """`next_step` in one word. None without a goal."""
         if self.goal is None or self._curve is None:
             return None if self.goal is None else "unknown"
         if self._is_met:
@@ -128,6 +133,13 @@ class DataNeeds(Displayable):
         if self.verdict == "unlikely":
             return "regularize" if self._can_fit else "fit_first"
         return "gather" if self.verdict == "reachable" else "unknown"
+
+    @property
+    def next_step(self) -> str | None:
+        """What to do about the goal, in a sentence. None without a goal."""
+        if self.advice == "gather" and self.additional:
+            return f"Gather about {_rounded(self.additional.value):,.0f} more rows to reach {self._goal_in_words}."
+        return self.advice and _NEXT_STEPS[self.advice]
 
     def sentences(self) -> list[str]:
         """The answer, most important first."""
@@ -163,6 +175,14 @@ class DataNeeds(Displayable):
         ]
         if self.goal is not None:
             traces.append(line("goal", [x[0], x[-1]], [self.goal] * 2, GREEN, dash="dash"))
+        if self.scores_at_max_epochs not in (None, self.scores):
+            traces.append(
+                points("at max_epochs", measured, self.scores_at_max_epochs or [], BLUE, symbol="circle-open")
+            )
+        if self.advice == "gather" and self.rows and self.goal is not None:
+            label = f"about {_rounded(self.rows.value):,.0f} rows"
+            mark = points("goal reached", [self.rows.value], [self.goal], GREEN, symbol="diamond", size=13)
+            traces.append(mark | {"mode": "markers+text", "text": [label], "textposition": "top left"})
         today = upright(self.supplied, GREY, dash="dot") | {"name": "today", "showlegend": True}
         axis = {"type": "log", "dtick": "D2"}
         return Plot.single("Learning curve", "rows supplied in all", self.metric, traces, xaxis=axis, shapes=[today])
@@ -178,48 +198,40 @@ class DataNeeds(Displayable):
         return Document("How much data is needed", self.sentences(), sections)
 
     def __repr__(self) -> str:
-        return textwrap.fill(" ".join(self.sentences()), width())
+        return "\n".join(wrapped(" ".join(self.sentences()), indent=0, hanging=0))
 
     def _advise(self, today: str, outlook: str) -> list[str]:
-        assert self._needed is not None and self.goal is not None
-        goal, advice = f"{self.metric} {self.goal:g}", self.advice
+        assert self._needed is not None and self.goal is not None and self.next_step is not None
+        goal, advice, reason, step = self._goal_in_words, self.advice, self._needed.reason, self.next_step
         if advice == "done":
             now = self.score_at(self.supplied)
             narrow = ["The goal lies within that interval, so the margin is thin."] * (now.low < self.goal < now.high)
             return [f"The goal, {goal}, is already met: no more rows are needed.", today, *narrow]
         on_training = f"{self._perfect + self._sign * self._training_errors[1]:.3g}"
         if advice == "fit_first":
-            return [
-                f"More rows will not help yet: even on its training rows the model gets only {on_training}, "
-                f"and the goal is {goal}.",
-                today,
-                _IMPROVE_THE_FIT,
-            ]
+            why = f"even on its training rows the model gets only {on_training}, and the goal is {goal}"
+            return [f"More rows will not help yet: {why}.", today, step]
         if advice == "unknown":
-            return [f"The rows needed for {goal} are unknown.", self._needed.reason, today]
-        fits = self._can_fit
+            return [f"The rows needed for {goal} are unknown.", reason, today, *[outlook] * (outlook != reason), step]
         if self.could_fit_more and self._training_errors[1] > 0:
             on_training += ", and was still improving there when it stopped improving on unseen rows"
+        fit = f"On its training rows the model scores {on_training}."
         if advice == "regularize":
-            return [
-                f"More rows alone are unlikely to reach {goal}.",
-                self._needed.reason,
-                today,
-                outlook,
-                f"On its training rows the model scores {on_training}.",
-                "Regularise or shrink the model, as autoreg.tune does.",
-            ]
-        assert self.rows and self.additional and self.multiple and self.probability
-        rows, more = (_mapped(each, lambda n: float(f"{n:.2g}")) for each in (self.rows, self.additional))
-        lead = "Gather" if self.probability >= 0.5 else "It is doubtful, but with luck it is enough to gather"
+            return [f"More rows alone are unlikely to reach {goal}.", reason, today, outlook, fit, step]
+        assert self.rows and self.multiple and self.probability
         return [
-            f"{lead} about {more.value:,.0f} more rows to reach {goal}.",
-            f"That is {rows:,.0f} in all, or {self.multiple.value:,.1f} times today's.",
+            step,
+            f"The forecast gets there at {_mapped(self.rows, _rounded):,.0f} rows in all, "
+            f"or {self.multiple.value:,.1f} times today's.",
             f"The chance that up to a hundred times the rows reach it is {min(self.probability, 0.99):.0%}.",
             today,
-            f"On its training rows the model scores {on_training}.",
-            *(["If so many rows are not feasible, regularise or shrink the model."] if fits else []),
+            fit,
+            *["If so many rows are not feasible, regularise or shrink the model."] * self._can_fit,
         ]
+
+    @property
+    def _goal_in_words(self) -> str:
+        return f"{self.metric} {self.goal:g}"
 
     @property
     def _sign(self) -> int:
@@ -250,7 +262,7 @@ class DataNeeds(Displayable):
             return None
         return extrapolate(
             self.sizes,
-            [self._error(score) for score in self.scores],
+            [self._error(score) for score in self.scores_at_max_epochs or self.scores],
             [self._error(score) for score in self.train_scores],
             chance=None if self.chance is None else self._error(self.chance),
             standard_error=self.standard_error,
@@ -274,7 +286,9 @@ class DataNeeds(Displayable):
             return None if self.goal is None else RowsNeeded("unknown")
         needed = self._curve.rows_for(self._error(self.goal))
         if not self._is_met:
-            # Supposing that the goal is met at all favours small numbers, but today's rows are known to fall short.
+            if needed.rows and (needed.probability or 0) < 0.5:  # no size to name: the forecast stays short of the goal
+                return replace(needed, verdict="unknown", rows=None)
+            # The smooth curve may cross a little early, but today's rows are known to fall short.
             if needed.rows and max(self.sizes) > _NEARLY_ALL * self.trained:
                 value, high = (max(n, self.trained + 1) for n in (needed.rows.value, needed.rows.high))
                 return replace(needed, rows=replace(needed.rows, value=value, high=high))
@@ -290,6 +304,10 @@ class DataNeeds(Displayable):
         errors, shares = self._curve.train_errors, self._curve.sizes / max(self.sizes)
         below = errors[(shares > 0.2) & (shares <= _NEARLY_ALL)]
         return float(below.mean()) if below.size else None, float(errors[shares > _NEARLY_ALL].mean())
+
+
+def _rounded(rows: float) -> float:
+    return float(f"{rows:.2g}")
 
 
 def _mapped(estimate: Estimate, rising: Callable[[float], float]) -> Estimate:

@@ -28,7 +28,7 @@ class RowsNeeded:
 
     verdict: Verdict
     rows: Estimate | None = None
-    """Only when reachable: the rows that it takes, supposing that the goal is met at all."""
+    """Only when reachable: where the forecast crosses the goal. If it never does, the rows in the lucky case."""
     probability: float | None = None
     """The chance of meeting the goal with a hundred times the rows. None when unknown."""
     reason: str = ""
@@ -88,9 +88,11 @@ class LearningCurve:
         odds = f"even with {UNLIKELY_MULTIPLE} times the rows"
         if probability < QUANTILES[-1]:
             return RowsNeeded("unlikely", None, probability, f"The chance of meeting the goal is under 10%, {odds}.")
-        # A goal that is never met has no number of rows, so the figures are for the case that it is met.
-        crossings = self._log_sizes[np.searchsorted(chances, chances[-1] * np.array(QUANTILES))]
-        high, value, low = (2**crossings).clip(self.sizes.min()).tolist()
+        # A goal that is never met has no number of rows, so the interval is for the case that it is met.
+        levels = chances[-1] * np.array(QUANTILES)
+        if chances[-1] >= 0.5:  # the forecast itself gets there
+            levels[:2] = max(levels[0], 0.5), 0.5
+        high, value, low = (2 ** self._log_sizes[np.searchsorted(chances, levels)]).clip(self.sizes.min()).tolist()
         reason = f"The chance of meeting the goal is only {probability:.0%}, {odds}." if probability < 0.5 else ""
         return RowsNeeded("reachable", Estimate(value, low, high, LEVEL), probability, reason)
 

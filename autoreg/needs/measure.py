@@ -18,6 +18,7 @@ from autoreg.data.inputs import Rows
 from autoreg.data.splits import MAX_HELD_OUT
 from autoreg.finalize.tuned import Tuned
 from autoreg.learners.parameters import Params
+from autoreg.learners.runs import Run
 from autoreg.needs.answer import DataNeeds
 from autoreg.needs.extrapolation import LEVEL
 from autoreg.needs.subsets import nested_subsets, subset_shares
@@ -46,11 +47,13 @@ class _Point:
 
     size: int
     score: float
+    score_at_max_epochs: float
     train_score: float
     could_fit_more: bool
     rows: Rows
     outputs: np.ndarray
     """For `rows`, which it did not train on."""
+    threshold: float | None
 
 
 @exclusive()
@@ -106,7 +109,7 @@ def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) ->
 
         def collect(request: TrainRequest) -> None:
             if is_finished(request) and has_model(request.run):
-                point = _score(context, request)
+                point = _score(context, request.run, epochs)
                 points.extend([point] if math.isfinite(point.score + point.train_score) else [])
             bar.update(sum(not each.is_open for each in requests) / len(requests), f"{len(points)} runs")
 
@@ -156,24 +159,41 @@ def _steps_to_converge(context: Context, size: int, epochs: int) -> tuple[int, i
     return passes, max(epochs, round(epochs * full / (size * passes)))
 
 
-def _score(context: Context, request: TrainRequest) -> _Point:
-    run, problem, metric, learner = request.run, context.problem, context.metric, context.learner
-    assert run.outputs is not None
-    val = run.spec.fold.val
-    threshold = None if run.spec.plain else metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))
+def _score(context: Context, run: Run, epochs: int) -> _Point:
+    problem, metric, learner, score = context.problem, context.metric, context.learner, context.evaluator.score
+    val = _fold(context, run.spec.repeat).val
     affordable = _SCORING_SHARE * (context.options.timeout or math.inf) / max(learner.traits.seconds_per_row, 1e-6)
-    rows = distinct_sample(
-        np.r_[_fold(context, run.spec.repeat).val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable)
-    )
+    rows = distinct_sample(np.r_[val, problem.split.test], max(_ENOUGH_TO_SCORE, affordable))
     outputs, seen = learner.outputs(run, rows), distinct_sample(run.spec.fold.train, len(rows))
+    unseen, threshold = _score_as_tune_does(context, rows, outputs, np.isin(rows, val))
+    size = len(np.unique(run.spec.fold.train))
+    # The validation curve tells how much worse the run was after as many passes as the user's training makes.
+    behind = min(run.val_objective[: math.ceil(epochs * size / len(run.spec.fold.train))]) - run.objective
+    if context.evaluator.objective.name != metric.name:  # the user's own loss, which has other units
+        behind *= abs(unseen / (run.objective or 1))
     return _Point(
-        len(np.unique(run.spec.fold.train)),
-        context.evaluator.score(metric, rows, outputs, threshold),
-        context.evaluator.score(metric, seen, learner.outputs(run, seen), threshold),
+        size,
+        unseen,
+        unseen + metric.sign * behind if 0 < behind < math.inf else unseen,
+        score(metric, seen, learner.outputs(run, seen), threshold),
         run.stop == "plateau" and _still_falling(run.train_loss[run.best_epoch - 1 :]),
         rows,
         outputs,
+        threshold,
     )
+
+
+def _score_as_tune_does(
+    context: Context, rows: Rows, outputs: np.ndarray, is_val: np.ndarray
+) -> tuple[float, float | None]:
+    """The score, and the validation rows' threshold. No row is scored at a threshold that it helped to choose."""
+    problem, metric, score = context.problem, context.metric, context.evaluator.score
+    if not metric.has_threshold or is_val.all() or not is_val.any():
+        return score(metric, rows, outputs), None
+    parts = is_val, ~is_val
+    cuts = [metric.best_threshold(problem.y[rows[part]], outputs[part], problem.weights(rows[part])) for part in parts]
+    scores = [score(metric, rows[part], outputs[part], cut) for part, cut in zip(parts, cuts[::-1], strict=True)]
+    return float(np.average(scores, weights=[part.sum() for part in parts])), cuts[0]
 
 
 def _still_falling(losses: list[float]) -> bool:
@@ -187,7 +207,8 @@ def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNee
     if points:
         rows = np.concatenate([point.rows for point in points[-REPEATS:]])
         # A row that several runs share stays in one block, so it counts once.
-        band = context.scored(rows, np.concatenate([point.outputs for point in points[-REPEATS:]])).estimate(LEVEL)
+        outputs = np.concatenate([point.outputs for point in points[-REPEATS:]])
+        band = context.scored(rows, outputs, threshold=points[-1].threshold).estimate(LEVEL)
         standard_error = _TRAINING_NOISE * (band.high - band.low) / (2 * float(ndtri((1 + LEVEL) / 2)))
         if problem.target.kind != "custom":
             chance = context.evaluator.score(metric, rows, context.guess(rows))
@@ -206,6 +227,7 @@ def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNee
         most_held_out=MAX_HELD_OUT * (0 if "val" in own_parts else 2 - len(own_parts)),
         sizes=[point.size for point in points],
         scores=[point.score for point in points],
+        scores_at_max_epochs=[point.score_at_max_epochs for point in points],
         train_scores=[point.train_score for point in points],
         could_fit_more=2 * sum(point.could_fit_more for point in points[-REPEATS:]) > REPEATS,
         chance=chance if math.isfinite(chance) else None,
