@@ -3,8 +3,9 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ from autoreg.training.requests import TrainRequest
 _VERDICTS = {"overfitting": "overfits", "unstable": "unstable"} | dict.fromkeys(
     ("underfitting", "undertrained"), "underfits"
 )
+_FAR_BEHIND, _DIVERGED = 0.25, 4
+"""How far an arm is behind the best, over the best's error."""
 _FEW_ROWS, _MANY_ROWS = 500, 2000
 _SCORING_SHARE = 0.08
 """Of the timeout, for predicting the scored rows with every run."""
@@ -40,7 +43,7 @@ class ScoredRun:
     objective: float
     """On the validation rows."""
     scored: Scored
-    outputs: np.ndarray
+    predictions: np.ndarray
     companion: float
     train_score: float
     seconds: float
@@ -70,7 +73,9 @@ class Arm:
     def in_order(self) -> list[ScoredRun]:
         return [self.outcomes[seed] for seed in sorted(self.outcomes)]
 
+    @cached_property
     def score(self) -> Estimate:
+        """Ask once the training is over."""
         return mean_score([each.scored for each in self.in_order()]) if self.outcomes else UNKNOWN
 
     def gain_over(self, other: "Arm") -> Estimate:
@@ -118,9 +123,13 @@ class Experiment:
             reason = next(reason for arm in arms for reason in arm.failures.values())
             raise InputError(f"No run gave a model: {reason}. Check the model and its training.")
 
-    def summary(self, arm: Arm) -> dict[str, Any]:
+    def best_of(self, arms: Iterable[Arm]) -> Arm:
+        sign = self.context.metric.sign
+        return min((arm for arm in arms if arm.outcomes), key=lambda arm: sign * arm.score.value)
+
+    def summary(self, arm: Arm, best: Arm) -> dict[str, Any]:
         """An arm's row in a table. Each figure is a mean over the seeds."""
-        outcomes, score, metric = arm.in_order(), arm.score(), self.context.metric
+        outcomes, score, metric = arm.in_order(), arm.score, self.context.metric
 
         def mean(values: list[float]) -> float:
             return float(np.mean(values)) if values else math.nan
@@ -133,7 +142,8 @@ class Experiment:
             "train_score": train_score,
             "gap": metric.sign * (score.value - train_score),
             **({companion.label: mean([each.companion for each in outcomes])} if companion else {}),
-            "verdict": self._verdict(arm),
+            "verdict": self._verdict(arm, best, train_score),
+            "diverged": self._has_diverged(arm, best),
             "epochs": mean([len(curves.train_loss) for curves in arm.curves]),
             "best_epoch": mean([curves.best_epoch for curves in arm.curves]),
             "seconds": arm.preparing_seconds + mean([each.seconds for each in outcomes]),
@@ -201,23 +211,42 @@ class Experiment:
         context = self.context
         seen = distinct_sample(run.spec.fold.train, min(max(_FEW_ROWS, len(self.rows)), _MANY_ROWS))
         outputs, companion = context.learner.outputs(run, self.rows), companion_metric(context.metric)
+        val, problem = run.spec.fold.val, context.problem
+        assert run.outputs is not None
+        threshold = context.metric.best_threshold(problem.y[val], run.outputs, problem.weights(val))  # as tune does
         arm.outcomes[run.spec.repeat] = ScoredRun(
             Curves.of(run),
             run.objective,
-            context.scored(self.rows, outputs),
-            outputs,
-            context.evaluator.score(companion, self.rows, outputs) if companion else math.nan,
-            context.evaluator.score(context.metric, seen, context.learner.outputs(run, seen)),
+            context.scored(self.rows, outputs, threshold=threshold),
+            problem.target.decode(outputs, threshold),
+            context.evaluator.score(companion, self.rows, outputs, threshold) if companion else math.nan,
+            context.evaluator.score(context.metric, seen, context.learner.outputs(run, seen), threshold),
             run.seconds,
         )
         self.done += 1
         self.bar.update(self.done / self.expected_runs, f"{self.done} runs")
 
-    def _verdict(self, arm: Arm) -> str:
+    def _has_diverged(self, arm: Arm, best: Arm) -> bool:
+        """Whether it lost a seed or scores on another scale, where no interval shows that it is worse."""
+        if not arm.outcomes or len(arm.failures) > len(best.failures):
+            return True
+        scale = max(abs(best.score.value), best.score.high - best.score.low, self.context.metric.greater_is_better)
+        return bool(self.context.metric.sign * (arm.score.value - best.score.value) > _DIVERGED * scale)
+
+    def _verdict(self, arm: Arm, best: Arm, train_score: float) -> str:
         """What most seeds' curves show. Empty for a model that has none."""
         if not arm.outcomes or not self.context.learner.traits.has_epochs:
             return "" if arm.outcomes else "no model"
-        return Counter(map(_verdict_of, arm.curves)).most_common(1)[0][0]
+        if self._has_diverged(arm, best):
+            return "unstable"
+        verdict, metric = Counter(map(_verdict_of, arm.curves)).most_common(1)[0][0], self.context.metric
+        # Curves can look well and still end far from what another arm shows to be possible.
+        perfect = metric.bounds[metric.greater_is_better]
+        error = abs(best.score.value - (perfect if math.isfinite(perfect) else 0))
+        behind = best.gain_over(arm)
+        if verdict == "healthy" and behind.value > _FAR_BEHIND * error and behind.low > 0:
+            return "underfits" if metric.sign * (train_score - best.score.value) > 0 else "overfits"
+        return verdict
 
 
 def _verdict_of(curves: Curves) -> str:

@@ -17,7 +17,7 @@ from autoreg.experiments.inputs import LearnerOfInputs
 from autoreg.experiments.results import ExperimentResult, estimate_in
 from autoreg.experiments.treatments import NONE, Treatments
 from autoreg.report.look import BLUE, GREY
-from autoreg.report.plot import Plot, compact, named_axis, points, upright
+from autoreg.report.plot import Plot, compact, named_axis, panel, points, upright
 from autoreg.report.progress import open_progress
 from autoreg.search.full_runs import options_without_search
 from autoreg.training.context import set_up
@@ -59,7 +59,10 @@ class Ranking(ExperimentResult):
 
     def _conclusions(self) -> list[str]:
         table = self.table
-        helping, hurting = table.regularizer[table.gain_low > 0], table.regularizer[table.gain_high < 0]
+        helping, hurting = (
+            table.regularizer[table.gain_low > 0],
+            table.regularizer[(table.gain_high < 0) | table.diverged],
+        )
         return [
             f"The best is {self.best}, with {self.metric} {estimate_in(table.iloc[0].to_dict(), 'score')}.",
             f"Clearly better than none: {', '.join(helping)}." if len(helping) else "Nothing clearly beats none.",
@@ -82,12 +85,13 @@ class Ranking(ExperimentResult):
         }
 
     def _plot_scores(self) -> Plot:
-        table, title = self.table, "Gain over no regulariser, with 95% intervals"
+        table, title = self.table[~self.table.diverged], "Gain over no regulariser, with 95% intervals"
         gains = points("", table.gain, table.index, BLUE) | {
             "error_x": {"array": compact(table.gain_high - table.gain)}
         }
-        axis = named_axis(self._labels) | {"autorange": "reversed"}
-        return Plot.single(title, f"gain in {self.metric}", "", [gains], yaxis=axis, shapes=[upright(0, GREY)])
+        axis = named_axis(self._labels) | {"range": [len(self.table) - 0.5, -0.5]}
+        more = {"yaxis": axis, "shapes": [upright(0, GREY)], "height": 110 + 24 * len(self.table)}
+        return Plot(title, self._off_the_scale(), [panel("", f"gain in {self.metric}", "", [gains], **more)])
 
 
 @exclusive()
@@ -133,9 +137,9 @@ def compare_regularizers(
         arms = alone | {" + ".join(names): arm for names, arm in together.items()}
         experiment.train(list(arms.values()), seeds)
 
-    table = pd.DataFrame([_row(experiment, name, arm, alone[NONE]) for name, arm in arms.items()])
+    best = experiment.best_of(arms.values())
+    table = pd.DataFrame([_row(name, arm, alone[NONE]) | experiment.summary(arm, best) for name, arm in arms.items()])
     table = table.sort_values("score", ascending=not context.metric.greater_is_better, kind="stable", ignore_index=True)
-    decode = context.problem.target.decode
     left_out = [f"{name} is left out: {reason}." for name, reason in plan.left_out.items()]
     return Ranking(
         table=table,
@@ -145,7 +149,7 @@ def compare_regularizers(
             if arm.outcomes
         ],
         settings={name: dict(arm.settings) for name, arm in arms.items()},
-        predictions={name: np.array([decode(each.outputs) for each in arm.in_order()]) for name, arm in arms.items()},
+        predictions={name: np.array([each.predictions for each in arm.in_order()]) for name, arm in arms.items()},
         left_out=plan.left_out,
         **experiment.common_fields([(name, arms[name]) for name in table.regularizer], seeds, left_out),
     )
@@ -161,7 +165,7 @@ def _pairs_of_the_best(plan: Treatments, alone: dict[str, Arm]) -> dict[tuple[st
     }
 
 
-def _row(experiment: Experiment, name: str, arm: Arm, none: Arm) -> dict[str, Any]:
+def _row(name: str, arm: Arm, none: Arm) -> dict[str, Any]:
     gain = arm.gain_over(none)
     gains = {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
-    return {"regularizer": name, "strength": "" if arm is none else arm.label, **gains, **experiment.summary(arm)}
+    return {"regularizer": name, "strength": "" if arm is none else arm.label, **gains}

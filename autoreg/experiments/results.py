@@ -10,8 +10,9 @@ from autoreg.core.estimate import Estimate
 from autoreg.finalize.record import Curves
 from autoreg.report.display import Displayable
 from autoreg.report.document import Document, Section, Table, show
-from autoreg.report.look import COLORS
-from autoreg.report.plot import Plot, line
+from autoreg.report.look import distinct_colors
+from autoreg.report.plot import PANEL_HEIGHT, Plot, line, padded
+from autoreg.report.plots.training import loss_axis
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -68,6 +69,11 @@ class ExperimentResult(Displayable):
     def _labels(self) -> list[str]:
         return [show(label) for label in self.table.iloc[:, 0]]
 
+    def _off_the_scale(self) -> str:
+        """For the caption of a figure that leaves out the rows that diverged."""
+        names = [label for label, diverged in zip(self._labels, self.table.diverged, strict=True) if diverged]
+        return f"Diverged, and not drawn to scale: {', '.join(names)}." if names else ""
+
     def _printed(self) -> Table:
         rows = [self._cells(row) for row in self.table.to_dict("records")]
         return Table(list(rows[0]), [["-" if cell == "nan" else cell for cell in row.values()] for row in rows])
@@ -75,18 +81,24 @@ class ExperimentResult(Displayable):
     def _plot_curves(self, *, gap: bool) -> Plot:
         """The first seed's: curves that stop at different epochs have no mean."""
         title = "Validation less training loss" if gap else "Validation loss (solid) and training loss (dotted)"
-        traces = []
+        traces, colors = [], distinct_colors(len(self.curves))
         for number, (label, seeds) in enumerate(zip(self._labels, self.curves, strict=True)):
             for run in seeds[:1]:
                 epochs, color, group = (
                     range(1, len(run.val_loss) + 1),
-                    COLORS[number % len(COLORS)],
+                    colors[number],
                     {"legendgroup": label},
                 )
                 gaps = [val - train for val, train in zip(run.val_loss, run.train_loss, strict=False)]
                 traces.append(line(label, epochs, gaps if gap else run.val_loss, color) | group)
                 traces += [] if gap else [line("", epochs, run.train_loss, color, dash="dot") | group]
-        return Plot.single(title, "epoch", self.loss, traces)
+        axis = loss_axis([run for seeds in self.curves for run in seeds[:1]])
+        if gap:  # a gap as large as the largest loss on that axis is a diverged run's
+            most = 10 ** axis["range"][1] if "type" in axis else max(map(abs, axis["range"]))
+            axis = {
+                "range": padded([0, *(y for each in traces for y in each["y"] if y is not None and abs(y) <= most)])
+            }
+        return Plot.single(title, "epoch", self.loss, traces, yaxis=axis, height=PANEL_HEIGHT + 10 * len(colors))
 
 
 def estimate_in(row: dict[str, Any], value: str, prefix: str = "") -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from autoreg.core.errors import InputError, did_you_mean
@@ -13,8 +12,8 @@ from autoreg.core.options import check_number
 from autoreg.experiments.arms import Arm, Experiment
 from autoreg.experiments.results import ExperimentResult, estimate_in
 from autoreg.report.document import show
-from autoreg.report.look import BLUE, ORANGE
-from autoreg.report.plot import Plot, band, line, named_axis
+from autoreg.report.look import BLUE, ORANGE, VERMILION
+from autoreg.report.plot import Plot, band, line, named_axis, padded, panel, points
 from autoreg.report.progress import open_progress
 from autoreg.search.full_runs import fixed_settings, options_without_search
 from autoreg.search.preparation import parameters_of
@@ -34,7 +33,7 @@ class Sweep(ExperimentResult):
     def _conclusions(self) -> list[str]:
         rows = list(zip(self._labels, self.table.to_dict("records"), strict=True))
         best = next(row for _, row in rows if row["value"] is self.best)
-        worse = [label for label, row in rows if row["behind_low"] > 0]
+        worse = [label for label, row in rows if row["behind_low"] > 0 or row["diverged"]]
         return [
             f"The best {self.name} is {show(self.best)}, with {self.metric} {estimate_in(best, 'score')}.",
             f"Clearly worse: {', '.join(worse)}." if worse else "No other value is clearly worse.",
@@ -52,12 +51,17 @@ class Sweep(ExperimentResult):
         }
 
     def _plot_scores(self) -> Plot:
-        table, scored = self.table, self.table[self.table.seeds > 0]
-        traces = [band("95% interval", list(scored.index), scored.low, scored.high)]
+        table, diverged = self.table[~self.table.diverged], self.table.index[self.table.diverged]
+        traces = [band("95% interval", list(table.index), table.low, table.high)]
         for column, name, color in (("score", "validation rows", BLUE), ("train_score", "training rows", ORANGE)):
             traces.append(line(name, table.index, table[column], color) | {"mode": "lines+markers"})
+        if len(diverged):
+            drawn = [y for trace in traces for y in trace["y"] if y is not None]
+            edge = padded(drawn)[not self.greater_is_better]
+            traces.append(points("diverged", diverged, [edge] * len(diverged), VERMILION, symbol="x", size=11))
         axis = named_axis(self._labels)  # a log axis has no place for 0
-        return Plot.single(f"{self.metric} by {self.name}", self.name, self.metric, traces, xaxis=axis)
+        figure = panel("", self.name, self.metric, traces, xaxis=axis)
+        return Plot(f"{self.metric} by {self.name}", self._off_the_scale(), [figure])
 
 
 @exclusive()
@@ -82,15 +86,15 @@ def sweep(model: Any, data: Any, name: str, values: Iterable[Any], *, seeds: int
         arms = [_arm(context, name, value) for value in values]
         experiment = Experiment(context, context.problem.split.val, bar, seeds * len(arms))
         experiment.train(arms, seeds)
-    summaries = [experiment.summary(arm) for arm in arms]
-    best = int(np.nanargmin([context.metric.sign * summary["score"] for summary in summaries]))
+    best = experiment.best_of(arms)
+    summaries = [experiment.summary(arm, best) for arm in arms]
     for arm, summary in zip(arms, summaries, strict=True):
-        behind = arms[best].gain_over(arm)
+        behind = best.gain_over(arm)
         summary |= {"behind": behind.value, "behind_low": behind.low, "behind_high": behind.high}
     table = pd.DataFrame(summaries)
     table.insert(0, "value", pd.Series(values, dtype=object))
     fields = experiment.common_fields([(arm.label, arm) for arm in arms], seeds)
-    return Sweep(name=name, best=values[best], table=table, **fields)
+    return Sweep(name=name, best=values[arms.index(best)], table=table, **fields)
 
 
 def _listed(values: Any) -> list[Any]:

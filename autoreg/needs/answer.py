@@ -60,8 +60,8 @@ class DataNeeds(Displayable):
     scores: list[float]
     """Each run's score on rows that it did not train on."""
     scores_at_max_epochs: list[float] | None = None
-    """A small subset may train for longer than `max_epochs` passes; these are the scores had it not. The forecast
-    follows them, since at a fixed number of epochs more rows also bring more steps."""
+    """For a network, whose small subsets may train for longer than `max_epochs` passes: the scores had they not. The
+    forecast follows these, since at a fixed number of epochs more rows also bring more steps."""
     train_scores: list[float]
     could_fit_more: bool
     """Whether early stopping broke off a training loss that was still falling, so that `train_scores` understate."""
@@ -263,7 +263,9 @@ class DataNeeds(Displayable):
         return extrapolate(
             self.sizes,
             [self._error(score) for score in self.scores_at_max_epochs or self.scores],
-            [self._error(score) for score in self.train_scores],
+            # Elsewhere a small gap to the training error means that little is left to gain. A network's is small
+            # only because its training was stopped.
+            None if self.scores_at_max_epochs else [self._error(score) for score in self.train_scores],
             chance=None if self.chance is None else self._error(self.chance),
             standard_error=self.standard_error,
         )
@@ -300,8 +302,7 @@ class DataNeeds(Displayable):
     @cached_property
     def _training_errors(self) -> tuple[float | None, float]:
         """The mean training error on the subsets below the largest (None if there are none), and on the largest."""
-        assert self._curve is not None and self._curve.train_errors is not None
-        errors, shares = self._curve.train_errors, self._curve.sizes / max(self.sizes)
+        errors, shares = np.array([*map(self._error, self.train_scores)]), np.array(self.sizes) / max(self.sizes)
         below = errors[(shares > 0.2) & (shares <= _NEARLY_ALL)]
         return float(below.mean()) if below.size else None, float(errors[shares > _NEARLY_ALL].mean())
 

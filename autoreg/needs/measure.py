@@ -118,7 +118,7 @@ def _measure(context: Context, settings: Params, *, plain: bool, epochs: int) ->
     if len(failed) == len(requests):
         raise InputError(f"No subset gave a model: {why_no_model(failed[0])}. Check the model and its training.")
     points.sort(key=lambda point: (point.size, point.score))  # workers finish in any order
-    return _answer(context, points, _notes(context, requests, len(points), has_epochs))
+    return _answer(context, points, _notes(context, requests, len(points), has_epochs), has_epochs)
 
 
 def _requests(context: Context, settings: Params, plain: bool, epochs: int, has_epochs: bool) -> list[TrainRequest]:
@@ -201,7 +201,7 @@ def _still_falling(losses: list[float]) -> bool:
     return first - second > _CLEAR_FALL * abs(first)
 
 
-def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNeeds:
+def _answer(context: Context, points: list[_Point], notes: list[str], has_epochs: bool) -> DataNeeds:
     problem, metric, split = context.problem, context.metric, context.problem.split
     chance, standard_error = math.nan, 0.0
     if points:
@@ -227,7 +227,7 @@ def _answer(context: Context, points: list[_Point], notes: list[str]) -> DataNee
         most_held_out=MAX_HELD_OUT * (0 if "val" in own_parts else 2 - len(own_parts)),
         sizes=[point.size for point in points],
         scores=[point.score for point in points],
-        scores_at_max_epochs=[point.score_at_max_epochs for point in points],
+        scores_at_max_epochs=[point.score_at_max_epochs for point in points] if has_epochs else None,
         train_scores=[point.train_score for point in points],
         could_fit_more=2 * sum(point.could_fit_more for point in points[-REPEATS:]) > REPEATS,
         chance=chance if math.isfinite(chance) else None,

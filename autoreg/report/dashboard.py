@@ -39,9 +39,7 @@ def publish(result: Tuned, storage: BaseStorage, *, deadline: float) -> None:
         return bool(changes)
 
     # The dashboard's "best trial" is the one that leads on a single split, which need not be the one chosen.
-    summary = (
-        f"{to_markdown(summarize(result))}\n\nThe returned model has the settings of trial {result.record.winner}."
-    )
+    summary = f"{to_markdown(summarize(result))}\n\nThe chosen settings are those of trial {result.record.winner}."
     if write(_NOTE, _with_summary("".join(_pieces(stored, _NOTE)), summary)):
         storage.set_study_system_attr(study_id, _NOTE_VERSION, stored.get(_NOTE_VERSION, 0) + 1)
     for name in _SHOWN:

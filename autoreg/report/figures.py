@@ -19,7 +19,7 @@ PLOTS: dict[str, Callable[[Tuned], Plot]] = {
     "importances": lambda result: parameters.importances(TrialOutcomes.of(result.study)),
     "history": lambda result: search.history(result.record, TrialOutcomes.of(result.study)),
     "patience": lambda result: training.patience(result.record),
-    "errors": lambda result: errors.errors(result.predictor.target, result.tested),
+    "errors": errors.of_result,
 }
 _UNMEASURED = Plot(
     "How much data is needed",

@@ -36,6 +36,13 @@ _TEMPLATE = {
 }
 
 
+def distinct_colors(count: int) -> list[str]:
+    """Past the palette's end, hues are spread round the wheel, dark and light in turn."""
+    if count <= len(COLORS):
+        return list(COLORS[:count])
+    return [f"hsl({360 * number / count:.0f},75%,{(32, 56)[number % 2]}%)" for number in range(count)]
+
+
 def as_text(text: object) -> str:
     """Users' text for a figure, where plotly would otherwise obey its tags, its $LaTeX$ and its %{templates}."""
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autoreg.core.errors import InputError
 from autoreg.core.finding import Finding
+from autoreg.report.commands import for_reader
 from autoreg.report.document import Block, Code, Document, Table, describe_action, show
 from autoreg.report.look import Json
 from autoreg.report.plot import PANEL_HEIGHT
@@ -37,7 +38,13 @@ def _render(template: str, document: Document) -> str:
 
     loader = PackageLoader("autoreg.report")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters |= {"kind": _kind, "show": show, "for_page": _for_page, "describe_action": describe_action}
+    environment.filters |= {
+        "kind": _kind,
+        "show": show,
+        "for_page": _for_page,
+        "describe_action": describe_action,
+        "for_reader": for_reader,
+    }
     environment.tests["wide"] = _is_wide
     has_figures = any(_kind(block) == "figure" for section in document.sections for block in section.blocks)
     return environment.get_template(template).render(document=document, has_figures=has_figures, plotly_js=get_plotlyjs)

@@ -5,12 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from autoreg.finalize.tuned import Tuned
+from autoreg.report.calls import source_of_call
 from autoreg.report.document import Block, Code, Section, Table
 from autoreg.report.figures import PLOTS
 from autoreg.report.markup import notebook_fragment, write_page
 from autoreg.report.summary import summarize
 
-_SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble")
+_SEARCH_OPTIONS = (
+    "timeout",
+    "n_trials",
+    "space",
+    "sampler",
+    "pruner",
+    "study_name",
+    "ensemble",
+    "trainings",
+    "prefer",
+    "within",
+)
+_USING = "with autoreg.using(result):  # for a script, set AUTOREG_SETTINGS to the saved folder\n    train()"
 
 
 def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]) -> Path:
@@ -37,24 +50,24 @@ def _repeating(result: Tuned) -> list[Block]:
     record = result.record
     facts = [
         ["Model", record.model],
-        ["Rows", record.split],
+        ["Training" if record.score_basis else "Rows", record.split],
         ["Search", f"{record.n_trials:,} trial{'s' * (record.n_trials != 1)} in {result.seconds:,.1f} s"],
         ["Chosen", f"trial {record.winner} of the study {result.study.study_name!r}"],
         ["Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())],
     ]
-    space = [[name, values, record.own_params[name], record.best_params[name]] for name, values in record.space.items()]
+    space = [
+        [name, values, record.own_params.get(name), record.best_params.get(name)]
+        for name, values in record.space.items()
+    ]
+    arguments = "train" if record.score_basis else "model, data"
     retraining = {name: text for name, text in record.call.items() if name not in _SEARCH_OPTIONS}
+    retrain = source_of_call(arguments, retraining | {"space": repr(record.best_params)})
     blocks: list[Block] = [
         Table(["", ""], facts),
         "The call, with the same model and data. Without a timeout it gives the same result:",
-        _call({"seed": "0"} | record.call),
+        Code(source_of_call(arguments, {"seed": "0"} | record.call)),
         "To train the chosen settings with no search:",
-        _call(retraining | {"space": repr(record.best_params)}),
-        Table(["Parameter", "Searched", "Yours", "Chosen"], space),
+        Code(_USING if record.score_basis else retrain),
+        Table(["Parameter", "Searched", "Untuned", "Chosen"], space),
     ]
     return blocks + [Table(["Not searched", "Why"], list(record.left_out.items()))] * bool(record.left_out)
-
-
-def _call(options: dict[str, str]) -> Code:
-    arguments = ", ".join(f"{name}={text}" for name, text in options.items())
-    return Code(f"autoreg.tune(model, data, {arguments})".replace(" training=Training(", " training=autoreg.Training("))

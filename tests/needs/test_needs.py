@@ -52,6 +52,28 @@ def test_rows_are_counted_as_supplied_and_not_as_trained_on():
     assert str(needs).startswith("Gather about")
 
 
+def test_the_rows_are_where_the_drawn_forecast_crosses_the_goal():
+    curve = falling(standard_error=0.02)
+    answers = [curve.for_goal(goal) for goal in np.linspace(0.91, 0.995, 18)]
+    assert {needs.verdict for needs in answers} >= {"reachable", "unknown"}
+    for needs in answers:
+        assert (needs.rows is not None) == (needs.score_at(100_000).value >= needs.goal)
+        if needs.rows:
+            assert needs.score_at(needs.rows.value).value == pytest.approx(needs.goal, abs=2e-4)
+            (mark,) = (trace for trace in needs.plot().data if trace.name == "goal reached")
+            assert mark.x == (needs.rows.value,)
+
+
+def test_a_network_that_runs_out_of_epochs_is_forecast_to_gain_from_the_steps_that_more_rows_bring():
+    x, _ = linear(4000, 8)
+    y, options = x.sum(1), {"training": autoreg.Training(lr=1e-2, max_epochs=4), **QUIET}
+    torch.manual_seed(0)
+    model = nn.Linear(8, 1)
+    needs = autoreg.data_needs(model, (x[:1000], y[:1000]), **options)
+    assert needs.scores_at_max_epochs[0] > 1.5 * needs.scores[0]
+    assert needs.score_at(2000).value < 0.85 * needs.score_at(1000).value
+
+
 def test_the_held_out_rows_stop_growing():
     assert falling(most_held_out=200).score_at(4000) == falling().score_at(3800 / 0.8)
 

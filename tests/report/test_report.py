@@ -239,7 +239,7 @@ def test_one_trial_of_a_custom_loss_says_why_there_is_nothing_to_draw(rings, tmp
     lone = autoreg.tune(nn.Linear(6, 2), (x, x[:, 0] * 0.37), n_trials=1, training=training, **QUICK)
     empty = {name: figure.layout.annotations[0].text for name in NAMES if not (figure := lone.plot(name)).data}
     assert list(empty) == ["effects", "importances", "errors"] and "your own loss" in empty["errors"]
-    assert "No other settings were tried" in words(lone.report(tmp_path / "r.html").read_text(encoding="utf-8"))
+    assert "no other settings were tried" in words(lone.report(tmp_path / "r.html").read_text(encoding="utf-8"))
 
 
 def test_an_estimator_has_stages_and_gains_a_section_once_its_data_needs_are_plotted(rings, tmp_path):
@@ -281,7 +281,8 @@ def test_anything_displayable_gets_a_page_that_carries_plotly_only_for_figures(t
     figure = Plot.single("a < b", "x", "y", [band("", [1, 2], [0, 1], [2, 3])])
     plain = Answer(Table(["<i>"], [[1.23456]])).report(tmp_path / "plain.html").read_text(encoding="utf-8")
     assert words(plain).endswith("Yes. Why <i> 1.235") and "<script" not in plain
-    assert words(Answer(figure).report(tmp_path / "r.html").read_text(encoding="utf-8")).endswith("Why a < b")
+    page = words(Answer(figure).report(tmp_path / "r.html").read_text(encoding="utf-8"))
+    assert "Why a < b This figure needs JavaScript. In JupyterLab" in page
 
 
 def test_mistakes_name_their_remedy(result, tmp_path):

@@ -1,11 +1,14 @@
 """Where the model goes wrong on the test rows: confusion, precision and recall, and calibration; or residuals."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from autoreg.core.target import Target
 from autoreg.finalize.scoring import Tested
+from autoreg.finalize.tuned import Tuned
 from autoreg.report.look import BLUE, GREY, VERMILION, Json, as_text
 from autoreg.report.plot import Plot, compact, line, named_axis, panel, points
 
@@ -35,7 +38,14 @@ class Counts:
         return np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
 
 
-def errors(target: Target, tested: Tested) -> Plot:
+def of_result(result: Tuned) -> Plot:
+    if result.record.score_basis:
+        return Plot(_TITLE, "Your own training code keeps its data to itself, so there are no test rows.")
+    return errors(result.predictor.target, result.tested, result.provenance.names.get("target", ()))
+
+
+def errors(target: Target, tested: Tested, columns: Sequence[object] = ()) -> Plot:
+    """`columns` name the outputs or the labels, where the target came from a table."""
     if target.measurable:  # scored by its own loss, with the predictions beside it
         predictions = target.predicted.predictions_in(tested.outputs)
         target, tested = target.predicted, Tested(tested.y, predictions, tested.threshold)
@@ -43,9 +53,12 @@ def errors(target: Target, tested: Tested) -> Plot:
         return Plot(_TITLE, "Only your own loss can compare this model's outputs with the target.")
     if not np.isfinite(tested.outputs).all():
         return Plot(_TITLE, "Some of the model's outputs on the test rows are NaN or infinite.")
-    if target.kind == "regression":
-        return _residuals(tested)
-    return _labels(target, tested) if target.kind == "multilabel" else _classes(target, tested)
+    if target.kind in ("classes", "tokens"):
+        return _classes(target, tested)
+    word = "Output" if target.kind == "regression" else "label"
+    numbered = len(columns) != target.n_outputs
+    names = [f"{word} {number}" for number in range(target.n_outputs)] if numbered else [*map(str, columns)]
+    return _residuals(tested, names) if target.kind == "regression" else _labels(target, tested, names)
 
 
 def confusion(true: np.ndarray, said: np.ndarray, shown: np.ndarray, n_classes: int) -> np.ndarray:
@@ -73,7 +86,7 @@ def _classes(target: Target, tested: Tested) -> Plot:
     names = [str(name) for name in target.classes[shown].tolist()]
     if n_classes == 2 and target.positive is not None:
         chances, happened = outputs[:, target.positive], true == target.positive
-        about = f"class {_shortened(names[target.positive])}"
+        about = f"class {short_names(names)[target.positive]}"
     else:
         chances, happened, about = outputs.max(1), outputs.argmax(1) == true, "the likeliest class"
     some = len(shown) < n_classes
@@ -87,14 +100,14 @@ def _classes(target: Target, tested: Tested) -> Plot:
     return Plot(_TITLE, note, panels)
 
 
-def _labels(target: Target, tested: Tested) -> Plot:
+def _labels(target: Target, tested: Tested, names: list[str]) -> Plot:
     true, outputs = (each.reshape(len(each), -1) for each in (tested.y.astype(int), tested.outputs))
     said = target.decide(outputs, tested.threshold)
     counts = Counts((true * said).sum(0), said.sum(0), true.sum(0))
     shown = counts.worst()
     panels = [
         _confusion(confusion(true.ravel(), said.ravel(), np.arange(2), 2), ["absent", "present"]),
-        _precision_and_recall(counts, shown, [f"label {number}" for number in shown]),
+        _precision_and_recall(counts, shown, [names[label] for label in shown]),
         _calibration(outputs.ravel(), true.ravel(), "probability of a label"),
     ]
     note = f"{len(true):,} rows, before the refit. Confusion and calibration pool all labels. {_READING}"
@@ -112,7 +125,7 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Json:
         "hovertemplate": "%{z:.0%} of %{hovertext}<extra></extra>",
     }
     cells |= {"colorscale": [[0, "#f4f7fa"], [1, BLUE]], "zmin": 0, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
-    axis = named_axis([*map(_shortened, names)]) | {"showgrid": False, "ticks": ""}
+    axis = named_axis(short_names(names)) | {"showgrid": False, "ticks": ""}
     more = {"xaxis": axis, "yaxis": axis | {"autorange": "reversed"}, "height": _height(names)}
     return panel("Confusion (counts)", "predicted", "true", [cells], **more)
 
@@ -125,7 +138,7 @@ def _precision_and_recall(counts: Counts, shown: np.ndarray, names: list[str]) -
         points("precision", precision, places, BLUE, size=8),
         points("recall", recall, places, VERMILION, symbol="square-open", size=12, line={"width": 2}),
     ]
-    axis = named_axis([*map(_shortened, names)]) | {"range": [len(names) - 0.5, -0.5]}
+    axis = named_axis(short_names(names)) | {"range": [len(names) - 0.5, -0.5]}
     return panel("Precision and recall", "share", "", traces, xaxis=_SHARE_AXIS, yaxis=axis, height=_height(names))
 
 
@@ -135,7 +148,7 @@ def _calibration(chances: np.ndarray, happened: np.ndarray, label: str) -> Json:
     return panel("Calibration", label, "share that came true", traces, xaxis=_SHARE_AXIS, yaxis=_SHARE_AXIS, height=280)
 
 
-def _residuals(tested: Tested) -> Plot:
+def _residuals(tested: Tested, names: list[str]) -> Plot:
     true, said = (each.reshape(len(each), -1) for each in (tested.y, tested.outputs))
     residuals, (n_rows, n_outputs) = true - said, true.shape
     rows = np.linspace(0, n_rows - 1, min(n_rows, _MOST_POINTS), dtype=int)
@@ -153,17 +166,23 @@ def _residuals(tested: Tested) -> Plot:
     if n_outputs > 1:
         worst = np.sort(np.argsort(-(residuals**2).mean(0), kind="stable")[:_MOST_OUTPUTS])
         note += f" Of {n_outputs:,} outputs, the {len(worst)} with most error are shown." * (len(worst) < n_outputs)
-        return Plot(_TITLE, note, [scatter(f"Output {output}", output) for output in worst])
+        return Plot(_TITLE, note, [scatter(names[output], output) for output in worst])
     counts, edges = np.histogram(residuals, int(np.clip(np.sqrt(n_rows), 5, 40)))
     bars = {"type": "bar", "x": compact((edges[1:] + edges[:-1]) / 2), "y": counts.tolist()}
     bars |= {"marker": {"color": BLUE}, "name": "", "showlegend": False}
     return Plot(_TITLE, note, [scatter("Residuals", 0), panel("Their spread", label, "rows", [bars], height=280)])
 
 
-def _shortened(name: str) -> str:
-    """Cut in the middle, since long labels often differ only at their ends."""
+def short_names(names: list[str]) -> list[str]:
+    """Long names are cut in the middle. Those that would then look alike show the place where they differ."""
     half = _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}"
+    ends = [name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}" for name in names]
+    short = []
+    for name, label in zip(names, ends, strict=True):
+        alike = [other for other, its in zip(names, ends, strict=True) if its == label and other != name]
+        start = max((len(os.path.commonprefix([name, other])) for other in alike), default=0) - 4  # noqa: RUF071
+        short.append(f"{name[:3]}…{name[start : start + 11]}…" if alike else label)
+    return [f"{label} ({place + 1})" if short.count(label) > 1 else label for place, label in enumerate(short)]
 
 
 def _height(names: list[str]) -> int:

@@ -72,8 +72,8 @@ def effects(record: Record, outcomes: TrialOutcomes) -> Plot:
     panels = [_effect(record, outcomes, name, distribution, window) for name, distribution in varied.items()]
     note = (
         f"Each mark is a trial's best validation score, and the line joins the best at each value. "
-        f"{outcomes.direction} Dashed orange is your value, and solid blue the chosen one. Other settings vary too, "
-        "and pruned trials (crosses) trained less, so autoreg.sweep gives a cleaner curve for one parameter."
+        f"{outcomes.direction} Dashed orange is the untuned value, and solid blue the chosen one. Other settings vary "
+        "too, and pruned trials (crosses) trained less, so autoreg.sweep gives a cleaner curve for one parameter."
     )
     return Plot(title, note + outcomes.left_out(window), panels)
 

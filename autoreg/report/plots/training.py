@@ -9,30 +9,37 @@ from autoreg.report.plot import Plot, line, named_axis, padded, panel, points, w
 
 _STOPS = {"plateau": "patience ran out", "done": "finished", "diverged": "diverged", "failed": "failed"}
 _LOG_FROM_RATIO = 30
+_DIVERGED_RATIO = 100
+"""To the lowest loss that a run starts at."""
 
 
 def step_name(record: Record) -> str:
-    return "epoch" if record.has_epochs else "stage"
+    return "log" if record.score_basis else "epoch" if record.has_epochs else "stage"
 
 
 def curves(record: Record) -> Plot:
     step, both = step_name(record), (record.untuned, record.tuned)
+    title, runs = "Training and validation loss", (("Untuned", record.untuned, ORANGE), ("Tuned", record.tuned, BLUE))
     longest = max(len(each.val_loss) for each in both)
-    axes = {
-        "xaxis": {"range": [0.5, 1.03 * longest + 0.5]} | whole_ticks(longest),
-        "yaxis": _shared_axis(both),
-    }
-    panels = [
-        panel(f"{name}: {_ending(each, step)}", step, with_unit(record.loss), _traces(each, color, step), **axes)
-        for name, each, color in (("Untuned", record.untuned, ORANGE), ("Tuned", record.tuned, BLUE))
-    ]
-    note = "Lower is better. Validation loss that rises while training loss falls means overfitting. "
+    axes = {"xaxis": {"range": [0.5, 1.03 * longest + 0.5]} | whole_ticks(longest), "yaxis": loss_axis(both)}
+    panels, endings = [], ""
+    for name, each, color in runs:
+        heading = f"{name}: {_ending(each, step)}"
+        if any(map(math.isfinite, each.val_loss)):
+            panels.append(panel(heading, step, with_unit(record.loss), _traces(each, color, step), **axes))
+        else:
+            endings += f"{heading}, so there is no curve to draw. "
+    if not panels:
+        return Plot(title, endings.strip())
+    if record.score_basis:
+        return Plot("What your code logged", f"{endings}Validation is {record.loss}.", panels)
+    note = f"{endings}Lower is better. Validation loss that rises while training loss falls means overfitting. "
     note += (
         "Training loss is measured with dropout and noise switched on, so it can be the higher of the two."
         if record.has_epochs
         else "Each stage fits the model on more of the rows, or for more iterations."
     )
-    return Plot("Training and validation loss", note, panels)
+    return Plot(title, note, panels)
 
 
 def patience(record: Record) -> Plot:
@@ -50,9 +57,11 @@ def patience(record: Record) -> Plot:
         if str(chosen) in names:
             at = names.index(str(chosen))
             traces.append(points("chosen", [at], [values[at]], BLUE, symbol="diamond-open", size=17, line={"width": 2}))
-        return panel(heading, "patience (epochs)", label, traces, xaxis=named_axis(names), yaxis=yaxis, height=270)
+        return panel(
+            heading, f"patience ({step_name(record)}s)", label, traces, xaxis=named_axis(names), yaxis=yaxis, height=270
+        )
 
-    when = one("When it stops", "epoch", [each.epoch for each in stops], {"rangemode": "tozero"})
+    when = one("When it stops", step_name(record), [each.epoch for each in stops], {"rangemode": "tozero"})
     best = one("Best validation score by then", with_unit(record.objective), scores, {"range": padded(scores, 0.12)})
     return Plot(title, "Replayed on the chosen trial's validation curve, as far as it reaches.", [when, best])
 
@@ -84,10 +93,13 @@ def _traces(run: Curves, color: str, step: str) -> list[Json]:
     return traces
 
 
-def _shared_axis(runs: Sequence[Curves]) -> Json:
-    """One scale for both panels. It is logarithmic where a linear one would flatten the end of training."""
-    validation = [loss for run in runs for loss in run.val_loss if math.isfinite(loss)] or [0.0]
-    losses = validation + [loss for run in runs for loss in run.train_loss if math.isfinite(loss)]
+def loss_axis(runs: Sequence[Curves]) -> Json:
+    """One scale for several runs, which a diverged one may leave. It is logarithmic where a linear one would flatten
+    the end of training."""
+    finite = [[loss for loss in run.val_loss if math.isfinite(loss)] for run in runs]
+    limit = _DIVERGED_RATIO * min((max(abs(each[0]), abs(min(each))) for each in finite if each), default=0) or math.inf
+    validation = [loss for each in finite for loss in each if loss <= limit] or [0.0]
+    losses = validation + [loss for run in runs for loss in run.train_loss if math.isfinite(loss) and loss <= limit]
     if min(losses) > 0 and max(losses) > _LOG_FROM_RATIO * min(validation):
         return {"type": "log", "range": padded([math.log10(loss) for loss in losses])}
     return {"range": padded(losses)}
