@@ -68,8 +68,8 @@ class ResultPacker(Packer):
             from autoreg.io.study import study_as_data
 
             return {"$": "study", "data": self.pack(study_as_data(value))}
-        if isinstance(value, dict):
-            return self.pack(dict(value))
+        if isinstance(value, dict | list):
+            return self.pack(dict(value) if isinstance(value, dict) else list(value))
         return {"$": "described", "text": str(value) if isinstance(value, str) else repr(value)}
 
     def _tagged(self, tag: str, value: Any) -> Node:
