@@ -125,6 +125,9 @@ class Session:
         data = self._prepare(rows)
         while have < total:
             pace, seconds = progress.pace or self.learner.trial_fit.iteration_pace(len(rows)), self._seconds_left(hurry)
+            if have and pace.seconds_for(1) > seconds:  # an iteration cannot be interrupted
+                self.run.cut = self.exhausted = True
+                break
             if progress.pace is None and not growth.overfits:  # the probe's trees may be far quicker than this trial's
                 seconds /= 5
             in_time = pace.seconds_for(total - have) <= seconds
