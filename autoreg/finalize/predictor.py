@@ -38,7 +38,7 @@ class Predictor:
             outputs = self.fitted.outputs(x)
             doubts = unfamiliar(self.ranges, as_array(x)) if self.ranges and hasattr(x, "shape") else []
         else:
-            inputs, doubts = self._from_table(self._as_table(x, self.columns), self.columns)
+            inputs, doubts = self._from_table(self.as_table(x, self.columns), self.columns)
             outputs = self.fitted.outputs(inputs)
         if doubts:
             advice = "Predictions for such rows are guesses. Check the units and spelling, or tune on newer rows."
@@ -86,7 +86,7 @@ class Predictor:
         money.require_same_currencies(self.ranges["currencies"], money.currencies(table, self.ranges["currencies"]))
         return inputs, unfamiliar(self.ranges, table, any_spelling=self.encodes)
 
-    def _as_table(self, x: Any, columns: dict[Any, ColumnType]) -> Any:
+    def as_table(self, x: Any, columns: dict[Any, ColumnType]) -> Any:
         import pandas as pd
 
         from autoreg.data.tables.files import read_table

@@ -89,12 +89,12 @@ def fit_encoder(
 
 def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
     """What `encoder.transform` gives, as float32 of shape (rows, width), even if names and types differ."""
-    columns, transformer = _columns(encoder), _column_transformer(encoder)
+    columns, transformer = described_columns(encoder), _column_transformer(encoder)
     table = match_columns(frame, columns, ids=[name for name, column in columns.items() if column.kind == "id"])
     table.attrs = {}
     _check_memory(len(table), Counter(source_columns(encoder)))
     encoded = np.zeros((len(table), max(part.stop for part in transformer.output_indices_.values())), dtype=np.float32)
-    for name, branch, names in _fitted_branches(encoder):
+    for name, branch, names in fitted_branches(encoder):
         block = encoded[:, transformer.output_indices_[name]]
         if name == "categories":
             _write_one_hot(block, table, [columns[each] for each in names])
@@ -184,8 +184,8 @@ def column_notes(encoder: TransformerMixin) -> list[str]:
 
 def source_columns(encoder: TransformerMixin) -> list[str]:
     """For each encoded column, the name of the table's column that it came from."""
-    columns, sources = _columns(encoder), []
-    for name, branch, names in _fitted_branches(encoder):
+    columns, sources = described_columns(encoder), []
+    for name, branch, names in fitted_branches(encoder):
         if name == "categories":
             sources += [each for each in names for _ in range(len(columns[each].levels) + columns[each].has_empty)]
         elif name == "numbers":
@@ -200,15 +200,21 @@ def column_kinds(preprocessor: Any) -> dict[str, str] | None:
     """What each column is encoded as, by name. None where the model takes a table and encodes it itself."""
     if not hasattr(preprocessor, "table_columns_"):
         return None
-    return {name: column.kind for name, column in _columns(preprocessor).items() if column.is_used}
+    return {name: column.kind for name, column in described_columns(preprocessor).items() if column.is_used}
 
 
 def text_columns(encoder: TransformerMixin) -> list[str]:
     """The columns that `read_table` should leave as written, for `encode` to read as they were read in training."""
-    return [name for name, column in _columns(encoder).items() if column.kind in ("category", "text", "date")]
+    return [name for name, column in described_columns(encoder).items() if column.kind in ("category", "text", "date")]
 
 
-def _columns(encoder: TransformerMixin) -> dict[str, Column]:
+def known_levels(encoder: TransformerMixin) -> dict[str, list[str]]:
+    """By column, the values that the encoder tells apart."""
+    means = {names[0]: many_levels.levels_of(branch) for _, branch, names in _fitted_means(encoder)}
+    return {name: column.levels for name, column in described_columns(encoder).items()} | means
+
+
+def described_columns(encoder: TransformerMixin) -> dict[str, Column]:
     return {fields["name"]: Column(**fields) for fields in encoder.table_columns_}
 
 
@@ -216,12 +222,12 @@ def _column_transformer(encoder: TransformerMixin) -> ColumnTransformer:
     return encoder[-1] if isinstance(encoder, Pipeline) else encoder
 
 
-def _fitted_branches(encoder: TransformerMixin) -> list[tuple[str, Pipeline, list[str]]]:
+def fitted_branches(encoder: TransformerMixin) -> list[tuple[str, Pipeline, list[str]]]:
     return [each for each in _column_transformer(encoder).transformers_ if each[0] != "remainder"]
 
 
 def _fitted_means(encoder: TransformerMixin) -> list[tuple[str, Pipeline, list[str]]]:
-    return [each for each in _fitted_branches(encoder) if each[0].startswith(many_levels.PREFIX)]
+    return [each for each in fitted_branches(encoder) if each[0].startswith(many_levels.PREFIX)]
 
 
 def _samples(
@@ -310,7 +316,7 @@ def _note(column: Column, *, has_means: bool) -> str | None:
 
 def _outlier_notes(transformer: ColumnTransformer, sample: pd.DataFrame, ids: Collection[str]) -> list[str]:
     capped: list[str] = []
-    for name, branch, names in _fitted_branches(transformer):
+    for name, branch, names in fitted_branches(transformer):
         if name.startswith("number"):
             bounds, values = branch[-3].kw_args, sample[names].to_numpy("float64")
             capped += np.array(names)[((values < bounds["a_min"]) | (values > bounds["a_max"])).any(axis=0)].tolist()

@@ -48,27 +48,30 @@ def compact(branch: Pipeline) -> None:
 
 def look_up(branch: Pipeline, values: pd.Series) -> np.ndarray:
     """What `branch.transform` gives, but faster, and for levels in any spelling."""
-    means = np.column_stack([table["fp"] for table in _tables(branch)])
-    return means[level_codes(values, _levels(branch))]
+    return means_of(branch)[level_codes(values, levels_of(branch))]
 
 
 def cross_fit(branch: Pipeline, values: pd.Series, supervision: Supervision, block: np.ndarray) -> None:
     """Overwrite the training rows of `block`, the branch's output, with means that come from other rows."""
-    codes = level_codes(values, levels := _levels(branch))
+    codes = level_codes(values, levels := levels_of(branch))
     for sources, rows in supervision.cross_fitting():
         block[rows] = supervision.means(codes, len(levels), sources)[codes[rows]]
 
 
 def refit(branch: Pipeline, values: pd.Series, supervision: Supervision) -> None:
     """Take the branch's means from every row that the refit may learn from."""
-    codes = level_codes(values, levels := _levels(branch))
+    codes = level_codes(values, levels := levels_of(branch))
     means = supervision.means(codes, len(levels), supervision.split.refit)
     for table, column in zip(_tables(branch), means.T, strict=True):
         table["fp"] = column.copy()
 
 
-def _levels(branch: Pipeline) -> list[str]:
+def levels_of(branch: Pipeline) -> list[str]:
     return list(branch[-2].categories_[0].tolist())
+
+
+def means_of(branch: Pipeline) -> np.ndarray:
+    return np.column_stack([table["fp"] for table in _tables(branch)])
 
 
 def _tables(branch: Pipeline) -> list[dict[str, np.ndarray]]:

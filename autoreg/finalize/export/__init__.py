@@ -1,0 +1,1 @@
+"""One file from raw rows to labels, which runs without autoreg."""
