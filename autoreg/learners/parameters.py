@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 Params = Mapping[str, Any]
+Objection = tuple[bool, str]
+"""Whether a parameter cannot act, and why not."""
+_ROUND = tuple(float(f"{digit}e{power}") for power in range(-9, 3) for digit in (1, 1.5, 2, 3, 5, 7))
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,7 @@ class Parameter:
     """The numbers that it can take at all."""
     closed: bool = False
     """Whether `values` are the only ones."""
+
+
+def round_values(low: float, high: float, every: int = 1) -> tuple[float, ...]:
+    return tuple(value for value in _ROUND[::every] if low * 0.999 <= value <= high * 1.001)

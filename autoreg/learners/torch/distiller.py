@@ -1,16 +1,16 @@
 """How a network answers for rows that are not in the data, and how it learns from such answers."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autoreg.data.folds import Fold
 from autoreg.learners.calibration import with_temperature
+from autoreg.learners.parameters import Params
 from autoreg.learners.runs import DistillationSet, Run, RunSpec
 from autoreg.learners.torch.regularizers.dropout import KINDS
 from autoreg.learners.torch.train.export import rescale
-from autoreg.learners.torch.train.step import StepSettings
 
 if TYPE_CHECKING:
     from autoreg.learners.torch.learner import TorchLearner
@@ -46,12 +46,12 @@ class TorchDistiller:
         return Run(replace(spec, distillation_set=distillation_set), state)
 
 
-def distillation_settings(own: StepSettings, rows: int, central_lr: float, *, brisk: bool) -> StepSettings:
+def distillation_values(own: Params, rows: int, central_lr: float, *, brisk: bool) -> dict[str, Any]:
     """The teachers' answers hold no noise to regularise against. A dense network has much to gain, and may move far."""
-    gentle = _GENTLE_RATE * max(own.lr, central_lr / 2)
-    bare = StepSettings(lr=gentle, weight_decay=0, batch_size=own.batch_size, dropout=dict.fromkeys(KINDS, 0.0))
+    gentle = {"lr": _GENTLE_RATE * max(own["lr"], central_lr / 2), "weight_decay": 0, "batch_size": own["batch_size"]}
+    gentle |= {f"dropout_{kind}": 0.0 for kind in KINDS}
     if not brisk:
-        return bare
-    batch_size = max(own.batch_size, min(_BRISK_BATCH, rows // _STEPS_IN_A_PASS))
+        return gentle
+    batch_size = max(own["batch_size"], min(_BRISK_BATCH, rows // _STEPS_IN_A_PASS))
     lr = _BRISK_RATE * central_lr * min(1, max(0.4, rows / _AMPLE_ROWS))
-    return replace(bare, lr=lr, batch_size=batch_size, weight_decay=_BRISK_DECAY, l1=_BRISK_L1)
+    return gentle | {"lr": lr, "batch_size": batch_size, "weight_decay": _BRISK_DECAY, "l1": _BRISK_L1}

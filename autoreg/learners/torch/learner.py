@@ -15,7 +15,7 @@ from torch import nn
 
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options, Training
-from autoreg.data.inputs import Rows
+from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
 from autoreg.learners.calibration import with_temperature
 from autoreg.learners.identity import describe_code
@@ -23,7 +23,7 @@ from autoreg.learners.parameters import Params
 from autoreg.learners.protocol import Description, Extensions, Traits
 from autoreg.learners.runs import Run, RunSpec
 from autoreg.learners.torch.advice import advise
-from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, distillation_settings
+from autoreg.learners.torch.distiller import KEPT_IF_FIXED, TorchDistiller, distillation_values
 from autoreg.learners.torch.inspect.feed import Feed
 from autoreg.learners.torch.inspect.init import gradient_hooks
 from autoreg.learners.torch.inspect.probe import Probe, head_of
@@ -32,9 +32,12 @@ from autoreg.learners.torch.models.capacity import stages
 from autoreg.learners.torch.models.factory import Builder, Factory
 from autoreg.learners.torch.models.fitted import FittedNetwork
 from autoreg.learners.torch.models.mlp import Mlp
-from autoreg.learners.torch.parameters import catalogue, central_lr
-from autoreg.learners.torch.regularizers.augment import Augmentation
-from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
+from autoreg.learners.torch.parameters import central_lr, find_parameters
+from autoreg.learners.torch.regularizers.augment import likely_augment
+from autoreg.learners.torch.regularizers.base import Network, Regularizer
+from autoreg.learners.torch.regularizers.dropout import DropoutPlan
+from autoreg.learners.torch.regularizers.dropout_rate import dropout_rates
+from autoreg.learners.torch.regularizers.registry import regularizers_at
 from autoreg.learners.torch.stacker import TorchStacker
 from autoreg.learners.torch.train.agreement import try_update
 from autoreg.learners.torch.train.engine import Engine
@@ -44,7 +47,8 @@ from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.precision import choose_precision
 from autoreg.learners.torch.train.refit import plan_refit
-from autoreg.learners.torch.train.step import WARM_UP_STEPS, Session, StepSettings
+from autoreg.learners.torch.train.settings import StepSettings
+from autoreg.learners.torch.train.step import WARM_UP_STEPS, Session
 from autoreg.learners.torch.train.updates import TUNED_BETAS
 from autoreg.learners.torch.tunables import TorchTunables
 
@@ -74,8 +78,9 @@ def _check_lightning(model: nn.Module, training: Training) -> list[str]:
     )
     if own and training == Training():
         raise InputError(
-            f"{type(model).__name__} has its own {own}, which autoreg's loop does not call. Describe how you train "
-            "with training=autoreg.Training(optimizer=..., scheduler=..., loss=..., step=...)."
+            f"{type(model).__name__} has its own {own}, which autoreg's loop does not call. Pass the module itself to "
+            "autoreg.tune(module, data, trainer={...}), or describe how you train with "
+            "training=autoreg.Training(optimizer=..., scheduler=..., loss=..., step=...)."
         )
     return [f"Your Training(...) is used in place of the module's own {own}."] if own else []
 
@@ -106,13 +111,9 @@ class TorchLearner:
         self.factory = Factory(probe.model, builder, probe.example, options.seed, readers)
         self.plan = DropoutPlan.of(probe.model, probe.trace, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.trace)
-        found = catalogue(
-            probe, self.factory, self.plan, problem, options, self.optimization, n_stages=len(self.stages)
-        )
-        self.tunables = TorchTunables(
-            found.parameters, found.left_out, probe, self.factory, self.optimization, len(self.stages), self._train,
-            partial(getattr, self, "task"),
-        )  # fmt: skip
+        named = tuple(name for name in self._builder_arguments if name in options.space)
+        self.network = Network(probe, self.training, self.plan, named)
+        self.tunables = self._tunables(problem, options)
         self.engines = Engines(probe, self.factory, self.plan, len(self.stages), device)
         if not self.optimization.is_default or self.training.mixed_precision:
             self._try_update(problem)
@@ -120,6 +121,18 @@ class TorchLearner:
         self.extensions = self._extensions(problem)
         kept_weights = ["Every trial starts from the supplied weights."] if probe.pretrained else []
         self.traits = self._traits(problem, [*kept_weights, *unused_code, *self.optimization.notes(), *notes])
+
+    def _tunables(self, problem: Problem, options: Options) -> TorchTunables:
+        parts, n_stages = (self.factory, self.optimization), len(self.stages)
+        found, augment = find_parameters(self.network, *parts, problem, options.space, n_stages=n_stages), False
+        if "augment" in found.parameters and "augment" not in self._builder_arguments:
+            sample = self.task.feed.sample(thinned(self._train, 256))
+            augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
+        return TorchTunables(found.parameters, found.left_out, self.probe, *parts, n_stages, len(self._train), augment)
+
+    @property
+    def _builder_arguments(self) -> Params:
+        return self.factory.builder.arguments if self.factory.builder else {}
 
     def _extensions(self, problem: Problem) -> Extensions:
         plain_rows = isinstance(problem.inputs, np.ndarray) and self.probe.loss.takes_soft_targets
@@ -161,23 +174,23 @@ class TorchLearner:
 
     def open(self, run: Run) -> Session:
         state, engine = self.engines.state_to_train(run), self.engines.of(run.spec.params)
-        settings = self.step_settings(run, engine)
-        if run.spec.distillation_set is None:
-            return Session(engine, self.task, self.optimization, settings, run, state)
-        rate = central_lr(
-            self.probe,
-            self.optimization,
-            math.sqrt(self.tunables.n_parameters(run.spec.params) / self.tunables.n_parameters({})),
+        if (taught := run.spec.distillation_set) is None:
+            return Session(engine, self.task, self.optimization, self.step_settings(run, engine), run, state)
+        own, growth = self._values(run), self.tunables.n_parameters(run.spec.params) / self.tunables.n_parameters({})
+        rate = central_lr(self.probe, self.optimization, math.sqrt(growth))
+        values = distillation_values(own, len(run.spec.fold.train), rate, brisk=self.is_dense)
+        values |= {name: own.get(name, 0.0) for name in taught.kept & KEPT_IF_FIXED}
+        settings = StepSettings(
+            **{name: values[name] for name in ("lr", "weight_decay", "batch_size")},
+            regularizers=tuple(
+                each
+                for each in regularizers_at(replace(self.network, plan=engine.plan), values)
+                if each.acts or each.name.startswith("dropout_")
+            ),
+            precision=choose_precision(self.probe, engine, values["batch_size"], self.device.type),
         )
-        bare = distillation_settings(settings, len(run.spec.fold.train), rate, brisk=self.is_dense)
-        bare = replace(
-            bare, **{name: getattr(settings, name) for name in run.spec.distillation_set.kept & KEPT_IF_FIXED}
-        )
-        bare = replace(bare, precision=choose_precision(self.probe, engine, bare.batch_size, self.device.type))
-        task = self.task.on(
-            run.spec.distillation_set.inputs, run.spec.distillation_set.outputs, run.spec.distillation_set.weight
-        )
-        return Session(engine, task, self.optimization, bare, run, state)
+        task = self.task.on(taught.inputs, taught.outputs, taught.weight)
+        return Session(engine, task, self.optimization, settings, run, state)
 
     def _make_room(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) and self.engines.make_room()
@@ -205,7 +218,7 @@ class TorchLearner:
             for name, value in run.spec.params.items()
             if name in self.tunables.parameters and value != self.tunables.parameters[name].own
         }
-        changes = advise(changed, self.factory, self.plan, self.probe.trace, self.stages, self.optimization)
+        changes = advise(changed, self.factory, self.network, self.stages, self.optimization)
         return Description(changes, self._techniques(run))
 
     def _techniques(self, run: Run) -> list[str]:
@@ -219,7 +232,7 @@ class TorchLearner:
             f"distilled from {run.spec.distillation_set}": run.spec.distillation_set is not None,
             f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.traits.max_epochs
             and not run.spec.distillation_set,
-            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run.spec.params, self.plan)),
+            "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run, self.plan)),
             f"the last layer scaled by {run.best_inverse_temperature:.2f} for calibration": run.best_inverse_temperature
             != 1,
             "the target standardised in training, and its units folded into the last layer": bool(
@@ -272,42 +285,34 @@ class TorchLearner:
                 break
         return seconds / len(rows)
 
-    def _dropout(self, params: Params, plan: DropoutPlan) -> dict[str, float]:
-        """By kind, the rates that differ from those of the model as built."""
-        builder = self.factory.builder.arguments if self.factory.builder else {}
-        wanted = {kind: params[name] for kind in KINDS if (name := f"dropout_{kind}") in params and name not in builder}
-        return {kind: rate for kind, rate in wanted.items() if rate != plan.own_rates().get(kind)}
+    def _values(self, run: Run) -> dict[str, Any]:
+        """The run's settings for training. The builder's arguments only make the model."""
+        offered = self.tunables.parameters.keys() - self._builder_arguments.keys()
+        own = {name: self.tunables.parameters[name].own for name in offered if not name.startswith("dropout_")}
+        values = own | {name: value for name, value in run.spec.params.items() if name in offered}
+        lr, batch_size = float(values.get("lr") or self.optimization.lr or 0), int(values.get("batch_size", 64))
+        return {"weight_decay": 0.0, **values, "lr": lr, "batch_size": batch_size}
+
+    def regularizers(self, run: Run, plan: DropoutPlan) -> tuple[Regularizer, ...]:
+        """Those that act in this run, on a model with this plan."""
+        return tuple(each for each in regularizers_at(replace(self.network, plan=plan), self._values(run)) if each.acts)
+
+    def _dropout(self, run: Run, plan: DropoutPlan) -> dict[str, float]:
+        return dropout_rates(self.regularizers(run, plan))
 
     def step_settings(self, run: Run, engine: Engine) -> StepSettings:
-        builder = self.factory.builder.arguments if self.factory.builder else {}
-        values = {
-            name: run.spec.params.get(name, each.own)
-            for name, each in self.tunables.parameters.items()
-            if name not in builder
-        }
-        dropout, batch_size = self._dropout(run.spec.params, engine.plan), int(values.get("batch_size", 64))
-        augmentation = Augmentation(
-            values.get("augment", False),
-            values.get("mixup", 0.0),
-            dropout.get("input", 0.0) if engine.plan.on_batch else 0.0,
-            values.get("input_noise", 0.0),
-            self.probe.spread,
-        )
+        values = self._values(run)
         precision: Callable[[], AbstractContextManager[Any]] = nullcontext
         if mixed := self.training.mixed_precision:
             precision = partial(torch.autocast, self.device.type, getattr(torch, mixed))
         elif not run.spec.plain:
-            precision = choose_precision(self.probe, engine, batch_size, self.device.type)
+            precision = choose_precision(self.probe, engine, values["batch_size"], self.device.type)
         return StepSettings(
-            lr=float(values.get("lr") or self.optimization.lr or 0),
-            weight_decay=values.get("weight_decay", 0.0),
-            batch_size=batch_size,
-            dropout=dropout,
-            augmentation=augmentation,
+            **{name: values[name] for name in ("lr", "weight_decay", "batch_size")},
+            regularizers=self.regularizers(run, engine.plan),
             accumulation_steps=self.training.accumulation_steps,
             precision=precision,
             scales_loss=mixed == "float16",
-            **{name: values.get(name, 0.0) for name in ("l1", "clip_norm", "label_smoothing")},
         )
 
     def _plain_model(self, run: Run) -> nn.Module:
@@ -315,7 +320,7 @@ class TorchLearner:
         write_into(
             model,
             engine,
-            self._dropout(run.spec.params, engine.plan),
+            self._dropout(run, engine.plan),
             self.probe.loss.call_spec,
             run.best_inverse_temperature,
         )

@@ -52,7 +52,8 @@ class TorchStacker:
         return cls(learner) if dense and ordinary and stock_dropout and untied and usual and plain_rows else None
 
     def key(self, run: Run) -> Hashable | None:
-        if run.spec.params.get("batch_norm"):
+        regularizers = self.learner.regularizers(run, self.learner.plan)
+        if run.spec.params.get("batch_norm") or not all(each.stacks for each in regularizers):
             return None
         return (
             self.learner.engines.shape_of(run.spec.params),

@@ -1,21 +1,18 @@
 """What can be changed about one network, and what to try first."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from autoreg.data.inputs import Rows, thinned
 from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.torch.guesses import Situation, first_guesses
 from autoreg.learners.torch.inspect.probe import Probe
 from autoreg.learners.torch.models.capacity import Chain, size_out
 from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.parameters import central_lr, is_adam
-from autoreg.learners.torch.regularizers.augment import likely_augment
-from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.optimization import Optimization
 
 
@@ -27,28 +24,24 @@ class TorchTunables:
     factory: Factory
     optimization: Optimization
     n_stages: int
-    train: Rows
-    task: Callable[[], Task]
+    n_rows: int
+    augment: Any
+    """The most that the images seem to allow."""
     _sizes: dict[str, int] = field(default_factory=dict)
 
     def first_guesses(self, epochs: float) -> list[dict[str, Any]]:
         probe, own = self.probe, {name: each.own for name, each in self.parameters.items()}
         chain = Chain.of(probe.model, probe.trace)
         hidden = [probe.model.get_submodule(path) for path in chain.hidden(probe.model)] if chain else []
-        augment = False
-        if "augment" in own:
-            task = self.task()
-            sample = task.feed.sample(thinned(self.train, 256))
-            augment = likely_augment(sample.inputs.cpu(), task.y[sample.rows])
         situation = Situation(
             kinds=probe.trace.kinds | {site.kind for site in probe.trace.sites},
             pretrained=probe.pretrained and probe.suggests_training,
             classifies=probe.loss.target.is_classification,
-            rows=len(self.train),
+            rows=self.n_rows,
             epochs=epochs,
             units=float(np.mean([size_out(layer) for layer in hidden] or [128])),
             layers=len(hidden) or 2,
-            augment=augment,
+            augment=self.augment,
         )
         guesses = first_guesses(situation, own)
         for guess in guesses:

@@ -102,7 +102,7 @@ class Loss:
     def takes_soft_targets(self) -> bool:
         return self.own is None and self.target.kind in ("classes", "multilabel", "regression")
 
-    def targets(self, y: np.ndarray, device: torch.device, *, smoothing: float = 0.0, soft: bool = False) -> Tensor:
+    def targets(self, y: np.ndarray, device: torch.device, *, soft: bool = False) -> Tensor:
         """Encoded targets in the form that the loss takes."""
         target, call_spec = self.target, self.call_spec
         if self.own is None and call_spec.scale:
@@ -113,16 +113,15 @@ class Loss:
         if target.kind == "classes" and values.ndim == 2:  # a teacher's probabilities
             values = values if self.n_logits > 1 else values[:, 1]
         elif target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
-            if target.kind == "tokens" or not (soft or smoothing):
+            if target.kind == "tokens" or not soft:
                 return values
             values = F.one_hot(values, self.n_logits)
         elif self.own is not None and target.kind == "classes" and np.array_equal(np.asarray(target.classes), [-1, 1]):
             values = values if task_of(self.own) else 2 * values - 1  # a margin loss
-        values = values.to(call_spec.float_type)
-        even = 1 / max(2, self.n_logits) if target.kind == "classes" else 0.5
-        return values * (1 - smoothing) + smoothing * even if smoothing else values
+        return values.to(call_spec.float_type)
 
-    def __call__(self, output: Tensor, y: Tensor, weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
+    def __call__(self, output: Tensor, y: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+        """`options` go to the cross entropy of per-token targets."""
         output, kind = output.to(self.call_spec.float_type), self.target.kind
         if self.own is not None:
             in_units = self.call_spec.in_units(output, self.target).view_as(output) if self.call_spec.scale else output
@@ -131,7 +130,7 @@ class Loss:
             counted = y != self.target.ignore_index
             logits = self.call_spec.logits(output, self.target).flatten(0, -2)
             losses = F.cross_entropy(
-                logits, y.flatten(), ignore_index=self.target.ignore_index, reduction="none", label_smoothing=smoothing
+                logits, y.flatten(), ignore_index=self.target.ignore_index, reduction="none", **options
             )
             rows = losses.view(len(y), -1).sum(1)
             return (rows if weight is None else rows * weight).sum() / counted.sum().clamp_min(1)

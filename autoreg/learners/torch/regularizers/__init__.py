@@ -1,1 +1,1 @@
-"""Regularisers for networks."""
+"""Regularisers for networks. To add one, subclass `Regularizer` in a new file and list it in `registry`."""

@@ -1,55 +1,65 @@
-"""Regularisers that act on the rows. Each takes a shuffled block of many batches, which is cheaper than one by one."""
+"""Random crops and flips of images."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autoreg.data.inputs import each
-from autoreg.learners.torch.inspect.call_spec import is_float
+from autoreg.learners.parameters import Objection, Parameter
+from autoreg.learners.torch.regularizers.base import Examples, Regularizer
 from autoreg.learners.torch.regularizers.noise import Noise
 
-AUGMENTS = (False, "crop", True, "flips")
-"""Nothing; a random crop; a crop and a left-right flip; a crop and flips about every axis."""
+_FLIPS = {False: "", "crop": "", True: " and RandomHorizontalFlip", "flips": ", and flip about every axis"}
+_CODE = """\
+def augment(image):
+    padded, (top, left) = F.pad(image, [{pad}] * 4, "reflect"), torch.randint(2 * {pad} + 1, [2])
+    image = padded[:, top : top + image.shape[1], left : left + image.shape[2]]
+{flips}    return image"""
 
 
-@dataclass(frozen=True)
-class Augmentation:
-    augment: Any = False
-    mixup: float = 0.0
-    dropout: float = 0.0
-    noise: float = 0.0
-    spread: Any = None
-    """The standard deviation of each input, which is the unit of `noise`."""
+class Augment(Regularizer):
+    """Nothing; a random crop; a crop and a left-right flip; or a crop and flips about every axis."""
 
-    def __call__(
-        self, inputs: Any, y: Tensor, weight: Tensor | None, noise: Noise
-    ) -> tuple[Any, Tensor, Tensor | None]:
-        if self.augment:
-            inputs = flip_and_crop(inputs, self.augment, noise)
-        if self.mixup:  # Zhang et al., 2018. Rows are shuffled, so the one before is a random partner.
-            share = torch.as_tensor(noise.rng.beta(self.mixup, self.mixup, len(y)))
+    name = "augment"
 
-            def mix(x: Tensor) -> Tensor:
-                return x.lerp(x.roll(1, 0), share.to(x).view(-1, *[1] * (x.ndim - 1)))
+    def parameter(self) -> Parameter:
+        return Parameter(False, tuple(_FLIPS), closed=True)
 
-            inputs, y, weight = each(mix, inputs), mix(y), None if weight is None else mix(weight)
-        if self.dropout:
-            inputs = each(lambda x: x * noise.mask(self.dropout, x.shape, x) if is_float(x) else x, inputs)
-        if self.noise:
+    def objections(self) -> list[Objection]:
+        probe = self.network.probe
+        shape = getattr(probe.example.inputs, "shape", ())
+        is_image = len(shape) == 4 and shape[1] == probe.trace.image_channels and min(shape[2:]) >= 8
+        return [
+            self.network.own_step,
+            (not is_image, "the inputs are not images of shape (rows, channels, height, width)"),
+            (len(probe.loss.target.shape) > 1, "the target would have to move with the image"),
+        ]
 
-            def blur(x: Tensor, spread: Tensor | None) -> Tensor:
-                return x if spread is None else x.addcmul(noise.normal(x), spread.to(x), value=self.noise)
+    def on_batch(self, rows: Examples, noise: Noise) -> Examples:
+        return rows._replace(inputs=flip_and_crop(rows.inputs, self.value, noise))
 
-            inputs = each(blur, inputs, self.spread)
-        return inputs, y, weight
+    def setup_code(self) -> str:
+        height, width = self.network.probe.example.inputs.shape[2:]
+        count = {"crop": 0, True: 1, "flips": 3 if height == width else 2}[self.value]
+        flips = ("flip(2)", "flip(1)", "transpose(1, 2)")[:count]
+        lines = (f"    image = image.{flip} if torch.rand(1) < 0.5 else image\n" for flip in flips)
+        return _CODE.format(pad=_padding(height, width), flips="".join(lines))
+
+    def code(self) -> str:
+        return "x = torch.stack([augment(image) for image in x])"
+
+    def advice(self) -> str:
+        return f"RandomCrop with reflected padding{_FLIPS[self.value]}"
+
+
+def _padding(height: int, width: int) -> int:
+    return max(1, min(height, width) // 16)
 
 
 def flip_and_crop(images: Tensor, kind: Any, noise: Noise) -> Tensor:
     rows, _, height, width = images.shape
-    pad = max(1, min(height, width) // 16)
+    pad = _padding(height, width)
     windows = torch.nn.functional.pad(images, (pad,) * 4, "reflect").unfold(2, height, 1).unfold(3, width, 1)
     top, left = torch.as_tensor(noise.rng.integers(2 * pad + 1, size=(2, rows)))
     images = windows[torch.arange(rows), :, top, left]

@@ -16,6 +16,8 @@ from autoreg.learners.torch.inspect.trace import RATE_ARGUMENTS, Site, Trace, ar
 from autoreg.learners.torch.regularizers.noise import Noise, Rate
 
 KINDS = ("linear", "conv", "recurrent", "attention", "residual", "embedding", "input")
+_RATES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+_HIGHEST_RATE = {"conv": 0.3, "residual": 0.3, "input": 0.2}
 # Hugging Face models are rebuilt from their config, so a rate goes back to the key whose name has one of these words.
 _CONFIG_WORDS = {"att": "attention", "classif": "linear", "summary": "linear", "emb": "embedding", "activ": "linear"}
 
@@ -107,6 +109,10 @@ class DropoutPlan:
         layer = {"conv": "Dropout2d", "embedding": "Dropout1d"}.get(kind, "Dropout")
         place = f"{'before' if added[0].before else 'after'} {few([each.path for each in added])}"
         return f"add nn.{layer}({rate:g}) {place}{', to drop whole tokens' * (kind == 'embedding')}"
+
+
+def dropout_values(kind: str) -> tuple[float, ...]:
+    return tuple(rate for rate in _RATES if rate <= _HIGHEST_RATE.get(kind, 1))
 
 
 def _set_rate(model: nn.Module, site: Site, rate: Rate) -> None:

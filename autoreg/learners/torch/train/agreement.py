@@ -6,7 +6,7 @@ rows, one after the other and with no optimiser's state, so this needs less memo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,15 @@ from autoreg.core.randomness import seed_all
 from autoreg.learners.torch.inspect.init import clone, frozen_norms
 from autoreg.learners.torch.inspect.probe import Example, Probe
 from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.train.engine import Engine
+from autoreg.learners.torch.train.engine import Engine, Findings
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.optimizers import SEVERAL
-from autoreg.learners.torch.train.step import StepSettings
+from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.updates import StockUpdate
 
 _STEPS = 2
 _GAIN = 0.2
 """Each step is sized to cut the loss by about this share: enough to show, and too little to magnify rounding."""
-
-
-@dataclass(frozen=True)
-class Findings:
-    agrees: bool = True
-    misses_parameters: bool = False
-    """Whether a step left some parameter without a gradient."""
-    eval_changes_frozen: bool = False
-    """Whether `eval` changes frozen weights, as a LoRA layer's does to merge its update."""
-    counters: frozenset[tuple[str, str]] = frozenset()
-    """Plain numbers that change at every step, such as the weight of an annealed term, by class and attribute."""
 
 
 def compare_paths(probe: Probe, plan: DropoutPlan, device: torch.device, make_engine: Callable[[], Engine]) -> Findings:

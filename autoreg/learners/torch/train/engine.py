@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,18 @@ from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.learners.torch.train.forward import Task, evaluate
 from autoreg.learners.torch.train.weights import FlatWeights
 
-if TYPE_CHECKING:
-    from autoreg.learners.torch.train.agreement import Findings
+
+@dataclass(frozen=True)
+class Findings:
+    """What a few steps on the fast path and on stock PyTorch showed about a model."""
+
+    agrees: bool = True
+    misses_parameters: bool = False
+    """Whether a step left some parameter without a gradient."""
+    eval_changes_frozen: bool = False
+    """Whether `eval` changes frozen weights, as a LoRA layer's does to merge its update."""
+    counters: frozenset[tuple[str, str]] = frozenset()
+    """Plain numbers that change at every step, such as the weight of an annealed term, by class and attribute."""
 
 
 class Engine:
@@ -35,7 +46,7 @@ class Engine:
         frozen_norms: list[nn.Module],
         *,
         aliased: bool,
-        findings: "Findings",
+        findings: Findings,
     ) -> None:
         self.stock = not findings.agrees
         """With `stock`, the model runs as it would in any loop."""

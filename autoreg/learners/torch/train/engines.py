@@ -15,8 +15,8 @@ from autoreg.learners.torch.inspect.probe import Probe
 from autoreg.learners.torch.models.capacity import freeze_below, stages
 from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
-from autoreg.learners.torch.train.agreement import Findings, compare_paths
-from autoreg.learners.torch.train.engine import Engine
+from autoreg.learners.torch.train.agreement import compare_paths
+from autoreg.learners.torch.train.engine import Engine, Findings
 from autoreg.learners.torch.train.weights import BEST, State
 
 _MOST_KEPT, _MOST_PARAMETERS = 24, 20_000_000

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -22,8 +22,9 @@ from autoreg.learners.torch.inspect.call_spec import Labelled, join_outputs
 from autoreg.learners.torch.inspect.feed import Block, Feed, in_order
 from autoreg.learners.torch.inspect.losses import Loss
 from autoreg.learners.torch.inspect.returned import first_output
-from autoreg.learners.torch.regularizers.augment import Augmentation
+from autoreg.learners.torch.regularizers.base import Examples, Regularizer
 from autoreg.learners.torch.regularizers.noise import Noise
+from autoreg.learners.torch.train.settings import StepSettings
 
 _FEWEST_BLOCKS, _BLOCKS = 4, 12
 
@@ -72,14 +73,11 @@ class Forward:
     """How one run makes its batches and computes the loss on each."""
 
     task: Task
-    batch_size: int
-    augmentation: Augmentation
-    label_smoothing: float
-    soft_targets: bool
+    settings: StepSettings
     plain: bool
     has_batch_norm: bool
-    precision: Callable[[], AbstractContextManager[Any]]
-    intercept: Callable[[], AbstractContextManager[Any]]
+    soft_targets: bool = False
+    intercept: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Applies the run's rates to dropout that the model calls as a function."""
     shares: list[int] = field(default_factory=list, init=False)
     """For each batch of this epoch so far, the number of rows or tokens in its loss."""
@@ -87,15 +85,32 @@ class Forward:
     def loss(self, model: nn.Module, inputs: Any, y: Any, weight: Tensor | None) -> Tensor:
         """The loss on one batch, ready for `backward`."""
         task, loss = self.task, self.task.loss
-        with self.precision(), self.intercept():
+        with self.settings.precision(), self.intercept():
             returned, made = loss.call_spec.run(model, inputs, task.training.step)
-            is_regularised = self.label_smoothing or self.soft_targets or weight is not None
-            if loss.whole and (loss.target.by_loss or not is_regularised):
-                return loss.whole(returned, y if made is None else made, weight, task.feed.device)
+            if loss.whole and (loss.target.by_loss or not (self.soft_targets or weight is not None)):
+                value = loss.whole(returned, y if made is None else made, weight, task.feed.device)
+                if self._penalties:
+                    value = self._penalised(value, model, loss.call_spec.predictions(model, inputs, returned))
+                return value
             output = loss.call_spec.predictions(model, inputs, returned)
         if made is not None:
             y = self._targets(task.encoded(as_array(first_output(made))))
-        return loss(output, y, weight, self.label_smoothing)
+        return self._penalised(loss(output, y, weight, **self._loss_options), model, output)
+
+    def _penalised(self, loss: Tensor, model: nn.Module, output: Tensor) -> Tensor:
+        """Penalties add only their gradients, so that the training loss stays comparable with validation's."""
+        for regularizer in self._penalties:
+            penalty = regularizer.penalty(model, output)
+            loss = loss + (penalty - penalty.detach())
+        return loss
+
+    @cached_property
+    def _penalties(self) -> list[Regularizer]:
+        return self.settings.with_effect("penalty")
+
+    @cached_property
+    def _loss_options(self) -> dict[str, Any]:
+        return {name: value for each in self.settings.regularizers for name, value in each.loss_options.items()}
 
     def epoch_loss(self, losses: list[Tensor]) -> np.ndarray:
         """The epoch's training loss for each run, from each batch's so far. It is averaged as validation's is."""
@@ -107,7 +122,7 @@ class Forward:
         return np.average(by_step[counted], axis=0, weights=np.maximum(shares[counted], 1)) * self.task.loss.unit
 
     def n_batches(self, rows: Rows) -> int:
-        sizes = self.task.feed.batch_sizes(rows, self.batch_size, least=self._least)
+        sizes = self.task.feed.batch_sizes(rows, self.settings.batch_size, least=self._least)
         return sum(self._is_kept(size, rows) for size in sizes)
 
     def batches(self, rows: Rows, noise: Noise) -> Iterator[Batch]:
@@ -118,7 +133,7 @@ class Forward:
         self.shares.clear()
         weighted = task.weight is not None
         blocks = task.feed.blocks(
-            rows, self.batch_size, noise.rng, least=self._least, shuffle=shuffle, true_rows=weighted
+            rows, self.settings.batch_size, noise.rng, least=self._least, shuffle=shuffle, true_rows=weighted
         )
         for block in blocks:
             sizes = [size for size in block.sizes if self._is_kept(size, rows)]  # only the last can be left out
@@ -140,25 +155,28 @@ class Forward:
         """A last batch of fewer rows joins the one before."""
         if self._loader is not None and (self._loader.drop_last or not self.has_batch_norm):
             return 1
-        return 2 if self.plain else max(2, self.batch_size // 2)
+        return 2 if self.plain else max(2, self.settings.batch_size // 2)
 
     def _is_kept(self, size: int, rows: Rows) -> bool:
-        is_dropped = self._loader is not None and self._loader.drop_last and size < self.batch_size <= len(rows)
+        is_dropped = (
+            self._loader is not None and self._loader.drop_last and size < self.settings.batch_size <= len(rows)
+        )
         return not is_dropped and not (size == 1 and self.has_batch_norm)
 
     def _split(self, block: Block, encoded: np.ndarray, noise: Noise) -> Iterator[Batch]:
-        """The block's batches, after augmentation."""
+        """The block's batches, after the regularisers."""
         task = self.task
         weight = None if task.weight is None else task.loss.call_spec.tensors(task.weight[block.rows], task.feed.device)
         if task.training.step is not None:
             yield len(block.rows), block.inputs, None, weight
             return
         y = block.target if task.loss.target.by_loss else self._targets(encoded)
-        if isinstance(block.inputs, Labelled):
-            inputs, y, weight = self.augmentation(block.inputs.inputs, y, weight, noise)
-            inputs = block.inputs._replace(inputs=inputs)
-        else:
-            inputs, y, weight = self.augmentation(block.inputs, y, weight, noise)
+        is_labelled = isinstance(block.inputs, Labelled)
+        rows = Examples(block.inputs.inputs if is_labelled else block.inputs, y, weight)
+        for regularizer in self.settings.regularizers:
+            rows = regularizer.on_batch(rows, noise)
+        inputs, y, weight = rows
+        inputs = block.inputs._replace(inputs=inputs) if is_labelled else inputs
         if len(block.sizes) == 1:
             yield len(block.rows), inputs, y, weight
         elif isinstance(inputs, Tensor) and weight is None:
@@ -171,7 +189,10 @@ class Forward:
                 yield size, each(itemgetter(part), inputs), y[part], None if weight is None else weight[part]
 
     def _targets(self, y: np.ndarray) -> Tensor:
-        return self.task.loss.targets(y, self.task.feed.device, smoothing=self.label_smoothing, soft=self.soft_targets)
+        targets = self.task.loss.targets(y, self.task.feed.device, soft=self.soft_targets)
+        for regularizer in self.settings.regularizers:
+            targets = regularizer.on_targets(targets)
+        return targets
 
 
 @torch.no_grad()

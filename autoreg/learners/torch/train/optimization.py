@@ -3,7 +3,6 @@
 import inspect
 import math
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,6 @@ from autoreg.core.metrics import Metric, resolve_metric
 from autoreg.core.options import Options, Training
 from autoreg.data.problem import Problem
 from autoreg.learners.torch.inspect.init import BatchNorm, frozen_norms
-from autoreg.learners.torch.regularizers.augment import Augmentation
 from autoreg.learners.torch.train.forward import Forward, Task
 from autoreg.learners.torch.train.optimizers import (
     OptimizerFactory,
@@ -25,6 +23,7 @@ from autoreg.learners.torch.train.optimizers import (
 )
 from autoreg.learners.torch.train.schedule_interval import Duration
 from autoreg.learners.torch.train.schedules import Schedule
+from autoreg.learners.torch.train.settings import StepSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,17 +104,8 @@ def _own_rate(given: float, schedule: Schedule | None) -> float | None:
 def _duration(model: nn.Module, problem: Problem, task: Task) -> Duration:
     training, rows, frozen = task.training, problem.split.train, frozen_norms(model)
     size = training.batch_size or problem.batch_size or 64
-    baseline = Forward(
-        task=task,
-        batch_size=size,
-        augmentation=Augmentation(),
-        label_smoothing=0.0,
-        soft_targets=False,
-        plain=True,
-        has_batch_norm=any(isinstance(each, BatchNorm) and each not in frozen for each in model.modules()),
-        precision=nullcontext,
-        intercept=nullcontext,
-    )
+    has_batch_norm = any(isinstance(each, BatchNorm) and each not in frozen for each in model.modules())
+    baseline = Forward(task=task, settings=StepSettings(batch_size=size), plain=True, has_batch_norm=has_batch_norm)
     batches, together = baseline.n_batches(rows), training.accumulation_steps
     whole_batches = batches if len(rows) // size == batches else batches - 1
     on_all_rows = max(math.ceil(problem.sizes["train"] / size), math.ceil(batches * problem.sizes["train"] / len(rows)))

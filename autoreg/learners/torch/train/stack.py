@@ -18,7 +18,8 @@ from autoreg.learners.torch.inspect.returned import first_output
 from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.learners.torch.train.engine import Engine
 from autoreg.learners.torch.train.forward import Batch, Task
-from autoreg.learners.torch.train.step import Step, StepSettings
+from autoreg.learners.torch.train.settings import StepSettings
+from autoreg.learners.torch.train.step import Step
 from autoreg.learners.torch.train.updates import StackedAdamW
 from autoreg.learners.torch.train.weights import BEST, CURRENT, StackedWeights, State
 

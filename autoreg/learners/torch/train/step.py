@@ -3,8 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,36 +14,17 @@ from autoreg.core.randomness import derive, seed_all
 from autoreg.data.inputs import Rows
 from autoreg.data.streams import chunks
 from autoreg.learners.runs import Run
-from autoreg.learners.torch.regularizers.augment import Augmentation
 from autoreg.learners.torch.regularizers.noise import Noise
 from autoreg.learners.torch.train.engine import Engine
 from autoreg.learners.torch.train.forward import Batch, Forward, Task
 from autoreg.learners.torch.train.optimization import Optimization
+from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.updates import FusedAdamW, SingleUpdate, StockUpdate, Update
 from autoreg.learners.torch.train.weights import BEST, CURRENT, MEAN, FlatWeights, StackedWeights, State
 
 WARM_UP_STEPS = 8
 AVERAGE_POWER = 8
 """Step t enters the running average with weight 9 / (t + 8), so it spans about the last ninth of training."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepSettings:
-    """How one run trains."""
-
-    lr: float
-    weight_decay: float
-    batch_size: int
-    l1: float = 0.0
-    clip_norm: float = 0.0
-    accumulation_steps: int = 1
-    label_smoothing: float = 0.0
-    dropout: dict[str, float]
-    """Only the kinds whose rate differs from the model's own."""
-    augmentation: Augmentation = field(default_factory=Augmentation)
-    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
-    scales_loss: bool = False
-    """Whether the precision is float16, in which small gradients would vanish."""
 
 
 class Step(ABC):
@@ -63,18 +42,14 @@ class Step(ABC):
         self.settings, self.run, self.weights, self.update = all_settings[0], runs[0], weights, update
         self.mean = None if self.run.spec.plain else state.vectors[MEAN]
         self.returned = weights.values if self.mean is None else self.mean
-        soft_targets = any(settings.augmentation.mixup for settings in all_settings)
-        soft_targets |= len({settings.label_smoothing for settings in all_settings}) > 1
+        soft_targets = any(each.soft_targets for settings in all_settings for each in settings.regularizers)
         self.forwards = [
             Forward(
                 task=task,
-                batch_size=settings.batch_size,
-                augmentation=settings.augmentation,
-                label_smoothing=settings.label_smoothing,
+                settings=settings,
                 soft_targets=soft_targets,
                 plain=self.run.spec.plain,
                 has_batch_norm=engine.has_batch_norm,
-                precision=settings.precision,
                 intercept=engine.plan.interceptor(settings.dropout),
             )
             for settings in all_settings

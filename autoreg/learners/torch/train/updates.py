@@ -4,18 +4,18 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from autoreg.learners.torch.regularizers.base import Gradients, Regularizer
+from autoreg.learners.torch.regularizers.registry import in_order
 from autoreg.learners.torch.train.engine import Engine
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.optimizers import groups_of, set_decay, spare_from_decay
+from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.weights import MOMENTUM, VARIANCE, FlatWeights, StackedWeights, State
-
-if TYPE_CHECKING:
-    from autoreg.learners.torch.train.step import StepSettings
 
 PLAIN_BETAS, TUNED_BETAS = (0.9, 0.999), (0.9, 0.99)
 
@@ -39,23 +39,28 @@ def column(values: list[float], like: Tensor) -> Tensor:
     return like.new_tensor(values[0]) if len(values) == 1 else like.new_tensor(values)[:, None]
 
 
+def _on_gradients(all_settings: list[StepSettings]) -> list[tuple[Regularizer, list[float]]]:
+    """The regularisers that act on any run's gradients, in their order, each with its value for every run."""
+    used = [{each.name: each for each in settings.with_effect("on_gradients")} for settings in all_settings]
+    return [
+        (each, [own[each.name].value if each.name in own else each.neutral for own in used])
+        for each in in_order([each for own in used for each in own.values()])
+    ]
+
+
 class FlatAdamW:
     """A plain run decays every parameter, as `AdamW(model.parameters())` does. Others spare biases and norms."""
 
     def __init__(
-        self, weights: FlatWeights | StackedWeights, state: State, all_settings: list["StepSettings"], plain: bool
+        self, weights: FlatWeights | StackedWeights, state: State, all_settings: list[StepSettings], plain: bool
     ):
         size, values = weights.trainable.shape[-1], weights.values
         self.decays = any(settings.weight_decay for settings in all_settings)
         self.decayed = weights.trainable if plain else weights.trainable[..., : weights.n_decayed]
-        l1, clip = (
-            [settings.l1 for settings in all_settings],
-            [settings.clip_norm or torch.inf for settings in all_settings],
-        )
-        self.l1 = column(l1, values) if any(l1) else None
-        self.clip_norm = column(clip, values) if min(clip) < torch.inf else None
         self.gradients = weights.gradients
-        self.penalised = weights.trainable[..., : weights.n_penalised], self.gradients[..., : weights.n_penalised]
+        first = weights.trainable[..., : weights.n_penalised], self.gradients[..., : weights.n_penalised]
+        self._flat = Gradients([self.gradients], [first], flat=True)
+        self._regularizers = [(each, column(row, values)) for each, row in _on_gradients(all_settings)]
         self.moments = state.vectors[MOMENTUM, ..., :size], state.vectors[VARIANCE, ..., :size]
         self.count = torch.tensor(state.steps, dtype=torch.float32, device=values.device)
         beta1, beta2 = PLAIN_BETAS if plain else TUNED_BETAS
@@ -75,16 +80,13 @@ class FlatAdamW:
             maximize=False,
         )
 
-    def _penalise_and_clip(self) -> None:
-        if self.l1 is not None:
-            self.penalised[1].addcmul_(self.penalised[0].sign(), self.l1)
-        if self.clip_norm is not None:
-            norm = torch.linalg.vector_norm(self.gradients, dim=-1, keepdim=True)
-            self.gradients.mul_((self.clip_norm / norm.add_(1e-6)).clamp_(max=1))
+    def _regularize(self) -> None:
+        for regularizer, value in self._regularizers:
+            regularizer.on_gradients(self._flat, value)
 
 
 class FusedAdamW(FlatAdamW):
-    def __init__(self, weights: FlatWeights, state: State, settings: "StepSettings", plain: bool) -> None:
+    def __init__(self, weights: FlatWeights, state: State, settings: StepSettings, plain: bool) -> None:
         super().__init__(weights, state, [settings], plain)
         self.weights, self.lr, self.shrinkage = weights, settings.lr, settings.lr * settings.weight_decay
         self.backward = weights.backward
@@ -95,7 +97,7 @@ class FusedAdamW(FlatAdamW):
     def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
         self.weights.zero_gradients()
         loss = gradients()
-        self._penalise_and_clip()
+        self._regularize()
         self.count.add_(1)
         reached = self.weights.reached()
         if self.skipped or not all(reached):
@@ -136,14 +138,14 @@ class FusedAdamW(FlatAdamW):
 
 
 class StackedAdamW(FlatAdamW):
-    def __init__(self, weights: StackedWeights, state: State, all_settings: list["StepSettings"], plain: bool) -> None:
+    def __init__(self, weights: StackedWeights, state: State, all_settings: list[StepSettings], plain: bool) -> None:
         super().__init__(weights, state, all_settings, plain)
         self.weights, self.lr = weights, column([settings.lr for settings in all_settings], weights.values)
         self.shrinkage = self.lr * column([settings.weight_decay for settings in all_settings], weights.values)
 
     def step(self, gradients: Callable[[], Tensor], pace: float) -> Tensor:
         loss = gradients()
-        self._penalise_and_clip()
+        self._regularize()
         if self.decays:
             self.decayed.mul_(1 - self.shrinkage * pace)
         self.count.add_(1)
@@ -157,10 +159,10 @@ class StockUpdate:
     """Torch's own optimisers, schedulers and loss scaling, on each parameter's own gradient."""
 
     def __init__(
-        self, optimization: Optimization, engine: Engine, saved: dict[str, Any], settings: "StepSettings", plain: bool
+        self, optimization: Optimization, engine: Engine, saved: dict[str, Any], settings: StepSettings, plain: bool
     ) -> None:
         training, self.schedule = optimization.training, optimization.schedule
-        self.weights, self.settings = engine.weights, settings
+        self.weights, self.regularizers = engine.weights, settings.with_effect("on_gradients")
         self.multiplier = settings.lr / optimization.lr if optimization.lr else 1.0
         self.optimizers = optimization.factory(engine.model)
         set_decay(self.optimizers, settings.weight_decay)
@@ -224,12 +226,9 @@ class StockUpdate:
                 )
             if gradient is not None:
                 gradients.append(gradient.values() if gradient.is_sparse else gradient)
-        for parameter in self.weights.penalised if self.settings.l1 else ():
-            if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.add_(parameter.sgn(), alpha=self.settings.l1)
-        if self.settings.clip_norm and gradients:  # as clip_grad_norm_, which refuses sparse gradients
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1))
+        first = [(p, p.grad) for p in self.weights.penalised if p.grad is not None and not p.grad.is_sparse]
+        for regularizer in self.regularizers if gradients else ():
+            regularizer.on_gradients(Gradients(gradients, first, flat=False), regularizer.value)
 
     def advance(self, epochs: float, *watched: float) -> None:
         """Step the schedulers to where they stand after so many epochs."""

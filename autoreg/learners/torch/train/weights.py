@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autoreg.learners.torch.inspect.init import BatchNorm
 from autoreg.learners.torch.inspect.trace import Trace
+from autoreg.learners.torch.regularizers.l1 import input_readers
 
 CURRENT, MOMENTUM, VARIANCE, MEAN, BEST = range(5)
 
@@ -160,14 +161,6 @@ class StackedWeights:
     def views_of(self, rows: Tensor) -> list[Tensor]:
         pieces = rows.split([shape.numel() for shape in self.shapes], 1)
         return [piece.view(len(rows), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
-
-
-def input_readers(model: nn.Module, trace: Trace) -> list[str]:
-    """The first layers that learn: those that read the inputs, or a frozen encoding of them."""
-    layers = {path: model.get_submodule(path) for path in trace.layers}
-    learns = {path: any(p.requires_grad and p.ndim > 1 for p in each.parameters()) for path, each in layers.items()}
-    depth = min((upstream.depth for path, upstream in trace.layers.items() if learns[path]), default=0)
-    return [path for path, upstream in trace.layers.items() if learns[path] and upstream.depth == depth]
 
 
 def _real(tensor: Tensor) -> Tensor:
