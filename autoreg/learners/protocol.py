@@ -139,6 +139,8 @@ class Extensions:
     distiller: Distiller | None = None
     inspector: Callable[[Problem, Options], Inspector] | None = None
     """Looks inside the model, for diagnosis."""
+    unaveraged: Callable[[Run, Rows], np.ndarray] | None = None
+    """Outputs (see `Target`) at the run's best epoch, without the average of its weights or any calibration."""
     make_room: Callable[[Exception], bool] | None = None
     """If the error is a lack of memory, frees what waiting runs hold. Returns whether to try again."""
     move_to: Callable[[str], None] | None = None

@@ -50,6 +50,7 @@ from autoreg.learners.torch.train.refit import plan_refit
 from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.step import WARM_UP_STEPS, Session
 from autoreg.learners.torch.train.updates import TUNED_BETAS
+from autoreg.learners.torch.train.weights import UNAVERAGED
 from autoreg.learners.torch.tunables import TorchTunables
 
 _SHARED_UP_TO = 5_000_000
@@ -142,6 +143,7 @@ class TorchLearner:
             distiller=TorchDistiller(self) if distils else None,
             inspector=self._inspector,
             make_room=self._make_room,
+            unaveraged=self._unaveraged,
         )
 
     def _traits(self, problem: Problem, notes: list[str]) -> Traits:
@@ -152,7 +154,7 @@ class TorchLearner:
             max_epochs=self.training.max_epochs,
             seconds_per_epoch=len(self._train) * (3.5 * row_seconds + 5e-7),
             seconds_per_row=row_seconds,
-            state_bytes=20 * sum(p.numel() for p in model.parameters() if p.requires_grad),
+            state_bytes=24 * sum(p.numel() for p in model.parameters() if p.requires_grad),
             may_train_on=self.training.scheduler is None,
             calibrates=problem.target.kind == "classes" and ends_in_linear and loss.own is None,
             in_workers=self.device.type == "cpu" and is_small and not any(map(gradient_hooks, model.parameters())),
@@ -197,6 +199,11 @@ class TorchLearner:
 
     def outputs(self, run: Run, rows: Rows) -> np.ndarray:
         return with_temperature(self.engines.at_best(run).outputs(self.task, rows), run.best_inverse_temperature)
+
+    def _unaveraged(self, run: Run, rows: Rows) -> np.ndarray:
+        engine = self.engines.of(run.spec.params)
+        engine.weights.load(run.state.vectors[UNAVERAGED], run.state.best_buffers)
+        return engine.outputs(self.task, rows)
 
     def refit(self, runs: Sequence[Run], rows: Rows, *, seconds: float, repeat: int) -> tuple[Run, int] | None:
         return plan_refit(runs, rows, seconds=seconds, repeat=repeat, scheduled=self.training.scheduler is not None)

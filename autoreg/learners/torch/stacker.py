@@ -63,7 +63,7 @@ class TorchStacker:
 
     def most(self, run: Run) -> int:
         try:
-            return min(_MOST_MEMBERS, _MOST_BYTES // (20 * self.learner.tunables.n_parameters(run.spec.params)))
+            return min(_MOST_MEMBERS, _MOST_BYTES // (24 * self.learner.tunables.n_parameters(run.spec.params)))
         except Exception:
             return 1  # these settings make no model: each run will fail alone, and say why
 

@@ -21,7 +21,7 @@ from autoreg.learners.torch.train.forward import Batch, Task
 from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.step import Step
 from autoreg.learners.torch.train.updates import StackedAdamW
-from autoreg.learners.torch.train.weights import BEST, CURRENT, StackedWeights, State
+from autoreg.learners.torch.train.weights import BEST, CURRENT, UNAVERAGED, StackedWeights, State
 
 
 class StackedSession(Step):
@@ -83,6 +83,7 @@ class StackedSession(Step):
     def end_epoch(self, val_losses: list[float], *, best: list[bool]) -> None:
         for place in np.flatnonzero(best):
             self._state.vectors[BEST, place] = self.returned[place]
+            self._state.vectors[UNAVERAGED, place] = self.weights.values[place]
         # A fault in the next epoch then costs the members nothing.
         torch._foreach_copy_([own.vectors for own in self.own_states], self._state.vectors.unbind(1))
         for own in self.own_states:

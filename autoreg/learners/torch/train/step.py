@@ -20,7 +20,7 @@ from autoreg.learners.torch.train.forward import Batch, Forward, Task
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.settings import StepSettings
 from autoreg.learners.torch.train.updates import FusedAdamW, SingleUpdate, StockUpdate, Update
-from autoreg.learners.torch.train.weights import BEST, CURRENT, MEAN, FlatWeights, StackedWeights, State
+from autoreg.learners.torch.train.weights import BEST, CURRENT, MEAN, UNAVERAGED, FlatWeights, StackedWeights, State
 
 WARM_UP_STEPS = 8
 AVERAGE_POWER = 8
@@ -168,7 +168,7 @@ class Session(Step):
 
     def end_epoch(self, val_loss: float, *, best: bool) -> None:
         if best:
-            self._state.vectors[BEST] = self.returned
+            self._state.vectors[BEST], self._state.vectors[UNAVERAGED] = self.returned, self.weights.values
             self._state.best_buffers = self.weights.buffers()
         if self.scheduled and self.schedule and (done := self.run.epochs + 1) < self.task.training.max_epochs:
             self.scheduled.advance(done, *[self._watched(val_loss)] if self.schedule.watches else [])

@@ -13,7 +13,8 @@ from autoreg.learners.torch.inspect.init import BatchNorm
 from autoreg.learners.torch.inspect.trace import Trace
 from autoreg.learners.torch.regularizers.l1 import input_readers
 
-CURRENT, MOMENTUM, VARIANCE, MEAN, BEST = range(5)
+CURRENT, MOMENTUM, VARIANCE, MEAN, BEST, UNAVERAGED = range(6)
+"""BEST is the mean at the best epoch, and UNAVERAGED what the weights themselves were then."""
 
 
 @dataclass(eq=False)
@@ -21,7 +22,7 @@ class State:
     """All that a run needs to carry on."""
 
     vectors: Tensor
-    """Five rows in the layout of `FlatWeights.values`, named above."""
+    """Six rows in the layout of `FlatWeights.values`, named above."""
     buffers: list[Tensor]
     best_buffers: list[Tensor]
     steps: int = 0
@@ -138,8 +139,8 @@ class FlatWeights:
         return [getattr(module, name).detach().clone() for module, name in self._other_buffers] + numbers
 
     def new_state(self) -> State:
-        vectors = self.values.new_zeros(5, len(self.values))
-        vectors[CURRENT] = vectors[MEAN] = vectors[BEST] = self.values
+        vectors = self.values.new_zeros(6, len(self.values))
+        vectors[CURRENT] = vectors[MEAN] = vectors[BEST] = vectors[UNAVERAGED] = self.values
         return State(vectors, buffers := self.buffers(), buffers)
 
 
