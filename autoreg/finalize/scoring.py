@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from autoreg.training.context import Context
 
 @dataclass(frozen=True)
 class Scores:
-    """All in the metric's natural units, on the test rows, before the refit."""
+    """All in the metric's natural units, on the test rows, and before the refit unless they say otherwise."""
 
     metric: str
     greater_is_better: bool
@@ -40,6 +40,10 @@ class Scores:
     companion_baseline: Estimate | None
     rows: int
     decision: Decision | None = None
+    returned: Estimate | None = None
+    """The score of the returned model, if it was refitted and did not learn from the test rows."""
+    gain_sources: dict[str, Estimate] = field(default_factory=dict)
+    """What each step from the baseline to the returned model gained over the step before. NaN if not measured."""
 
     def meets(self, goal: float) -> bool:
         """A goal is not met by a decision that misses a floor, or that a constant one would match."""
@@ -107,8 +111,12 @@ def score(
     finished: bool,
     interrupted: bool = False,
     members: Sequence[Candidate] = (),
+    final: Sequence[Run] | None = None,
 ) -> Scores:
-    """`members` made the `tested` outputs. `finished` is whether the baseline trained to its end."""
+    """`members` made the `tested` outputs, and `final` makes the returned model if that is another.
+
+    `finished` is whether the baseline trained to its end.
+    """
     rows, metric = context.problem.split.test, context.metric
     other = companion_metric(metric)
 
@@ -122,6 +130,10 @@ def score(
     if metric.target.kind != "custom" and (scored := best_constant(context)):
         guessed = Tested(tested.y, context.guess(rows), None)
         guess, over_guess = _estimate(context, scored, guessed, ()), ours.gain_over(scored)
+    returned = None
+    if final and not np.isin(rows, context.problem.split.refit).any():
+        outputs = np.mean([context.learner.outputs(run, rows) for run in final], axis=0)
+        returned = context.scored(rows, outputs, threshold=tested.threshold)
     scores = Scores(
         metric=metric.label,
         greater_is_better=metric.greater_is_better,
@@ -136,6 +148,7 @@ def score(
         companion_score=beside(tested, members),
         companion_baseline=None,
         rows=len(rows),
+        returned=returned and _estimate(context, returned, replace(tested, outputs=outputs), members),
         decision=judge_decision(context, tested.outputs, tested.threshold),
     )
     if not baseline.run.best_epoch or baseline.error:
@@ -150,9 +163,33 @@ def score(
     gain = ours.gain_over(theirs)
     if math.isnan(gain.value):
         return replace(scores, doubt=f"{metric.label} is undefined for these test rows or these predictions")
+    scores = replace(scores, gain_sources=_gain_sources(context, members, final, theirs, ours, returned))
     if over_guess and not over_guess.low > 0 and gain.low > 0:
         return replace(scores, gain=gain, doubt="the model does no better than a guess that ignores the inputs")
     return replace(scores, gain=gain)
+
+
+def _gain_sources(
+    context: Context,
+    members: Sequence[Candidate],
+    final: Sequence[Run] | None,
+    baseline: Scored,
+    tuned: Scored,
+    returned: Scored | None,
+) -> dict[str, Estimate]:
+    """The settings alone are the winner's own weights at its best epoch, so they cost no further training."""
+    rows, unaveraged = context.problem.split.test, context.learner.extensions.unaveraged
+    sources = {"settings": tuned.gain_over(baseline)}
+    if members and ((is_averaged := unaveraged and not members[0].run.spec.plain) or members[1:]):
+        winner = members[0].run
+        outputs = (unaveraged if unaveraged and is_averaged else context.learner.outputs)(winner, rows)
+        alone = context.scored(rows, outputs, threshold=_threshold(context, members[:1]))
+        name = "averaging and calibration" if is_averaged and winner.best_inverse_temperature != 1 else "averaging"
+        sources = {"settings": alone.gain_over(baseline), name: tuned.gain_over(alone)}
+    if final:
+        name = "refitting and distilling" if final[0].spec.distillation_set else "refitting"
+        sources[name] = returned.gain_over(tuned) if returned else UNKNOWN
+    return sources
 
 
 def _why_unfinished(baseline: Candidate, *, finished: bool, interrupted: bool) -> str | None:
