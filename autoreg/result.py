@@ -1,14 +1,17 @@
 """What `tune` returns."""
 
+import copy
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autoreg.core.errors import InputError
+from autoreg.diagnosis.findings import Findings
 from autoreg.finalize.tuned import Tuned
 from autoreg.io.contents import ReportUnpacker, ResultUnpacker, read_value, write_value
+from autoreg.io.values import Described
 from autoreg.learners.own.runner import Runner, Trained
 from autoreg.learners.own.settings import Settings
 from autoreg.report.document import Block
@@ -27,6 +30,10 @@ class Result(Tuned):
 
     needs: "DataNeeds | None" = None
     """The latest answer of `data_needs`, which the report then shows."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.findings, Findings):
+            self.findings = Findings(self.findings)
 
     def data_needs(self, goal: float | None = None, **options: Any) -> "DataNeeds":
         """How many rows the tuned settings need to reach `goal`. It measures a learning curve, within `timeout`."""
@@ -51,7 +58,9 @@ class Result(Tuned):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this result to a folder, atomically. `autoreg.load` reads it."""
-        return write_value(replace(self, context=None), path)
+        saved = copy.copy(self)  # without what `__getstate__` leaves out
+        saved.findings = list(self.findings)
+        return write_value(saved, path)
 
     def _needs_blocks(self) -> list[Block]:
         return [" ".join(self.needs.document().lead), self.needs.learning_curve()] if self.needs else []
@@ -85,8 +94,11 @@ class OwnResult(Result):
 
     @property
     def model(self) -> Any:
-        """The winner's model as your code left it, or None if your code returns none."""
-        return self.trained and self.trained.model
+        """The winner's model as your code left it, or None if your code returns none.
+
+        Only a torch module or a scikit-learn estimator is saved. Of any other kind, a loaded result has None.
+        """
+        return None if self.trained is None or isinstance(self.trained.model, Described) else self.trained.model
 
     preprocessor = classes = threshold = None  # type: ignore[assignment]
 
@@ -99,10 +111,6 @@ class OwnResult(Result):
             )
         written: Path = self.runner.save(self.model, Path(path).expanduser())  # type: ignore[union-attr]
         return written
-
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write this result to a folder, atomically. `autoreg.load`, `autoreg.using` and AUTOREG_SETTINGS read it."""
-        return write_value(replace(self, runner=None), path)
 
     def _needs_rows(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(
@@ -127,13 +135,17 @@ def load(path: str | os.PathLike[str], model: Any = None, *, trust: bool = False
             running a script from whoever made the folder.
         step: The function that you gave as `Training(step=...)`, which predicting needs.
     """
-    result: Result = read_value(path, partial(ResultUnpacker, model=model, step=step, trust=trust))
-    return result
+    return _read(path, partial(ResultUnpacker, model=model, step=step, trust=trust))
 
 
 def load_without_models(path: str | os.PathLike[str]) -> Result:
     """Enough to print and report."""
-    result: Result = read_value(path, ReportUnpacker)
+    return _read(path, ReportUnpacker)
+
+
+def _read(path: str | os.PathLike[str], unpacker: Any) -> Result:
+    result: Result = read_value(path, unpacker)
+    result.findings = Findings(result.findings)
     return result
 
 

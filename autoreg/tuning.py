@@ -11,6 +11,7 @@ from typing import Any
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import Options, list_options
 from autoreg.diagnosis.after_tuning import explain
+from autoreg.diagnosis.own_code import explain_run
 from autoreg.finalize.final_model import finalize
 from autoreg.finalize.incumbent import Incumbent, Provenance, compare
 from autoreg.finalize.members import choose_members
@@ -96,12 +97,12 @@ def _tune_own(runner: Runner, options: Options) -> OwnResult:
         open_own_search(runner, options, bar.update) as search,
     ):
         search.run()
-        record, winner = own_record(search), search.winner
+        record, scores, winner = own_record(search), own_scores(search), search.winner
         result = OwnResult(
             **dict.fromkeys(("predictor", "before_refit", "tested", "provenance", "comparison")),  # type: ignore[arg-type]
-            scores=own_scores(search),
+            scores=scores,
             record=record,
-            findings=[],
+            findings=explain_run(record, search.discovery, scores),
             study=search.study.optuna_study,
             seconds=time.monotonic() - search.started,
             settings_json=Settings(winner.params, search.discovery).to_json(),

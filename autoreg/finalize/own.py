@@ -17,7 +17,8 @@ _WORTH_STOPPING = 0.01
 
 
 def own_scores(search: OwnSearch) -> Scores:
-    metric, finished = search.metric, not search.baseline.outcome.stopped
+    metric, finished = search.metric, math.isfinite(search.baseline.objective)
+    ended = "did not finish, so nothing else was tried" if search.baseline.outcome.stopped else "diverged"
     score, baseline = (
         _scored_row(each.outcome, metric).get(metric.name, math.nan) for each in (search.winner, search.baseline)
     )
@@ -27,7 +28,7 @@ def own_scores(search: OwnSearch) -> Scores:
         score=Estimate.without_interval(score),
         baseline=Estimate.without_interval(baseline if finished else math.nan),
         gain=Estimate.without_interval(metric.sign * baseline - metric.sign * score) if finished else UNKNOWN,
-        doubt=None if finished else "your own training did not finish within the timeout, so nothing else was tried",
+        doubt=None if finished else f"your own training {ended}",
         guess=None,
         gain_over_guess=None,
         naive=None,
@@ -41,11 +42,11 @@ def own_scores(search: OwnSearch) -> Scores:
 def own_record(search: OwnSearch) -> Record:
     metric, space, winner, baseline = search.metric, search.study.space, search.winner, search.baseline
     before, after = _scored_row(baseline.outcome, metric), _scored_row(winner.outcome, metric)
-    loss = "val_loss" if "val_loss" in before else metric.name
+    loss = "val_loss" if baseline.outcome.curve("val_loss") else metric.name
     objectives, own, size = metric.objectives(winner.outcome), space.own_params, search.discovery.n_parameters({})
     return Record(
         task="your own training code",
-        split=f"{search.spent / max(1, search.length):.3g} trainings of {search.length:,} logs each",
+        split=f"{figure(search.spent / max(1, search.length), 3)} times the logs of one training",
         objective=metric.name,
         loss=loss,
         has_epochs=True,
@@ -101,17 +102,18 @@ def _curves(outcome: Outcome, metric: LoggedMetric, loss: str) -> Curves:
 
 
 def _basis(outcome: Outcome, metric: LoggedMetric, *, has_test: bool) -> str:
-    where = "its best" if outcome.kept is None or outcome.stopped else "the weights that the training leaves"
+    unseen = outcome.kept is None or outcome.stopped
+    which = f"the best {metric.name} that your code logged" if unseen else f"the {metric.name} of the final weights"
     test = "Names that start with test_ chose nothing." if has_test else "For one, log a name that starts with test_."
     return (
-        f"This is the {metric.name} that your code logged, at {where}, from one run of each. It chose the winner, so "
-        f"it flatters the winner and is no test score. {test}"
+        f"This is {which}, from one run of each. It chose the winner, so it flatters the winner and is no test score. "
+        + test
     )
 
 
 def _advice(name: str, value: Any, discovery: Discovery) -> str:
     if name in discovery.suggested:
-        return f"use {value!r} in place of your call of suggest"
+        return f"put {value!r} in place of the call of suggest"
     if name.startswith("dropout_"):
         return f"dropout of {value:g} at the {name.removeprefix('dropout_')} layers"
     return {

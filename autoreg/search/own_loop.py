@@ -85,6 +85,8 @@ class OwnSearch:
     """Calls of `log` in the whole study."""
     interrupted: bool = False
     _symptoms: Symptoms = field(init=False)
+    _has_model: bool = False
+    """Whether the study chooses by a model of its trials."""
     _failures: int = 0
     _finished: list[tuple[int, float]] = field(default_factory=list)
     """The logs and the seconds of each run that ended by itself."""
@@ -125,7 +127,6 @@ class OwnSearch:
         self.best = OwnTrial.stored(self.opened, "best")
         self._consider(self.baseline)
         self._symptoms = Symptoms.of(outcome.curve("val_loss"), outcome.curve("train_loss"), self.discovery.training)
-        self.study.start_model(self._symptoms, timed=self._is_timed)
         try:
             while self._run_round():
                 pass
@@ -172,6 +173,9 @@ class OwnSearch:
     def _ask(self) -> list[tuple[Proposal, Forecast | None]]:
         """Only trials that can finish, since no other can win."""
         asked: list[tuple[Proposal, Forecast | None]] = []
+        if not self._has_model and (self.best or math.isfinite(self.baseline.objective)):  # it needs one good run
+            self.study.start_model(self._symptoms, timed=self._is_timed)
+            self._has_model = True
         while len(asked) < self.executor.cores and self.study.count < (self.options.n_trials or math.inf):
             seconds = self._search_deadline - time.monotonic()
             logs = self._trainings * self.length - self.spent - len(asked) * self.length

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 
+import autoreg
 from autoreg.core.errors import InputError
 from autoreg.learners.own.calls import prepare, using
 from autoreg.learners.own.settings import Settings
@@ -118,3 +119,14 @@ def test_a_trainer_that_cannot_be_tuned_is_refused():
     trained(trainer := trainer_of())
     with pytest.raises(InputError, match="already"):
         HuggingFaceRunner(trainer)
+
+
+def test_the_winner_of_tune_has_its_score_after_saving_and_after_export():
+    def loss(model):
+        return trainer_of({"model": model}).evaluate()["eval_loss"]
+
+    result = autoreg.tune(trainer_of(), trainings=2, space={"lr_scale": 3}, storage="studies")
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained(result.export("winner"))
+    assert loss(exported) == loss(autoreg.load(result.save("run")).model) == result.score.value
+    again = autoreg.tune(trainer_of(), trainings=2, space={"lr_scale": 3}, storage="studies")
+    assert again.study.study_name == result.study.study_name and same_weights(again.model, result.model)
