@@ -15,6 +15,12 @@ class Budget:
     """In all, for the search and what follows it."""
     n_trials: int | None = None
     trials_begun: int = 0
+    epochs_left: float = math.inf
+    """For all trials together, under `trainings`."""
+    baseline_epochs: int | None = None
+    """Known under `trainings`, where the baseline runs first."""
+    frugal: bool = False
+    """Whether nothing but one refit may follow the trials."""
     one_by_one: int = 0
     """If trials are judged one by one and not by halving, how many train at once."""
     cores: int = 1
@@ -47,18 +53,25 @@ class Budget:
     @property
     def usual_epochs(self) -> float:
         """About how long a good trial trains."""
+        if self.baseline_epochs:
+            return self.baseline_epochs
         by_rows = min(c.USUAL_EPOCHS, max(c.FEWEST_USUAL_EPOCHS, c.USUAL_EPOCHS * math.sqrt(c.USUAL_ROWS / self.rows)))
         return min(by_rows, self.max_epochs) if self.has_epochs else self.max_epochs
 
     @property
+    def finishing_epochs(self) -> int:
+        """What to allow a trial that is to reach its end."""
+        return min(self.max_epochs, math.ceil(c.FINISHING_LENGTH * self.usual_epochs))
+
+    @property
     def is_thorough(self) -> bool:
         """Whether to spend time on choosing well and on finishing well. A few trials by count ask for neither."""
-        return not self.heavy and (self.timed or self.trials_begun >= c.BRACKET)
+        return not (self.heavy or self.frugal) and (self.timed or self.trials_begun >= c.BRACKET)
 
     @property
     def teachers(self) -> int:
         """The most models whose blend may be distilled into the winner."""
-        if not (self.can_distil and self.refit and (self.ensemble == 1 or self.is_table)) or self.heavy:
+        if not (self.can_distil and self.refit and (self.ensemble == 1 or self.is_table)) or self.heavy or self.frugal:
             return 1
         if self.is_thorough:
             return max(c.TEACHERS, self.ensemble)

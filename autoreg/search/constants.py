@@ -3,6 +3,8 @@
 # A good trial's length, before any has been seen.
 USUAL_EPOCHS, USUAL_ROWS, FEWEST_USUAL_EPOCHS = 60, 2000, 8
 """A network needs about so many epochs on so many rows. On more rows an epoch has more steps, so it needs fewer."""
+FINISHING_LENGTH = 1.5
+"""A regularised trial may need so many times the epochs of a baseline that stopped early."""
 HEAVY = 5e10
 """Rows times the bytes of a run's state, from which a trial is a long job. Size repeats, where a timing would not."""
 

@@ -40,6 +40,7 @@ class Search:
 
     def run(self) -> None:
         try:
+            self._measure_baseline()
             self._run_brackets()
             self._cross_check()
         except KeyboardInterrupt:
@@ -55,13 +56,22 @@ class Search:
 
     def close(self, winners: list[Candidate]) -> None:
         self._tell(self.baseline, cut_short=not self.baseline_finished)
+        if not self.baseline_finished and not self.interrupted:
+            seconds = self.baseline.seconds + schedule.baseline_needs(self.budget, self._so_far(), likely=True)
+            self.notes.append(f"Your own training would take about {float(f'{seconds:.2g}'):g} s to finish.")
         self.study.optuna_study.set_user_attr("winners", [each.number for each in winners])
 
     @property
     def budget(self) -> Budget:
         each = self._seconds_timed / self._epochs_timed if self._epochs_timed else None
         workers = self.context.executor.n_workers
-        return replace(self._budget, trials_begun=self.study.count, workers=workers, timed_epoch_seconds=each)
+        budget = replace(self._budget, trials_begun=self.study.count, workers=workers, timed_epoch_seconds=each)
+        if not (budget.baseline_epochs and self.options.trainings):
+            return budget
+        epochs = {each.number: each.epochs for each in (self.baseline, *self._bracket)}
+        epochs |= {number: len(curve) for number, curve in self.study.curves.items()}
+        trainings = max(self.options.trainings, 1 if self.study.admits_baseline else 2)
+        return replace(budget, epochs_left=max(0, int(trainings * budget.baseline_epochs) - sum(epochs.values())))
 
     @property
     def leading_objective(self) -> float:
@@ -86,13 +96,23 @@ class Search:
         allowance = Allowance(self.learner.traits.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
         return self._baseline_requests(allowance, self.deadline)
 
+    def _measure_baseline(self) -> None:
+        """Under `trainings` the baseline runs first, since its epochs are the budget's unit."""
+        if self.options.trainings and self._budget.has_epochs:
+            allowance = Allowance(self._budget.max_epochs, math.inf)
+            requests = self._baseline_requests(allowance, self._search_deadline())
+            self.context.train(requests, lambda: self.progress(self))
+            failed = self.baseline.error or self.baseline.diverged
+            epochs = round(self._budget.usual_epochs) if failed else self.baseline.epochs
+            self._budget = replace(self._budget, baseline_epochs=max(1, epochs))
+
     def _run_brackets(self) -> None:
         study, best_objectives = self.study, list[float]()
         study.queue(
             self.learner.tunables.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers)
         )
         self._bracket = self._revived = [self._candidate(each) for each in study.revive(self.options.ensemble)]
-        open_ended = not self.budget.timed and self.options.n_trials is None and not study.sampler_ends
+        open_ended = not (self.budget.timed or self.options.n_trials or self.options.trainings or study.sampler_ends)
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
         while not (done and best_objectives):
             is_first, count = not best_objectives, study.count
@@ -141,7 +161,9 @@ class Search:
     def _train(self, rung: Rung) -> None:
         budget, now, deadline = self.budget, time.monotonic(), self._search_deadline()
         seconds, training = max(0.0, deadline - now) * rung.share, [each for each in self._bracket if not each.stopped]
-        runs = [run for each in training for run in each.runs if TrainRequest(run, rung.epochs).is_open]
+        allowed = schedule.epochs_for_each(budget, rung, self._standings(training))
+        ends = {run: allowed[each.number] for each in training for run in each.runs}
+        runs = [run for run, epochs in ends.items() if TrainRequest(run, epochs).is_open]
         runs.sort(key=lambda run: -run.seconds / max(1, run.epochs))
         allowance = schedule.baseline_allowance(
             budget, self._so_far(), rung, seconds, until_deadline=self.deadline - now, alone=not self._bracket
@@ -150,14 +172,13 @@ class Search:
         each = schedule.seconds_for_each(budget, seconds, len(runs), taken=sum(request.seconds for request in beside))
         no_model = not self.finalists and not any(run.epochs for run in runs)
         requests = [
-            TrainRequest(run, rung.epochs, each, deadline, no_model and run in self._bracket[0].runs) for run in runs
+            TrainRequest(run, ends[run], each, deadline, no_model and run in self._bracket[0].runs) for run in runs
         ]
         before = {run: (run.epochs, run.seconds) for candidate in self._bracket for run in candidate.runs}
 
         def after_each_run() -> None:
-            if (
-                rung.then == "halve" and not self.learner.traits.in_workers
-            ):  # large weights are freed once they are beaten
+            # Large weights are freed once they are beaten.
+            if rung.then == "halve" and not self.learner.traits.in_workers:
                 through = [each for each in self._bracket if all(run.epochs > before[run][0] for run in each.runs)]
                 for candidate in self._numbered(schedule.beaten(self._standings(through), rung.keep)):
                     candidate.release()

@@ -30,9 +30,13 @@ def search_folds(context: Context) -> tuple[Fold, ...]:
 
 def budget_of(context: Context) -> Budget:
     options, learner = context.options, context.learner
+    n_trials = options.n_trials
+    if options.trainings and not learner.traits.has_epochs:  # a training is one fit
+        n_trials = int(min(options.trainings, n_trials or math.inf))
     return Budget(
         seconds=options.timeout or math.inf,
-        n_trials=options.n_trials,
+        n_trials=n_trials,
+        frugal=options.trainings is not None and options.timeout is None,
         cores=context.cores,
         rows=len(context.problem.split.train),
         folds=len(search_folds(context)),

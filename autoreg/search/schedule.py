@@ -2,7 +2,6 @@
 
 Trials that can be paused run in brackets. A bracket is a list of rungs, and a rung ends at a number of epochs or, under
 a timeout, at a share of the time. So a wider model pays for its width only when time is short.
-Trials that can only run and report need just `should_start` and `should_stop`.
 """
 
 import math
@@ -67,10 +66,31 @@ def bracket_size(budget: Budget, seconds: float, *, is_first: bool) -> int:
     if budget.timed:
         fitting = budget.affordable_epochs(seconds) / (c.TRIAL_LENGTH * budget.usual_epochs)
         size = max(workers * is_first, min(size, fitting) // workers * workers)
-    elif budget.n_trials is None and budget.heavy:
+    elif budget.n_trials is None and budget.baseline_epochs is None and budget.heavy:
         size = min(size, c.HEAVY_BRACKET)
+    while size > 1 and _planned_epochs(budget, int(size), is_first) > budget.epochs_left:
+        size -= 1
+    size *= budget.epochs_left >= budget.usual_epochs
     in_memory = max(1, c.STATE_BYTES // max(1, budget.state_bytes * budget.folds) - c.SPARE_STATES)
     return int(max(0, min(size, in_memory, (budget.n_trials or math.inf) - budget.trials_begun)))
+
+
+def _planned_epochs(budget: Budget, size: int, is_first: bool) -> int:
+    total = reached = 0
+    for rung in () if budget.one_by_one else _halvings(budget, size, is_first):
+        total, reached, size = total + size * (rung.epochs - reached), rung.epochs, rung.keep
+    return total + size * (budget.finishing_epochs - reached)
+
+
+def epochs_for_each(budget: Budget, rung: Rung, trials: Sequence[Standing]) -> dict[int, int]:
+    """By number, how far each trial may train. If epochs are short, the most promising gets enough to finish."""
+    left, ends = budget.epochs_left, {}
+    for place, each in enumerate(sorted(trials, key=lambda each: each.outlook)):
+        done = len(each.curve)
+        share = min(left, max(left / (len(trials) - place), budget.finishing_epochs - done))
+        ends[each.number] = rung.epochs if each.protected else int(min(rung.epochs, done + share))
+        left -= 0 if each.protected else max(0, ends[each.number] - done)
+    return ends
 
 
 def rungs(budget: Budget, size: int, *, is_first: bool) -> list[Rung]:
@@ -138,17 +158,17 @@ def baseline_allowance(
     """The baseline's part in a rung of so many seconds. It is `alone` if no trial is left in the bracket."""
     if alone or not budget.timed:
         return Allowance(c.BASELINE_LEAD * rung.epochs, seconds)
-    expected_best = budget.usual_epochs * (baseline.best_epoch >= baseline.epochs - c.STILL_IMPROVING)
-    if baseline_needs(budget, baseline, expected_best) <= c.BASELINE_LIMIT * until_deadline * budget.workers:
+    if baseline_needs(budget, baseline, likely=True) <= c.BASELINE_LIMIT * until_deadline * budget.workers:
         return Allowance(budget.max_epochs, min(1, c.BASELINE_SHARE * budget.workers) * seconds)
     return Allowance(0 if baseline.epochs else 1, c.BASELINE_GLANCE * seconds, c.BASELINE_GLANCE_LIMIT * seconds)
 
 
-def baseline_needs(budget: Budget, baseline: Baseline, expected_best: float = 0) -> float:
-    """The fewest seconds in which the baseline can finish, if its best epoch is past or the one expected."""
+def baseline_needs(budget: Budget, baseline: Baseline, *, likely: bool = False) -> float:
+    """The fewest further seconds in which the baseline can finish, or with `likely`, those that it will need."""
     if not budget.has_epochs:
         return budget.guessed_epoch_seconds * budget.max_epochs * budget.folds
     each = baseline.seconds / baseline.epochs if baseline.epochs else c.GUESS_MARGIN * budget.guessed_epoch_seconds
+    expected_best = budget.usual_epochs * (likely and baseline.best_epoch >= baseline.epochs - c.STILL_IMPROVING)
     end = max(baseline.best_epoch, 1, expected_best) + (baseline.patience or budget.max_epochs)
     return each * (min(budget.max_epochs, end) - baseline.epochs) * budget.folds
 
@@ -184,14 +204,6 @@ def rivals_for_fold(budget: Budget, finalists: Sequence[float], seconds: float) 
     counts = range(len(finalists), 0, -1)
     count = next((n for n in counts if budget.side_by_side(finalists[:n]) <= c.FOLD_SHARE * seconds), 0)
     return count if count >= min(c.FEWEST_RIVALS, len(finalists)) else 0
-
-
-def should_start(*, spent: float, length: float, trainings: float) -> bool:
-    """Whether a budget of so many `trainings` has room for another trial. One that cannot finish cannot win.
-
-    `length` is that of the user's own training, and `spent` that of all trials so far, in epochs or any other unit.
-    """
-    return spent + length <= trainings * length
 
 
 def should_stop(curve: Sequence[float], others: Iterable[Sequence[float]], *, length: float, annealed: bool) -> bool:

@@ -107,10 +107,6 @@ def test_a_further_fold_takes_as_many_finalists_as_fit_but_never_too_few():
     assert [schedule.rivals_for_fold(TIMED, [1] * 6, seconds) for seconds in (10, 4.5, 2.5)] == [6, 4, 0]
 
 
-def test_a_trial_starts_only_if_it_could_finish():
-    assert [schedule.should_start(spent=spent, length=30, trainings=5) for spent in (120, 121)] == [True, False]
-
-
 def stopped_at(curve, others, annealed):
     ends = range(1, len(curve) + 1)
     return next((n for n in ends if schedule.should_stop(curve[:n], others, length=30, annealed=annealed)), None)

@@ -1,0 +1,47 @@
+"""`trainings=` where autoreg does the training, and what a call says when the baseline has no time."""
+
+import re
+
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+import autoreg
+
+QUIET = {"n_jobs": 1, "progress": False}
+SMALL = {"width": autoreg.OFF, "depth": autoreg.OFF}
+
+
+def epochs_of(result):
+    return [len(trial.intermediate_values) for trial in result.study.trials]
+
+
+@pytest.mark.parametrize("trainings", [1, 2.5, 6])
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_the_trials_use_the_budget_and_no_more(trainings, scheduled, rings, network):
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+
+    training = autoreg.Training(max_epochs=8, **{"scheduler": cosine} if scheduled else {})
+    result = autoreg.tune(network, rings, trainings=trainings, training=training, space=SMALL, **QUIET)
+    epochs = epochs_of(result)
+    assert epochs[0] == 8 and (trainings - 1) * 8 < sum(epochs) <= trainings * 8
+    assert "distilled" not in str(result.record.techniques)
+    if scheduled:
+        assert epochs[result.record.winner] == 8
+
+
+def test_a_stored_study_spends_only_what_a_larger_budget_adds(rings, network, tmp_path):
+    options = {"training": autoreg.Training(max_epochs=5), "space": SMALL, "storage": tmp_path, **QUIET}
+    first, same, more = (epochs_of(autoreg.tune(network, rings, trainings=k, **options)) for k in (3, 3, 5))
+    assert first == same and 20 < sum(more) <= 25
+
+
+def test_for_an_estimator_a_training_is_one_fit(rings):
+    assert len(autoreg.tune(LogisticRegression(), rings, trainings=4, **QUIET).study.trials) == 4
+
+
+def test_a_baseline_that_is_cut_short_says_how_long_it_needs(rings, network):
+    training = autoreg.Training(max_epochs=100_000, patience=None)
+    result = autoreg.tune(network, rings, timeout=0.5, training=training, **QUIET)
+    assert float(re.search(r"would take about (\S+) s", " ".join(result.record.notes))[1]) > 0.5
