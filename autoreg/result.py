@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autoreg.core.errors import InputError
+from autoreg.core.estimate import Estimate
 from autoreg.diagnosis.findings import Findings
+from autoreg.finalize.importances import column_importances, importances_within
 from autoreg.finalize.tuned import Tuned
 from autoreg.io.contents import ReportUnpacker, ResultUnpacker, read_value, write_value
+from autoreg.io.folder import replace_file
 from autoreg.io.values import Described
 from autoreg.learners.own.runner import Runner, Trained
 from autoreg.learners.own.settings import Settings
@@ -35,6 +38,23 @@ class Result(Tuned):
         if not isinstance(self.findings, Findings):
             self.findings = Findings(self.findings)
 
+    def column_importances(self) -> dict[Any, Estimate]:
+        """For each column, how far shuffling it raises the log loss or RMSE of the test rows. Largest first."""
+        self.importances = self.importances or column_importances(self)
+        return dict(self.importances)
+
+    def export(self, path: str | os.PathLike[str], example: Any = None) -> Path:
+        """Write one `.onnx` or `.joblib` file that takes raw rows, gives labels, and runs without autoreg.
+
+        It is first checked against `predict`. A loaded result needs `example` rows for that, unless it takes a table.
+        """
+        from autoreg.finalize.export.files import exported
+
+        content = exported(self, path := Path(path).expanduser(), example)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, lambda file: file.write(content))
+        return path
+
     def data_needs(self, goal: float | None = None, **options: Any) -> "DataNeeds":
         """How many rows the tuned settings need to reach `goal`. It measures a learning curve, within `timeout`."""
         from autoreg.needs.measure import needs_of_result
@@ -43,21 +63,25 @@ class Result(Tuned):
         return self.needs
 
     def plot(self, name: str = "curves") -> "Figure":
-        """One of: curves, trials, effects, importances, history, patience, errors, data_needs."""
+        """One of: curves, trials, effects, importances, history, patience, errors, columns, data_needs."""
         from autoreg.report.figures import plot_result
 
         if name == "data_needs" and (self.needs or self.context):
             return (self.needs or self.data_needs()).plot()
+        if name == "columns" and self.context:
+            self.column_importances()
         return plot_result(self, name)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page that works offline."""
         from autoreg.report.page import write_report
 
+        self.importances = self.importances or importances_within(self, seconds=5)
         return write_report(self, self._needs_blocks(), path)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this result to a folder, atomically. `autoreg.load` reads it."""
+        self.importances = self.importances or importances_within(self, seconds=0.5)
         saved = copy.copy(self)  # without what `__getstate__` leaves out
         saved.findings = list(self.findings)
         return write_value(saved, path)
@@ -102,7 +126,7 @@ class OwnResult(Result):
 
     preprocessor = classes = threshold = None  # type: ignore[assignment]
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def export(self, path: str | os.PathLike[str], example: Any = None) -> Path:
         """Write what Lightning's `load_from_checkpoint`, or Hugging Face's `from_pretrained`, reads."""
         if not hasattr(self.runner, "save") or self.model is None:
             raise InputError(

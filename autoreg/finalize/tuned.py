@@ -32,6 +32,8 @@ class Tuned:
     """With the incumbent, if there was one."""
     context: Context | None = None
     """The model and data as they were prepared. A loaded or unpickled result has none."""
+    importances: dict[Any, Estimate] | None = None
+    """The answer of `column_importances`. `report` and `save` measure it too, where that is quick."""
 
     @property
     def model(self) -> Any:
