@@ -1,9 +1,7 @@
 """What a page says, apart from how it looks. Every result that can be shown describes itself as a `Document`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from autoreg.core.estimate import figure
@@ -50,21 +48,3 @@ def show(value: Any) -> str:
 
 def describe_action(action: Action) -> str:
     return action.text + (f" Measured gain: {action.effect:.3g}." if action.effect else "")
-
-
-class Displayable:
-    """Gives whatever implements `document` a report, and a display in notebooks."""
-
-    def document(self) -> Document:
-        raise NotImplementedError
-
-    def report(self, path: str | os.PathLike[str]) -> Path:
-        """Write one HTML page that works offline."""
-        from autoreg.report.markup import write_page
-
-        return write_page(self.document(), path)
-
-    def _repr_html_(self) -> str:
-        from autoreg.report.markup import notebook_fragment
-
-        return notebook_fragment(self.document())
