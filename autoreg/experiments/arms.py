@@ -230,8 +230,12 @@ class Experiment:
         """Whether it lost a seed or scores on another scale, where no interval shows that it is worse."""
         if not arm.outcomes or len(arm.failures) > len(best.failures):
             return True
-        scale = max(abs(best.score.value), best.score.high - best.score.low, self.context.metric.greater_is_better)
-        return bool(self.context.metric.sign * (arm.score.value - best.score.value) > _DIVERGED * scale)
+        context, scale = self.context, max(abs(best.score.value), self.context.metric.greater_is_better)
+        limit = context.metric.sign * best.score.value + _DIVERGED * scale
+        if context.problem.target.kind != "custom":  # a model that merely learned little is no worse than a guess
+            guess = context.evaluator.score(context.metric, self.rows, context.guess(self.rows))
+            limit = max(limit, context.metric.sign * guess + abs(guess))
+        return bool(context.metric.sign * arm.score.value > limit)
 
     def _verdict(self, arm: Arm, best: Arm, train_score: float) -> str:
         """What most seeds' curves show. Empty for a model that has none."""

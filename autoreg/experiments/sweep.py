@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.estimate import figure
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import check_number
 from autoreg.experiments.arms import Arm, Experiment
@@ -44,8 +45,8 @@ class Sweep(ExperimentResult):
         return {
             self.name: show(row["value"]),
             self.metric: estimate_in(row, "score"),
-            "on training rows": f"{row['train_score']:.3g}",
-            "gap": f"{row['gap']:.3g}",
+            "on training rows": figure(row["train_score"], 3) if row["seeds"] else "-",
+            "gap": figure(row["gap"], 3) if row["seeds"] else "-",
             "epochs": f"{row['epochs']:.0f}",
             "verdict": row["verdict"],
         }
@@ -60,8 +61,8 @@ class Sweep(ExperimentResult):
             edge = padded(drawn)[not self.greater_is_better]
             traces.append(points("diverged", diverged, [edge] * len(diverged), VERMILION, symbol="x", size=11))
         axis = named_axis(self._labels)  # a log axis has no place for 0
-        figure = panel("", self.name, self.metric, traces, xaxis=axis)
-        return Plot(f"{self.metric} by {self.name}", self._off_the_scale(), [figure])
+        drawing = panel("", self.name, self.metric, traces, xaxis=axis)
+        return Plot(f"{self.metric} by {self.name}", self._off_the_scale(), [drawing])
 
 
 @exclusive()

@@ -15,7 +15,7 @@ from autoreg.needs.extrapolation import LEVEL, LearningCurve, RowsNeeded, Verdic
 from autoreg.report.display import Displayable
 from autoreg.report.document import Document, Section, Table
 from autoreg.report.look import BLUE, GREEN, GREY, ORANGE
-from autoreg.report.plot import Plot, band, line, points, upright
+from autoreg.report.plot import Plot, band, line, padded, points, upright
 from autoreg.report.terminal import wrapped
 
 if TYPE_CHECKING:
@@ -184,8 +184,13 @@ class DataNeeds(Displayable):
             mark = points("goal reached", [self.rows.value], [self.goal], GREEN, symbol="diamond", size=13)
             traces.append(mark | {"mode": "markers+text", "text": [label], "textposition": "top left"})
         today = upright(self.supplied, GREY, dash="dot") | {"name": "today", "showlegend": True}
-        axis = {"type": "log", "dtick": "D2"}
-        return Plot.single("Learning curve", "rows supplied in all", self.metric, traces, xaxis=axis, shapes=[today])
+        # At the smallest sizes the interval is wide enough to flatten the part that matters.
+        ahead = [
+            end for n, each in zip(x, forecast, strict=True) if n >= max(measured) for end in (each.low, each.high)
+        ]
+        shown = padded([*ahead, *(y for trace in traces[1:] for y in trace["y"] if y is not None)], 0.1)
+        more = {"xaxis": {"type": "log", "dtick": "D2"}, "yaxis": {"range": shown}, "shapes": [today], "height": 400}
+        return Plot.single("Learning curve", "rows supplied in all", self.metric, traces, **more)
 
     def document(self) -> Document:
         counts = [k * self.supplied for k in (1, *MULTIPLES)] if self._curve else []
@@ -223,7 +228,8 @@ class DataNeeds(Displayable):
             step,
             f"The forecast gets there at {_mapped(self.rows, _rounded):,.0f} rows in all, "
             f"or {self.multiple.value:,.1f} times today's.",
-            f"The chance that up to a hundred times the rows reach it is {min(self.probability, 0.99):.0%}.",
+            f"That range supposes that it is reached at all. With a hundred times the rows, the chance of that is "
+            f"{min(self.probability, 0.99):.0%}.",
             today,
             fit,
             *["If so many rows are not feasible, regularise or shrink the model."] * self._can_fit,

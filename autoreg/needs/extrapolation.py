@@ -88,10 +88,11 @@ class LearningCurve:
         odds = f"even with {UNLIKELY_MULTIPLE} times the rows"
         if probability < QUANTILES[-1]:
             return RowsNeeded("unlikely", None, probability, f"The chance of meeting the goal is under 10%, {odds}.")
-        # A goal that is never met has no number of rows, so the interval is for the case that it is met.
+        # A goal that is never met has no number of rows, so the figures are for the case that it is met. But where the
+        # forecast crosses the goal, that is the answer, and the least rows are where the interval's better edge does.
         levels = chances[-1] * np.array(QUANTILES)
-        if chances[-1] >= 0.5:  # the forecast itself gets there
-            levels[:2] = max(levels[0], 0.5), 0.5
+        if chances[-1] >= QUANTILES[1]:
+            levels = np.array([max(levels[0], QUANTILES[1]), *QUANTILES[1:]])
         high, value, low = (2 ** self._log_sizes[np.searchsorted(chances, levels)]).clip(self.sizes.min()).tolist()
         reason = f"The chance of meeting the goal is only {probability:.0%}, {odds}." if probability < 0.5 else ""
         return RowsNeeded("reachable", Estimate(value, low, high, LEVEL), probability, reason)

@@ -31,6 +31,12 @@ def test_a_diverged_value_is_clearly_worse_and_leaves_the_figure_readable():
     assert all(abs(end) < 1e3 for end in found.plot("gap").layout.yaxis.range)
 
 
+def test_a_value_that_only_learns_little_has_not_diverged():
+    training = autoreg.Training(lr=0.1, max_epochs=20)
+    table = autoreg.sweep(linear, line(), "l1", [0, 10], seeds=1, training=training, **QUIET).table
+    assert table.score[1] > 5 * table.score[0] and not table.diverged.any()
+
+
 def test_more_rows_than_the_palette_has_colours_still_differ():
     training = autoreg.Training(max_epochs=2)
     found = autoreg.sweep(linear, line(80), "weight_decay", range(10), seeds=1, training=training, **QUIET)

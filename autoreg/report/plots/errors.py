@@ -1,8 +1,9 @@
 """Where the model goes wrong on the test rows: confusion, precision and recall, and calibration; or residuals."""
 
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,7 +42,8 @@ class Counts:
 def of_result(result: Tuned) -> Plot:
     if result.record.score_basis:
         return Plot(_TITLE, "Your own training code keeps its data to itself, so there are no test rows.")
-    return errors(result.predictor.target, result.tested, result.provenance.names.get("target", ()))
+    plot = errors(result.predictor.target, result.tested, result.provenance.names.get("target", ()))
+    return replace(plot, title=f"{plot.title}, before the refit") if result.record.refitted else plot
 
 
 def errors(target: Target, tested: Tested, columns: Sequence[object] = ()) -> Plot:
@@ -95,7 +97,7 @@ def _classes(target: Target, tested: Tested) -> Plot:
         _precision_and_recall(counts, shown, names),
         _calibration(chances, happened, f"probability of {about}"),
     ]
-    note = f"{len(true):,} {'tokens' if target.kind == 'tokens' else 'rows'}, before the refit. {_READING}"
+    note = f"{len(true):,} {'tokens' if target.kind == 'tokens' else 'rows'}. {_READING}"
     note += f" Of {n_classes:,} classes, all but the {len(shown)} with most errors are pooled." * some
     return Plot(_TITLE, note, panels)
 
@@ -110,7 +112,7 @@ def _labels(target: Target, tested: Tested, names: list[str]) -> Plot:
         _precision_and_recall(counts, shown, [names[label] for label in shown]),
         _calibration(outputs.ravel(), true.ravel(), "probability of a label"),
     ]
-    note = f"{len(true):,} rows, before the refit. Confusion and calibration pool all labels. {_READING}"
+    note = f"{len(true):,} rows. Confusion and calibration pool all labels. {_READING}"
     some = f" Of {target.n_outputs:,} labels, the {len(shown)} with most errors are named."
     return Plot(_TITLE, note + some * (len(shown) < target.n_outputs), panels)
 
@@ -126,7 +128,11 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Json:
     }
     cells |= {"colorscale": [[0, "#f4f7fa"], [1, BLUE]], "zmin": 0, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
     axis = named_axis(short_names(names)) | {"showgrid": False, "ticks": ""}
-    more = {"xaxis": axis, "yaxis": axis | {"autorange": "reversed"}, "height": _height(names)}
+    more = {
+        "xaxis": axis | {"tickangle": -90 * (len(names) > 2 and max(map(len, names)) > 2)},
+        "yaxis": axis | {"autorange": "reversed"},
+        "height": _height(names),
+    }
     return panel("Confusion (counts)", "predicted", "true", [cells], **more)
 
 
@@ -160,7 +166,7 @@ def _residuals(tested: Tested, names: list[str]) -> Plot:
         zero = line("", [x.min(), x.max()], [0, 0], GREY, dash="dot", width=1)
         return panel(title, "predicted (target's units)", label, [zero, marks], height=280)
 
-    note = f"{n_rows:,} rows, before the refit. A residual is the true value minus the prediction: a trend or a funnel "
+    note = f"{n_rows:,} rows. A residual is the true value minus the prediction: a trend or a funnel "
     note += "among them is something that the model has missed."
     note += f" An even sample of {len(rows)} rows is drawn as points." * (len(rows) < n_rows)
     if n_outputs > 1:
@@ -180,10 +186,11 @@ def short_names(names: list[str]) -> list[str]:
     short = []
     for name, label in zip(names, ends, strict=True):
         alike = [other for other, its in zip(names, ends, strict=True) if its == label and other != name]
-        start = max((len(os.path.commonprefix([name, other])) for other in alike), default=0) - 4  # noqa: RUF071
-        short.append(f"{name[:3]}…{name[start : start + 11]}…" if alike else label)
+        same = max((len(os.path.commonprefix([name, other])) for other in alike), default=0)  # noqa: RUF071
+        start = len(re.sub(r"[^\W_]{0,6}$", "", name[:same]))  # back to where that word begins
+        short.append(f"{name[:3]}…{name[start : start + 10]}…" if alike else label)
     return [f"{label} ({place + 1})" if short.count(label) > 1 else label for place, label in enumerate(short)]
 
 
 def _height(names: list[str]) -> int:
-    return 280 if len(names) <= 6 else 380
+    return 280 if len(names) <= 6 else 420
