@@ -1,7 +1,10 @@
 """A result in words and tables, which the terminal, the report, notebooks and the dashboard all show."""
 
+import math
+
 from autoreg.core.estimate import figure
 from autoreg.finalize.decision import Decision
+from autoreg.finalize.scoring import Scores
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.advice import findings_to_show, goal_verdict, next_step, verdict
 from autoreg.report.document import Block, Document, Section, Table, show
@@ -56,6 +59,7 @@ def _scores(result: Tuned) -> list[Block]:
         return [table, f"{record.score_basis} {better}."]
     models = [
         ("Tuned", scores.score, scores.companion_score),
+        ("Returned (refitted)", scores.returned, None),
         ("Baseline (untuned)", scores.baseline, scores.companion_baseline),
         ("Gain", scores.gain, None),
         ("Naive (the last known value)", scores.naive, None),
@@ -67,7 +71,15 @@ def _scores(result: Tuned) -> list[Block]:
         f"On {scores.rows:,} test rows that played no part in tuning, with 95% intervals. "
         f"{better}, and a positive gain favours the tuned model."
     )
-    return [Table(columns, rows), about]
+    return [Table(columns, rows), about, *_gain_sources(scores)]
+
+
+def _gain_sources(scores: Scores) -> list[Block]:
+    if len(scores.gain_sources) < 2:
+        return []
+    steps = "; ".join(f"{name} {figure(gain.value, 3)}" for name, gain in scores.gain_sources.items())
+    is_unmeasured = scores.returned is None and any(math.isnan(gain.value) for gain in scores.gain_sources.values())
+    return [f"The gain from each step: {steps}." + " To measure the refit, pass test= rows." * is_unmeasured]
 
 
 def _decision(decision: Decision) -> list[Block]:

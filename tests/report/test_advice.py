@@ -89,6 +89,14 @@ def test_a_decision_is_shown_beside_the_constant_one_and_its_shortfall_leads(res
     assert "is met" in said(met) and "not met, since it misses" in said(short) and "it misses" in verdict(short)
 
 
+def test_the_sources_of_the_gain_and_the_returned_models_score_are_printed(result):
+    sources = {"settings": Estimate(0.125, 0, 1), "refitting": Estimate(math.nan, math.nan, math.nan)}
+    unmeasured = replace(result, scores=replace(result.scores, gain_sources=sources))
+    assert "settings 0.125; refitting not measured. To measure the refit" in said(unmeasured)
+    measured = replace(result, scores=replace(result.scores, returned=Estimate(0.75, 0.5, 1)))
+    assert "Returned (refitted) 0.75 (0.5 to 1)" in said(measured) and "Returned" not in said(result)
+
+
 def test_own_training_code_says_what_its_score_rests_on(tmp_path):
     def train():
         rate = autoreg.suggest("rate", 1.0, FloatDistribution(0, 1))
