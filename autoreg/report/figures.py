@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.plot import Plot
-from autoreg.report.plots import errors, parameters, search, training
+from autoreg.report.plots import columns, errors, parameters, search, training
 from autoreg.report.plots.outcomes import TrialOutcomes
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ PLOTS: dict[str, Callable[[Tuned], Plot]] = {
     "history": lambda result: search.history(result.record, TrialOutcomes.of(result.study)),
     "patience": lambda result: training.patience(result.record),
     "errors": errors.of_result,
+    "columns": columns.of_result,
 }
 _UNMEASURED = Plot(
     "How much data is needed",

@@ -35,7 +35,7 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
     sections = [
         *summary.sections,
         Section("How much data is needed", needs),
-        Section("The model", plots("curves", "errors", "patience")),
+        Section("The model", plots("curves", "errors", "columns", "patience")),
         Section("The search", searched),
         Section("To repeat this run", _repeating(result)),
     ]

@@ -135,6 +135,13 @@ def test_targets_keep_their_names():
     assert [each.text for each in tuned.plot("errors").layout.annotations] == ["price", "demand"]
 
 
+def test_the_report_of_a_table_shows_which_columns_matter(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["noise", "signal"])
+    tuned = autoreg.tune(Ridge(), (table, 3 * table.signal), n_trials=1, **QUICK)
+    assert "Which columns matter" in tuned.report(tmp_path / "r.html").read_text(encoding="utf-8")
+    assert tuned.plot("columns").layout.yaxis.ticktext == ("signal", "noise")
+
+
 def test_a_diverged_run_neither_draws_an_empty_grid_nor_flattens_the_other(result):
     def curves(untuned):
         tuned = Curves([1.0, 0.4], [1.0, 0.5], 2, None)
