@@ -30,6 +30,7 @@ finally:
 
 _TRUSTED = {
     "builtins": "bytearray bytes frozenset object range",
+    "catboost.core": "CatBoostClassifier CatBoostRegressor",
     "collections": "Counter OrderedDict defaultdict",
     "functools": "partial",
     "lightgbm.basic": "Booster",
