@@ -1,4 +1,4 @@
-"""Find the table in a CSV or TSV file, and have Arrow cut it into cells of text."""
+"""Find the table in a CSV, TSV or Excel file, and have Arrow cut it into cells of text."""
 
 import csv
 import io
@@ -23,9 +23,11 @@ _HEAD_LINES = 200
 
 def read_cells(path: Path) -> tuple[pd.DataFrame, str]:
     """The table's cells as text, indexed by their lines, and the file's separator."""
-    with io.TextIOWrapper(_open(path), encoding="utf-8-sig", newline="") as text:
+    is_sheet = path.suffix.lower() == ".xlsx"
+    content = _sheet_as_csv(path) if is_sheet else _decompressed(path)
+    with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", newline="") as text:
         head = list(islice(text, _HEAD_LINES))
-    separator = _separator(head, usual="\t" if ".tsv" in path.name.lower() else ",")
+    separator = "," if is_sheet else _separator(head, usual="\t" if ".tsv" in path.name.lower() else ",")
     if not (rows := _rows(head, separator)):
         raise InputError(f"{path} is empty. It needs a line of column names, then a line for each row.")
     line = _header_line(rows)
@@ -38,7 +40,7 @@ def read_cells(path: Path) -> tuple[pd.DataFrame, str]:
         raise InputError(f"Line {line} of {path} names two columns {repeated[0]!r}. Rename or remove one.")
     # R quotes all text, so that a bare NA is a missing value and a quoted one is a word.
     gaps = ["", "NA"] if head[line - 1].startswith('"') and '"' in "".join(head[line:]) else [""]
-    frame = _read_body(path, separator, line, len(names), gaps) if head[line:] else pd.DataFrame(columns=names)
+    frame = _read_body(path, content, separator, line, len(names), gaps) if head[line:] else pd.DataFrame(columns=names)
     frame.columns = [name or f"Unnamed: {position}" for position, name in enumerate(names)]
     return _without_padding(frame, names), separator
 
@@ -52,7 +54,9 @@ def _without_padding(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return frame.drop(index=lines, columns=[name for name in nameless if as_text(frame[name]).isna().all()])
 
 
-def _read_body(path: Path, separator: str, header_line: int, width: int, gaps: list[str]) -> pd.DataFrame:
+def _read_body(
+    path: Path, content: bytes, separator: str, header_line: int, width: int, gaps: list[str]
+) -> pd.DataFrame:
     keys = [str(position) for position in range(width)]
     skipped: list[pa.csv.InvalidRow] = []
     ragged: list[pa.csv.InvalidRow] = []
@@ -73,8 +77,7 @@ def _read_body(path: Path, separator: str, header_line: int, width: int, gaps: l
         column_types=types, null_values=gaps, strings_can_be_null=True, quoted_strings_can_be_null=False
     )
     try:
-        with _open(path) as stream:
-            frame = pa.csv.read_csv(stream, reading, parsing, converting).to_pandas(use_threads=False)
+        frame = pa.csv.read_csv(pa.BufferReader(content), reading, parsing, converting).to_pandas(use_threads=False)
     except pa.ArrowInvalid:
         if not ragged:
             raise
@@ -88,25 +91,32 @@ def _read_body(path: Path, separator: str, header_line: int, width: int, gaps: l
         ) from None
     frame.index = np.setdiff1d(header_line + 1 + np.arange(len(frame) + len(skipped)), [row.number for row in skipped])
     # A quote that opens in the last column and never closes makes one cell of all the later lines.
-    if frame[keys[-1]].tail(1).str.contains("\n").any():
-        with _open(path) as stream:
-            if not stream.read().rstrip().endswith(b'"'):
-                raise InputError(f"Line {frame.index[-1]} of {path} opens a quote that never closes. Close it.")
+    if frame[keys[-1]].tail(1).str.contains("\n").any() and not content.rstrip().endswith(b'"'):
+        raise InputError(f"Line {frame.index[-1]} of {path} opens a quote that never closes. Close it.")
     return frame
 
 
-def _open(path: Path) -> pa.NativeFile:
-    """The file's bytes, decompressed as its suffix says."""
+def _decompressed(path: Path) -> bytes:
     suffix = path.suffix.lower()
     if suffix == ".xz":
-        return pa.BufferReader(lzma.decompress(path.read_bytes()))
+        return lzma.decompress(path.read_bytes())
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
             if len(names) != 1:
                 raise InputError(f"{path} holds {len(names)} files. Unpack it and pass the one with the table.")
-            return pa.BufferReader(archive.read(names[0]))
-    return pa.input_stream(path, compression={".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(suffix))
+            return archive.read(names[0])
+    with pa.input_stream(path, compression={".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(suffix)) as stream:
+        return bytes(stream.read())
+
+
+def _sheet_as_csv(path: Path) -> bytes:
+    """The first sheet. As text, its titles, totals and words among numbers are met as they are in any other file."""
+    try:
+        sheet = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, engine="openpyxl")
+    except ImportError as error:
+        raise InputError(f'Reading {path} needs openpyxl. Run: pip install "autoreg[excel]"') from error
+    return str(sheet.to_csv(header=False, index=False)).encode()
 
 
 def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:

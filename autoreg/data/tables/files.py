@@ -19,7 +19,7 @@ from autoreg.data.tables.delimited import read_cells
 from autoreg.data.tables.money import CURRENCIES
 from autoreg.data.tables.spelling import with_one_spelling
 
-_OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".pkl", ".npy", ".npz"}
+_OTHER_FORMATS = {".xls", ".ods", ".json", ".jsonl", ".feather", ".pkl", ".npy", ".npz"}
 _NEVER_WORDS = {"NaN", "nan", "#N/A", "<NA>", "\\N"}
 _COULD_BE_THOUSANDS = r"^-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})$"
 _TOTALS = {"total", "totals", "grand total", "sum"}
@@ -27,7 +27,7 @@ _OFTEN_WORDS = {"na", "none", "nil", "unknown", "missing"}
 
 
 def read_table(path: str | Path, *, text_columns: Collection[str] = ()) -> pd.DataFrame:
-    """Read a CSV or TSV file (plain, .gz, .bz2, .xz, .zst or .zip), or a Parquet file or folder.
+    """Read a CSV or TSV file (plain, .gz, .bz2, .xz, .zst or .zip), an .xlsx file, or a Parquet file or folder.
 
     Columns come back as numbers, booleans, dates or text. Those in `text_columns` stay as they are written.
     """
@@ -37,7 +37,9 @@ def read_table(path: str | Path, *, text_columns: Collection[str] = ()) -> pd.Da
         raise InputError(f"There is no file {path}. {did_you_mean(path.name, nearby) if nearby else 'Check the path.'}")
     is_parquet = path.suffix.lower() in {".parquet", ".pq", ".parq"}
     if path.suffix.lower() in _OTHER_FORMATS or (path.is_dir() and not is_parquet):
-        raise InputError(f"{path} is not a CSV, TSV or Parquet file. Save the table as one, or pass a DataFrame.")
+        raise InputError(
+            f"{path} is not a CSV, TSV or Parquet file, or an .xlsx file. Save the table as one, or pass a DataFrame."
+        )
     try:
         frame = _read_parquet(path) if is_parquet else _read_delimited(path, text_columns)
     except BadCell as error:

@@ -93,6 +93,21 @@ def test_zip_and_parquet(tmp_path, read):
         read(EXPECTED.to_parquet()[:-20], "t.parquet")
 
 
+def test_an_excel_sheet_reads_as_a_csv_file_does(tmp_path, read):
+    pytest.importorskip("openpyxl")
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        EXPECTED.to_excel(book, index=False, startrow=2, na_rep="N/A")
+        book.sheets["Sheet1"]["A1"] = "Sales report"
+    assert_frame_equal(read_table(tmp_path / "t.xlsx"), EXPECTED)
+    pd.DataFrame({"city": ["Oslo", "Rome", "Total"], "x": [1, 2, 3]}).to_excel(
+        tmp_path / "t.xlsx", index=False, startrow=1
+    )
+    with pytest.raises(InputError, match="'Total' on line 5"):
+        read_table(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="damaged"):
+        read(b"PK", "t.xlsx")
+
+
 def test_text_columns_stay_as_written(read):
     frame = read("ID,code,n\n007,NA,007\n010,1.50,010\n", text_columns=["id", "code", "absent"])
     assert frame.to_dict("list") == {"ID": ["007", "010"], "code": ["NA", "1.50"], "n": [7, 10]}
@@ -180,7 +195,7 @@ def test_a_missing_file_or_another_format(read, tmp_path):
     with pytest.raises(InputError, match=r"Did you mean 'houses\.csv'"):
         read_table(tmp_path / "house.csv")
     with pytest.raises(InputError, match="not a CSV, TSV or Parquet"):
-        read(b"PK", "houses.xlsx")
+        read(b"PK", "houses.xls")
 
 
 def test_find_column():
