@@ -22,6 +22,7 @@ _ROLES = {"sample_weight": "weight", "groups": "groups", "time": "time"}
 class _Tuned(BaseEstimator):
     timeout: float | None
     _task: ClassVar[Literal["classification", "regression"]]
+    __metadata_request__fit: ClassVar[dict[str, None]] = dict.fromkeys(_ROLES)  # which gives `set_fit_request`
 
     def __init__(self, model: Any = "mlp", **options: Any) -> None:
         defaults = option_defaults() | {"progress": False}

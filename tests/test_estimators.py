@@ -3,6 +3,7 @@ import inspect
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import clone, config_context
 from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -61,3 +62,12 @@ def test_raw_text():
     texts = [f"{word} day w{number}" for number in range(60) for word in ("good", "bad")]
     tuned = TunedClassifier(make_pipeline(CountVectorizer(), LogisticRegression()), **SMALL)
     assert tuned.fit(texts, ["yes", "no"] * 60).predict(["bad news", "good news"]).tolist() == ["no", "yes"]
+
+
+def test_weights_are_routed_to_fit():
+    x, trusted = np.random.default_rng(0).normal(size=(300, 1)), np.arange(300) % 2
+    y = np.where(trusted, 5, -5) * x[:, 0]
+    with config_context(enable_metadata_routing=True):
+        tuned = TunedRegressor(Ridge(), metric="median_absolute_error", **SMALL).set_fit_request(sample_weight=True)
+        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), clone(tuned))
+        assert pipeline.fit(x, y, sample_weight=trusted).predict([[1.0]])[0] == pytest.approx(5, abs=0.2)
