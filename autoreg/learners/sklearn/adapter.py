@@ -20,6 +20,7 @@ from autoreg.data.tables.level_means import Supervision
 from autoreg.data.targets import Hint
 from autoreg.learners.protocol import Learner
 from autoreg.learners.sklearn.boosters import aliases_of, patience_of
+from autoreg.learners.sklearn.catboost import clonable, settings_of
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import gives_margins
 from autoreg.learners.sklearn.learner import SklearnLearner
@@ -46,7 +47,7 @@ class SklearnAdapter:
                 "Your own class must inherit from ClassifierMixin or RegressorMixin, and then from BaseEstimator."
             )
         _refuse_torch_options(options, self.name)
-        self.options, self.estimator = options, clone(model)
+        self.options, self.estimator = options, clone(clonable(model))
         unseeded = [name for name, value in named(self.estimator, "random_state").items() if value is None]
         self.estimator.set_params(**dict.fromkeys(unseeded, options.seed % 2**32))
         core = innermost(self.estimator)[1]
@@ -157,7 +158,7 @@ def _refuse_torch_options(options: Options, name: str) -> None:
 
 def _check_space(estimator: Any, options: Options) -> None:
     """Refuse values that the estimator would refuse only once a trial fits it."""
-    own = estimator.get_params()
+    own = settings_of(estimator)
     for name, given in options.space.items():
         if name not in own or given is OFF:
             continue

@@ -16,13 +16,22 @@ _LIGHTGBM_ALIASES = {
     "n_jobs": "num_threads",
 }
 """The names that prevail over a constructor's argument, strongest first."""
+_CATBOOST_ALIASES = {
+    "iterations": "n_estimators num_boost_round num_trees",
+    "depth": "max_depth",
+    "l2_leaf_reg": "reg_lambda",
+    "rsm": "colsample_bylevel",
+    "learning_rate": "eta",
+}
+_ALIASES = {"LGBMModel": _LIGHTGBM_ALIASES, "CatBoost": _CATBOOST_ALIASES}
 _PATIENCE_NAMES = ("early_stopping_round", "early_stopping", "n_iter_no_change", "early_stopping_rounds")
 
 
 def aliases_of(estimator: Any) -> dict[str, str]:
     """For each parameter that the user has overridden under another name, that name."""
-    own = estimator.get_params(deep=False) if kind_of(estimator, ("LGBMModel",)) else {}
-    given = {name: [each for each in names.split() if each in own] for name, names in _LIGHTGBM_ALIASES.items()}
+    aliases = _ALIASES.get(kind_of(estimator, _ALIASES) or "", {})
+    own = estimator.get_params(deep=False) if aliases else {}
+    given = {name: [each for each in names.split() if each in own] for name, names in aliases.items()}
     return {name: found[0] for name, found in given.items() if found}
 
 

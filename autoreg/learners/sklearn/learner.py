@@ -26,6 +26,7 @@ from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.protocol import Description, Extensions, Traits
 from autoreg.learners.runs import Run, RunSpec, mean_curve
 from autoreg.learners.sklearn.boosters import as_stopped, patience_of, without_stopping
+from autoreg.learners.sklearn.catboost import is_catboost, settings_of
 from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
@@ -75,7 +76,7 @@ class SklearnLearner:
         self.growth = growth = growth_of(core) if steady and core is take_apart(estimator)[1] else None
         if growth:
             core.set_params(**{growth.count: growth.own_count(core)})
-        self.own, self.stopping_off = estimator.get_params(), without_stopping(core)
+        self.own, self.stopping_off = settings_of(estimator), without_stopping(core)
 
         is_transformed = "regressor" in self.prefix.split("__")  # the estimator then sees a target of about unit size
         spread = 1.0 if is_transformed else float(np.std(examples.y[train], axis=0).mean()) or 1.0
@@ -235,6 +236,10 @@ class SklearnLearner:
 
     def _settings(self, run: Run) -> dict[str, Any]:
         settings = self._translated(run.spec.params)
+        if is_catboost(innermost(self.estimator)[1]):  # it takes no None
+            return {
+                name: value for name, value in settings.items() if value is not None or not name.startswith(self.prefix)
+            }
         if self.growth and self.count_is_open(run):
             for name, off in self.growth.own_stopping.items():
                 own = self.own[self.prefix + name]
@@ -251,5 +256,7 @@ class SklearnLearner:
         model = copy.deepcopy(put_together(self.estimator, best.head, best.last))
         own = {**self.own, **run.spec.params}
         core = innermost(model)[1]
+        if is_catboost(core):  # which takes no settings once it is fitted
+            return model
         core.set_params(**as_stopped(core))
         return model.set_params(**{name: own[name] for name in named(model, *THREADS) if name in own})

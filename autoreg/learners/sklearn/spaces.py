@@ -10,10 +10,11 @@ import numpy as np
 
 from autoreg.learners.parameters import Parameter
 from autoreg.learners.sklearn.boosters import aliases_of
+from autoreg.learners.sklearn.catboost import settings_of
 from autoreg.learners.sklearn.structure import kind_of
 
 Ladders = dict[str, tuple[Any, ...]]
-_TREES = ("BaseDecisionTree", "BaseEnsemble", "BaseHistGradientBoosting", "XGBModel", "LGBMModel")
+_TREES = ("BaseDecisionTree", "BaseEnsemble", "BaseHistGradientBoosting", "XGBModel", "LGBMModel", "CatBoost")
 _COUNT_OR_SHARE = ("max_features", "min_samples_leaf")
 _SPREAD_GUESSES = 12
 
@@ -65,7 +66,7 @@ def is_made_of_trees(estimator: Any) -> bool:
 
 def built_in_space(estimator: Any, facts: Facts, fixed: Mapping[str, Any]) -> BuiltInSpace:
     """Empty for an estimator that is not known. Values that `space` has `fixed` decide which others can act."""
-    kind, own = kind_of(estimator, _FAMILIES), estimator.get_params(deep=False)
+    kind, own = kind_of(estimator, _FAMILIES), settings_of(estimator)
     family = _FAMILIES[kind](own | fixed, facts) if kind else Family()
     aliases = {name: alias for name, alias in aliases_of(estimator).items() if name in family.ladders}
     parameters, left_out = {}, {name: f"your {alias} overrides it" for name, alias in aliases.items()} | family.left_out
@@ -304,6 +305,17 @@ def _lightgbm(own: dict[str, Any], facts: Facts) -> Family:
     return Family(ladders, firsts, left_out)
 
 
+def _catboost(own: dict[str, Any], facts: Facts) -> Family:
+    ladders: Ladders = {"depth": _DEPTHS, "l2_leaf_reg": _L2, "rsm": _SHARES[1:], "learning_rate": _RATES}
+    firsts = [(_depth(leaves), 3 * l2, share**0.5, 0.1) for leaves, _, l2, share in _boosted(facts)]
+    if own["iterations"]:  # a number that the user chose sets what a trial may cost
+        return Family(ladders, firsts)
+    counts = (50, 100, 200, 400, 700, 1000)
+    return Family(
+        ladders | {"iterations": counts}, [(*each, counts[2 + number % 2]) for number, each in enumerate(firsts)]
+    )
+
+
 def _tunes_itself(own: dict[str, Any], facts: Facts) -> Family:
     return Family()
 
@@ -332,4 +344,5 @@ _FAMILIES: dict[str, Callable[[dict[str, Any], Facts], Family]] = {
     "XGBRFClassifier": _xgboost_forest,
     "XGBRFRegressor": _xgboost_forest,
     "LGBMModel": _lightgbm,
+    "CatBoost": _catboost,
 }

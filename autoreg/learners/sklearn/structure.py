@@ -19,7 +19,7 @@ _WRAPPED = {
     "TransformedTargetRegressor": "regressor",
 }
 """Wrappers that leave the learning to one estimator, and the parameter that holds it."""
-THREADS = ("n_jobs", "num_threads", "nthread")
+THREADS = ("n_jobs", "num_threads", "nthread", "thread_count")
 """The names under which estimators take a number of threads."""
 
 

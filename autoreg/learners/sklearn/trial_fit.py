@@ -13,6 +13,7 @@ from sklearn.base import clone
 from autoreg.core.randomness import random_state
 from autoreg.data.inputs import Rows, is_frame, is_sparse, take, thinned
 from autoreg.learners.sklearn.boosters import count_name, patience_of, without_stopping
+from autoreg.learners.sklearn.catboost import is_catboost, shorten
 from autoreg.learners.sklearn.growth import growth_of
 from autoreg.learners.sklearn.spaces import is_known
 from autoreg.learners.sklearn.structure import THREADS, innermost, kind_of, named, take_apart, weight_argument
@@ -120,7 +121,7 @@ def try_fit(
     estimator = clone(estimator).set_params(**dict.fromkeys(named(estimator, *THREADS), 1))
     (head, last), core = take_apart(estimator), innermost(estimator)[1]
     growth = growth_of(core)
-    own = growth.likely_count(core) if growth else 1
+    own = growth.likely_count(core) if growth else shorten(core) if is_catboost(core) else 1
     if patience := patience_of(last):  # there are no rows to stop by, and its count may be far too high
         last.set_params(**without_stopping(last), **{count_name(last): patience})
 
