@@ -139,6 +139,8 @@ class Extensions:
     distiller: Distiller | None = None
     inspector: Callable[[Problem, Options], Inspector] | None = None
     """Looks inside the model, for diagnosis."""
+    recipe: Callable[[Sequence[Run]], str] | None = None
+    """Python source that trains the blend of these runs again, without autoreg."""
     unaveraged: Callable[[Run, Rows], np.ndarray] | None = None
     """Outputs (see `Target`) at the run's best epoch, without the average of its weights or any calibration."""
     make_room: Callable[[Exception], bool] | None = None

@@ -28,6 +28,8 @@ class Network:
     plan: DropoutPlan
     builder_arguments: tuple[str, ...] = ()
     """Those that `space` names."""
+    weighted: bool = False
+    """Whether the rows have weights."""
 
     @property
     def from_scratch(self) -> bool:

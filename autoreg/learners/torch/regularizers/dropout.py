@@ -82,8 +82,10 @@ class DropoutPlan:
 
     def interceptor(self, wanted: Mapping[str, float]) -> Callable[[], AbstractContextManager[Any]]:
         """A context for the forward pass that changes rates written into calls. It slows every call, so it is rare."""
-        changed = {site.call: rate for site, rate in self.rates(wanted) if site.call and rate != site.rate}
-        return partial(_Rewrite, changed) if changed else nullcontext
+        return partial(RewriteRates, changed) if (changed := self.changed_calls(wanted)) else nullcontext
+
+    def changed_calls(self, wanted: Mapping[str, float]) -> dict[tuple[str, float, int], float]:
+        return {site.call: rate for site, rate in self.rates(wanted) if site.call and rate != site.rate}
 
     def write_config(self, model: nn.Module, wanted: Mapping[str, float]) -> None:
         tuned = {kind: rate for kind, rate in wanted.items() if any(site.kind == kind for site in self.sites)}
@@ -177,7 +179,9 @@ def drop_units(noise: Noise, kind: str, rate: Rate, x: Any) -> Any:
     return x * noise.mask(rate, torch.Size(shape), x)
 
 
-class _Rewrite(TorchFunctionMode):
+class RewriteRates(TorchFunctionMode):
+    """Changes dropout rates that are written into calls, by (function, present rate, dimensions of the input)."""
+
     def __init__(self, rates: Mapping[tuple[str, float, int], float]) -> None:
         super().__init__()
         self.rates = rates

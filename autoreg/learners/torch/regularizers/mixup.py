@@ -36,7 +36,9 @@ class Mixup(Regularizer):
         return "def mix(x, share):\n    return x.lerp(x.roll(1, 0), share.to(x).view(-1, *[1] * (x.ndim - 1)))"
 
     def code(self) -> str:
-        mixed = [f"{x} = mix({x}, share)" for x in (*self.network.float_inputs(), "y")]
+        mixed = [
+            f"{x} = mix({x}, share)" for x in (*self.network.float_inputs(), "y", *["weight"] * self.network.weighted)
+        ]
         return "\n".join([f"share = torch.distributions.Beta({self.value!r}, {self.value!r}).sample([len(y)])", *mixed])
 
     def advice(self) -> str:
