@@ -6,7 +6,7 @@ EXTRAS ?= test
 YARDSTICK ?= ../shared/yardstick
 DATA ?= ../shared/data
 
-.PHONY: demo test lint bench studies
+.PHONY: demo test lint bench gpu studies
 
 demo: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/python studies/demo.py
@@ -24,6 +24,9 @@ bench: $(VENV)/installed-$(EXTRAS)
 	@test -d $(YARDSTICK) || { echo "No yardstick at $(YARDSTICK). Run $(BIN)/python studies/benchmarks/against_optuna.py instead."; exit 2; }
 	$(BIN)/python $(YARDSTICK)/compare.py tables --speedups 1 4 10 25 --seeds 3
 	$(BIN)/python $(YARDSTICK)/compare.py deep --speedups 1 4 10 --seeds 3
+
+gpu: $(VENV)/installed-ci
+	$(BIN)/python studies/benchmarks/on_a_gpu.py $(YARDSTICK)
 
 studies: $(VENV)/installed-$(EXTRAS)
 	for study in studies/experiments/0*.py; do $(BIN)/python $$study $(DATA) || exit 1; done
