@@ -4,6 +4,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,46 +19,35 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from autoreg.core.errors import InputError
 from autoreg.data.inputs import ColumnType, Rows, thinned
 from autoreg.data.tables import branches, many_levels, money
-from autoreg.data.tables.branches import TRUSTED_TYPES
 from autoreg.data.tables.columns import MAX_LEVELS, Column, coerce, describe, level_codes
 from autoreg.data.tables.dates import DAY_FIRST
 from autoreg.data.tables.files import find_columns
 from autoreg.data.tables.ids import find_ids
 from autoreg.data.tables.level_means import Supervision
 
-__all__ = ["TRUSTED_TYPES", "column_notes", "encode", "fit_encoder", "match_columns", "source_columns", "text_columns"]
-
 _SAMPLE_ROWS = 20_000
 _CHUNK_CELLS = 1_000_000
 
 
-def fit_encoder(
-    frame: pd.DataFrame, rows: Rows, supervision: Supervision | None = None, *, scale: bool = True
-) -> TransformerMixin:
+def fit_encoder(frame: pd.DataFrame, rows: Rows, supervision: Supervision, *, scale: bool = True) -> TransformerMixin:
     """Fit a transformer for the feature columns in `frame` on `frame.iloc[rows]`.
 
     Kinds and levels come from every row that the refit may learn from; means, medians and vocabularies from an even
-    sample of `rows`. Without `supervision`, only `rows` count and rare levels get no mean target. `scale=False`
-    leaves numbers as they are, for trees.
+    sample of `rows`. `scale=False` leaves numbers as they are, for trees.
     """
     names = [str(name) for name in frame.columns]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"The table has two columns named {repeated[0]!r}. Rename or remove one.")
-    rows = np.sort(np.arange(len(frame))[rows])
-    if not len(rows):
-        raise InputError("There are no training rows to learn the columns from. Supply more rows.")
-    table = frame.set_axis(names, axis=1)
+    table, rows, known = frame.set_axis(names, axis=1), np.sort(rows), supervision.split.refit
     day_first, table.attrs = table.attrs.get(DAY_FIRST, {}), {}
-    known = rows if supervision is None else supervision.split.refit
-    numeric_ids = find_ids(table, rows, known, in_order=supervision is not None and supervision.split.in_order)
+    numeric_ids = find_ids(table, rows, known, in_order=supervision.split.in_order)
     columns = [
         Column(name=name, kind="id") if name in numeric_ids else describe(values.iloc[known], day_first.get(name))
         for name, values in table.items()
     ]
     ids = [column.name for column in columns if column.kind == "id"]
-    if supervision is not None:
-        columns = [many_levels.with_room_for_means(column, table, supervision) for column in columns]
-    notes = [note for column in columns if (note := _note(column, has_means=supervision is not None))]
+    columns = [many_levels.with_room_for_means(column, table, supervision) for column in columns]
+    notes = [note for column in columns if (note := _note(column))]
     require_features(any(column.is_used for column in columns), notes)
     # The user's network may be built for exactly the columns of a table of numbers, so its ids stay, as zeros.
     is_plain = all(values.dtype.kind in "biuf" and not values.hasnans for _, values in table.items())
@@ -69,8 +59,7 @@ def fit_encoder(
     sample, held_out = _samples(table, rows, np.setdiff1d(known, rows), used)
     is_renamed = not all(type(name) is str for name in frame.columns)
     parts = _branches(table, sample, held_out, used, scale, max_terms, is_renamed)
-    if supervision is not None:
-        parts += many_levels.mean_branches(table, used, supervision)
+    parts += many_levels.mean_branches(table, used, supervision)
     transformer = ColumnTransformer(parts, sparse_threshold=0)
     encoder = make_pipeline(*branches.renaming(names), transformer) if is_renamed else transformer
     with sklearn.config_context(transform_output="default"):
@@ -78,10 +67,10 @@ def fit_encoder(
         if is_renamed:
             for _, step in encoder.steps[:-1]:
                 step.fit(sample)
-    for _, branch, _ in _fitted_means(encoder):
-        many_levels.compact(branch)
+    for _, branch, _ in _fitted_means(encoder):  # Fitting made objects of the levels, which are costly to save.
+        branch[-2].categories_ = branch[-2].categories
     # Plain values on the stock object, so that they are saved with it.
-    encoder.table_columns_ = [{slot: getattr(column, slot) for slot in Column.__slots__} for column in used]
+    encoder.table_columns_ = [asdict(column) for column in used]
     encoder.table_ids_ = ids
     encoder.table_notes_ = notes + (_outlier_notes(transformer, sample, ids) if scale else [])
     return encoder
@@ -100,7 +89,7 @@ def encode(encoder: TransformerMixin, frame: pd.DataFrame) -> np.ndarray:
             _write_one_hot(block, table, [columns[each] for each in names])
             continue
         if name.startswith(many_levels.PREFIX):
-            block[:] = many_levels.look_up(branch, table[names[0]])
+            block[:] = many_levels.means_of(branch)[level_codes(table[names[0]], many_levels.levels_of(branch))]
             continue
         values = pd.DataFrame({each: coerce(table[each], columns[each]).array for each in names}, copy=False)
         # A chunk is copied several times in double precision, so it must be a small part of the table.
@@ -125,8 +114,7 @@ def encode_for_training(
     refitted = copy.deepcopy(encoder)
     for name, branch, names in _fitted_means(refitted):
         values, part = match_columns(frame, names)[names[0]], _column_transformer(encoder).output_indices_[name]
-        many_levels.cross_fit(branch, values, supervision, encoded[:, part])
-        many_levels.refit(branch, values, supervision)
+        many_levels.refit(branch, values, supervision, encoded[:, part])
     return encoded, refitted
 
 
@@ -175,11 +163,6 @@ def as_stored(frame: pd.DataFrame, columns: Mapping[Hashable, ColumnType], ids: 
             # pandas reads booleans with gaps as objects, and an all-empty column of text as floats.
             frame[name] = values.astype(object).mask(values.isna(), np.nan)
     return frame
-
-
-def column_notes(encoder: TransformerMixin) -> list[str]:
-    """A sentence for each column that was dropped or capped."""
-    return list(encoder.table_notes_)
 
 
 def source_columns(encoder: TransformerMixin) -> list[str]:
@@ -302,15 +285,13 @@ def _write_one_hot(block: np.ndarray, table: pd.DataFrame, columns: Sequence[Col
         offset += len(column.levels) + column.has_empty
 
 
-def _note(column: Column, *, has_means: bool) -> str | None:
+def _note(column: Column) -> str | None:
     if column.kind == "empty":
         return f"Dropped {column.name!r}: it is empty."
     if column.kind == "id":
         return id_note(column.name)
-    if column.n_levels > MAX_LEVELS and has_means:
+    if column.n_levels > MAX_LEVELS:
         return f"Encoded each of the {column.n_levels:,} values of {column.name!r} by its mean target in other rows."
-    if column.kind == "category" and column.n_levels > MAX_LEVELS:
-        return f"Kept the {len(column.levels)} commonest of the {column.n_levels:,} values of {column.name!r}."
     return None
 
 

@@ -31,7 +31,7 @@ def encode_table(
     split = supervision.split
     if (encoder := fit_preprocessor(frame, split.train, supervision)) is not None:
         inputs, refitted = encoding.encode_for_training(encoder, frame, supervision)
-        return EncodedTable(inputs, encoder, refitted, tuple(encoder.table_ids_), tuple(encoding.column_notes(encoder)))
+        return EncodedTable(inputs, encoder, refitted, tuple(encoder.table_ids_), tuple(encoder.table_notes_))
     ids = find_ids(frame, split.train, split.refit, in_order=split.in_order)
     # scikit-learn keeps the columns' names only if they are all strings.
     if not ids or not all(isinstance(name, str) for name in frame.columns):

@@ -41,29 +41,14 @@ def mean_branches(
     return found
 
 
-def compact(branch: Pipeline) -> None:
-    """Put back the array of levels as it was given. Fitting made objects of them, which are costly to save."""
-    branch[-2].categories_ = branch[-2].categories
-
-
-def look_up(branch: Pipeline, values: pd.Series) -> np.ndarray:
-    """What `branch.transform` gives, but faster, and for levels in any spelling."""
-    return means_of(branch)[level_codes(values, levels_of(branch))]
-
-
-def cross_fit(branch: Pipeline, values: pd.Series, supervision: Supervision, block: np.ndarray) -> None:
-    """Overwrite the training rows of `block`, the branch's output, with means that come from other rows."""
+def refit(branch: Pipeline, values: pd.Series, supervision: Supervision, block: np.ndarray) -> None:
+    """Give the training rows of `block`, the branch's output, means from other rows, and the branch those of all."""
     codes = level_codes(values, levels := levels_of(branch))
     for sources, rows in supervision.cross_fitting():
         block[rows] = supervision.means(codes, len(levels), sources)[codes[rows]]
-
-
-def refit(branch: Pipeline, values: pd.Series, supervision: Supervision) -> None:
-    """Take the branch's means from every row that the refit may learn from."""
-    codes = level_codes(values, levels := levels_of(branch))
     means = supervision.means(codes, len(levels), supervision.split.refit)
-    for table, column in zip(_tables(branch), means.T, strict=True):
-        table["fp"] = column.copy()
+    for (_, step), column in zip(branch[-1].transformer_list, means.T, strict=True):
+        step.kw_args["fp"] = column.copy()
 
 
 def levels_of(branch: Pipeline) -> list[str]:
@@ -71,8 +56,4 @@ def levels_of(branch: Pipeline) -> list[str]:
 
 
 def means_of(branch: Pipeline) -> np.ndarray:
-    return np.column_stack([table["fp"] for table in _tables(branch)])
-
-
-def _tables(branch: Pipeline) -> list[dict[str, np.ndarray]]:
-    return [step.kw_args for _, step in branch[-1].transformer_list]
+    return np.column_stack([step.kw_args["fp"] for _, step in branch[-1].transformer_list])

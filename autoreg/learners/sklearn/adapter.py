@@ -60,7 +60,7 @@ class SklearnAdapter:
         with threadpool_limits(cores):
             yield
 
-    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision | None = None) -> Any:
+    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision) -> Any:
         from autoreg.data.tables.encoding import encode, fit_encoder
 
         is_plain = all(dtype.kind in "biuf" for dtype in frame.dtypes) and not len(odd_rows(frame))

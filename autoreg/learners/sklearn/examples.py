@@ -4,7 +4,6 @@ import copy
 import math
 import time
 import warnings
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,10 +45,10 @@ class Examples:
     def __init__(self, estimator: Any, problem: Problem) -> None:
         self.inputs, self.y, self.weight = as_taken(estimator, problem.inputs), problem.y, problem.weight
         self.target, self.as_codes = problem.target, needs_codes(estimator)
-        self._kept: OrderedDict[str, Prepared] = OrderedDict()
+        self._kept: dict[str, Prepared] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": OrderedDict()}
+        return vars(self) | {"_kept": {}}
 
     def forget(self) -> None:
         self._kept.clear()
@@ -81,7 +80,7 @@ class Examples:
         key = f"{variant} {joblib.hash(tuple(fold))}"
         self._kept[key] = prepared = self._kept.pop(key, None) or self._prepare(clone(head), fold)
         if len(self._kept) > _KEPT:
-            self._kept.popitem(last=False)
+            del self._kept[next(iter(self._kept))]
         return replace(prepared, x=copy.deepcopy(prepared.x))  # the last step may work in place
 
     def share_of(self, rows: Rows, size: int) -> Rows:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import expit, softmax
+from scipy.special import expit, log_softmax, softmax
 from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils import Bunch
@@ -67,11 +67,8 @@ def respond(model: Any, x: Any, target: Target) -> np.ndarray:
 
 def as_outputs(said: np.ndarray, target: Target, seen: Sequence[int], inverse_temperature: float | None) -> np.ndarray:
     if inverse_temperature is not None:
-        said = (
-            expit(inverse_temperature * said)
-            if target.kind == "multilabel"
-            else softmax(inverse_temperature * said, axis=1)
-        )
+        logits = inverse_temperature * said
+        said = expit(logits) if target.kind == "multilabel" else softmax(logits, axis=1)
     if target.kind != "classes" or len(seen) == target.n_outputs:
         return said
     outputs = np.zeros((len(said), target.n_outputs))
@@ -106,12 +103,9 @@ def fit_margin_inverse_temperature(
     if target.kind == "multilabel":
         margins, truth = np.stack([0 * margins, margins], -1), np.stack([1 - truth, truth], -1)
     soft = truth * (1 - doubt) + doubt / truth.shape[-1]
-    centred = margins - margins.max(-1, keepdims=True)
-    hit, mass = (soft * centred).sum(-1), soft.sum(-1)
 
     def loss(log_factor: float) -> float:
-        factor = np.exp(log_factor) / unit
-        each = mass * np.log(np.exp(factor * centred).sum(-1)) - factor * hit
+        each = -(soft * log_softmax(np.exp(log_factor) / unit * margins, axis=-1)).sum(-1)
         return float(np.average(each, axis=0, weights=weight if weight is None or weight.any() else None).mean())
 
     return float(np.exp(minimize_scalar(loss, bounds=(-6, 6), method="bounded", options={"xatol": 0.01}).x) / unit)

@@ -87,9 +87,8 @@ class SklearnLearner:
             if value is not OFF and not isinstance(value, BaseDistribution)
         }
         self.built_in = BuiltInSpace({}, [], {}) if swapped else built_in_space(core, facts, fixed)
-        parameters = {
-            name: Parameter(value, (), searched=False) for name, value in self.own.items()
-        } | self._unless_given(self.built_in.parameters)
+        parameters = {name: Parameter(value, (), searched=False) for name, value in self.own.items()}
+        parameters |= self._unless_given(self.built_in.parameters)
         left_out = self._unless_given(self.built_in.left_out)
 
         stages, state_bytes = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9)), 200_000

@@ -141,10 +141,10 @@ class Session:
             if stopped:
                 self.exhausted, have = True, reach if self.count_is_open else growth.own_count(self.last)
                 last.set_params(**{growth.count: have})
-            elif hurry() >= 1:
+                break
+            if hurry() >= 1:
                 self.run.cut |= have < total
                 break
-            total = have if stopped else total
         return Member(data.head, last, data.seen, len(rows), have), data
 
     def _rows_to_grow_on(self, growth: Growth, total: int, hurry: Callable[[], float]) -> int:
@@ -196,21 +196,16 @@ class Session:
         run, last_step = self.run, self.learner.prefix.partition("__")[0] + "__"
         changes = {name: value for name, value in run.spec.params.items() if not name.startswith(last_step)}
         seed_all(seed := derive(self.learner.seed, run.spec.repeat))
-        data = self.examples.prepare(
-            self.head, Fold(rows, run.spec.fold.val), describe_code([changes, run.spec.repeat])
-        )
+        variant = describe_code([changes, run.spec.repeat])
+        data = self.examples.prepare(self.head, Fold(rows, run.spec.fold.val), variant)
         seed_all(derive(seed, run.epochs))  # for an estimator that draws from the global generator
         self.progress.head_seconds = data.seconds
         return data
 
     def _assess(self, member: Member, data: Prepared) -> float:
         """Make `member` the present model. Returns its training loss, and keeps its validation outputs."""
-        examples, target, rows, n_val = (
-            self.examples,
-            self.examples.target,
-            data.scored_rows,
-            len(self.run.spec.fold.val),
-        )
+        examples, target, rows = self.examples, self.examples.target, data.scored_rows
+        n_val = len(self.run.spec.fold.val)
         said = respond(member.last, data.scored_x, target)
         if gives_margins(member.last, target):
             held = rows[:n_val] if n_val else rows

@@ -9,22 +9,27 @@ import skops.io
 from pandas.testing import assert_frame_equal
 
 from autoreg.core.errors import InputError
+from autoreg.data.folds import Fold, Split
 from autoreg.data.tables import encoding
+from autoreg.data.tables.branches import TRUSTED_TYPES
 from autoreg.data.tables.encoding import (
-    TRUSTED_TYPES,
-    column_notes,
     encode,
-    fit_encoder,
     match_columns,
     source_columns,
     text_columns,
 )
 from autoreg.data.tables.files import read_table
+from autoreg.data.tables.level_means import Supervision
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 N = 120
 TRAIN = np.arange(100)
+
+
+def fit_encoder(frame, rows, **options):
+    split = Split((Fold(rows, rows[:0]),), rows[:0], rows, np.arange(len(frame)), "as given", in_order=True)
+    return encoding.fit_encoder(frame, rows, Supervision(split, np.zeros(len(frame))), **options)
 
 
 def fit(frame, **options):
@@ -84,7 +89,7 @@ def test_each_column_has_the_width_one_would_predict(table, encoder):
     assert encoded.dtype == np.float32 and encoded.flags.c_contiguous and np.isfinite(encoded).all()
     for source, name in zip(source_columns(encoder), encoder.get_feature_names_out(), strict=True):
         assert source in name or source == "review"
-    assert [note.split("'")[1] for note in column_notes(encoder)] == ["nothing", "key", "customer_id"]
+    assert [note.split("'")[1] for note in encoder.table_notes_] == ["nothing", "key", "customer_id"]
 
 
 @pytest.mark.parametrize("names", ["text", "integers", "mixed"])
@@ -115,7 +120,7 @@ def test_a_frame_of_numbers_keeps_its_width_and_order_with_its_id_as_zeros():
     np.testing.assert_array_equal(encode(fit(frame, scale=False), frame), frame.assign(id=0).astype(float))
     encoder, values = fit(frame), frame.assign(id=0).astype(float)
     np.testing.assert_allclose(encode(encoder, frame), ((values - values.mean()) / values.std(ddof=0)).fillna(0), 1e-6)
-    assert "Left out 'id'" in column_notes(encoder)[0]
+    assert "Left out 'id'" in encoder.table_notes_[0]
     np.testing.assert_allclose(encoder.transform(frame), encode(encoder, frame.drop(columns="id")), atol=1e-6)
 
 
@@ -126,7 +131,7 @@ def test_a_wild_value_does_not_flatten_the_rest_and_rare_values_survive():
     encoded = encode(encoder, frame)
     assert encoded[1:, 0].std() > 0.7 and 5 < encoded[0, 0] < 25
     assert len(np.unique(encoded[:, 1])) == 4
-    assert column_notes(encoder) == ["Capped extreme values of 'x'."]
+    assert encoder.table_notes_ == ["Capped extreme values of 'x'."]
 
 
 def test_dates_give_a_trend_and_cycles(table, encoder):
@@ -183,8 +188,8 @@ def test_text_without_spaces_is_not_taken_for_an_id():
 def test_many_levels_are_capped_by_frequency():
     frame = pd.DataFrame({"shop": [f"s{i}" for i in range(300)] + [f"s{i}" for i in range(200, 300)] * 2})
     encoder = fit(frame)
-    np.testing.assert_array_equal(encode(encoder, frame)[:300].sum(axis=1), np.arange(300) >= 200)
-    assert column_notes(encoder) == ["Kept the 100 commonest of the 300 values of 'shop'."]
+    np.testing.assert_array_equal(encode(encoder, frame)[:300, :-1].sum(axis=1), np.isin(range(300), range(200, 299)))
+    assert encoder.table_notes_ == ["Encoded each of the 300 values of 'shop' by its mean target in other rows."]
 
 
 def test_a_large_table_keeps_what_a_sample_would_miss():
