@@ -31,6 +31,7 @@ from autoreg.learners.sklearn.examples import Examples
 from autoreg.learners.sklearn.fitted import FittedEstimator, as_outputs, respond, smoothed, vote
 from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
 from autoreg.learners.sklearn.inspector import SklearnInspector
+from autoreg.learners.sklearn.recipe import write_recipe
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
 from autoreg.learners.sklearn.spaces import BuiltInSpace, Facts, built_in_space, layer_sizes
 from autoreg.learners.sklearn.structure import THREADS, innermost, named, put_together, take_apart
@@ -100,7 +101,7 @@ class SklearnLearner:
         is_coded = target.kind != "classes" or np.array_equal(np.asarray(target.classes), np.arange(target.n_outputs))
         self.relabels = examples.as_codes and not is_coded
         self.tunables = SklearnTunables(parameters, left_out, self.built_in, self.prefix, stages)
-        self.extensions = Extensions(inspector=self._inspector)
+        self.extensions = Extensions(inspector=self._inspector, recipe=self._recipe)
         self.traits = Traits(
             max_epochs=stages,
             seconds_per_epoch=trial_fit.likely_seconds(self.rows) / stages,
@@ -168,14 +169,19 @@ class SklearnLearner:
         return {self.prefix + name: value for name, value in settings.items()}
 
     def describe(self, run: Run) -> Description:
-        settled = self._settled(run)
-        changed = {
+        changes = {name: f"set_params({name}={value!r})" for name, value in self._changed(run).items()}
+        return Description(changes, self._techniques(run), self._settled(run))
+
+    def _recipe(self, runs: Sequence[Run]) -> str:
+        changes = [self._changed(run) for run in runs]
+        return write_recipe(changes, self._techniques(runs[0]), classifies=self.target.is_classification)
+
+    def _changed(self, run: Run) -> dict[str, Any]:
+        return {
             name: value
-            for name, value in self._translated({**run.spec.params, **settled}).items()
+            for name, value in self._translated({**run.spec.params, **self._settled(run)}).items()
             if name in self.own and repr(value) != repr(self.own[name]) and not np.array_equal(value, self.own[name])
         }
-        changes = {name: f"set_params({name}={value!r})" for name, value in changed.items()}
-        return Description(changes, self._techniques(run), settled)
 
     def _techniques(self, run: Run) -> list[str]:
         best, factor = run.state.best, run.state.best.inverse_temperature
