@@ -60,8 +60,8 @@ def test_a_worker_has_the_callers_scikit_learn_settings_for_that_call_only_and_s
 
 PARENT = """
 import os, time
-from autoreg.crew.local import _first_workers
-(worker,) = _first_workers(1)
+from autoreg.training.executors.local import _workers_for
+(worker,) = _workers_for([{}])
 worker.warm("time")
 if not (child := os.fork()):
     time.sleep(60)

@@ -146,7 +146,8 @@ def test_a_depth_that_leaves_no_layer_is_refused_before_any_trial():
 
 
 def test_the_result_names_the_builders_arguments():
-    advice = context_of(zoo.Transformer, zoo.tokens()).learner.describe({"width": 2.0, "depth": 1})
+    context = context_of(zoo.Transformer, zoo.tokens())
+    advice = context.learner.describe(context.baseline(params={"width": 2.0, "depth": 1})).changes
     assert "d_model=16, dim_feedforward=32" in advice["width"]
     assert "num_layers=3" in advice["depth"]
 

@@ -157,14 +157,14 @@ def test_labels_drawn_anew_for_each_batch_are_scored_by_the_models_loss():
 
 
 @pytest.mark.parametrize(
-    "finish",
+    "ending",
     [
         lambda logits, _, labels: (logits, None if labels is None else F.cross_entropy(logits, labels)),
         lambda logits, _, labels: logits if labels is None else F.cross_entropy(logits, labels),
     ],
 )
-def test_an_own_loss_that_is_the_inferred_one_changes_nothing(finalize):
-    found = [tune(seeded(Returning, each), (X, Y), epochs=2) for each in (finalize, lambda logits, *_: logits)]
+def test_an_own_loss_that_is_the_inferred_one_changes_nothing(ending):
+    found = [tune(seeded(Returning, each), (X, Y), epochs=2) for each in (ending, lambda logits, *_: logits)]
     assert found[0].scores == found[1].scores
     assert found[0].context.learner.tunables.parameters.keys() == found[1].context.learner.tunables.parameters.keys()
 

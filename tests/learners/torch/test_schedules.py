@@ -139,7 +139,7 @@ def test_the_rate_multiplies_a_schedule_that_keeps_its_shape_at_any_batch_size(r
     assert small[::4] == pytest.approx(own) and small[-1] == own[-1]
     train(context, 5)  # as a diagnosis may; OneCycleLR raises if it is stepped past its end
     assert rates[-1] == own[-1]
-    assert context.learner.describe({"lr": 0.06})["lr"].endswith("by 3")
+    assert context.learner.describe(context.baseline(params={"lr": 0.06})).changes["lr"].endswith("by 3")
 
 
 def test_a_schedule_counted_on_all_rows_still_ends_when_some_are_held_out(rates):
