@@ -34,10 +34,12 @@ def network():
         return nn.Sequential(*hidden, nn.Linear(24, 2))
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "accelerator"])
 def device(request):
     import torch
 
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-    return request.param
+    if request.param == "cpu":
+        return "cpu"
+    if not torch.accelerator.is_available():
+        pytest.skip("needs an accelerator; tests/devices runs this on the second device")
+    return torch.accelerator.current_accelerator().type

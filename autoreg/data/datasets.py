@@ -14,6 +14,7 @@ from autoreg.core.errors import InputError
 from autoreg.core.randomness import mix, seed_all
 from autoreg.data.collating import RowFinder
 from autoreg.data.inputs import LoaderSettings, as_array, count, each, has_several_targets, leaves, take
+from autoreg.data.loader_workers import LoaderWorkers
 from autoreg.data.near_copies import excerpt
 from autoreg.data.streams import (
     Indexed,
@@ -66,7 +67,7 @@ def as_loader(part: Any) -> loading.DataLoader[Any]:
     if has_several_targets(part):
         part = _ArrayItems(each(as_array, tuple(part)))
     elif isinstance(part, tuple | list):
-        part = loading.TensorDataset(*(torch.as_tensor(as_array(array)) for array in part))
+        part = loading.TensorDataset(*(torch.as_tensor(as_array(array), device="cpu") for array in part))
     return loading.DataLoader(part, batch_size=_BATCH)
 
 
@@ -234,7 +235,7 @@ def _selected(loader: loading.DataLoader[Any]) -> np.ndarray:
     if not isinstance(dataset, Sized):
         raise InputError("The dataset has no __len__. Give it one, or make it an IterableDataset.")
     if _is_weighted(sampler):
-        return np.flatnonzero(sampler.weights.numpy() > 0)
+        return np.flatnonzero(as_array(sampler.weights) > 0)
     if sampler is not None:
         passes = (list(private_sampler(sampler, dataset, seed)) for seed in range(2))
         first, second = (np.unique(drawn if loader.batch_size else np.concatenate(drawn)) for drawn in passes)
@@ -250,7 +251,7 @@ def _indexed(loader: loading.DataLoader[Any]) -> Indexed:
     index = index[np.argsort(mix(index))]
     tried = [int(i) for i in index[:_BATCH]]
     random = any(item_key(fetch(dataset, i)) != item_key(fetch(dataset, i)) for i in tried)
-    workers = loader.num_workers if torch.cuda.is_available() else 0  # on a CPU, every core is training already
+    workers = LoaderWorkers(loader) if loader.num_workers or loader.pin_memory else None
     return Indexed(
         dataset,
         loader.collate_fn,
@@ -258,7 +259,7 @@ def _indexed(loader: loading.DataLoader[Any]) -> Indexed:
         index=index,
         sampler=sampler,
         samples_batches=batched,
-        loader_workers=workers,
+        workers=workers,
     )
 
 

@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -13,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate
+from torch.utils.data import BatchSampler, Dataset, default_collate, get_worker_info
 
 from autoreg.core.errors import InputError
-from autoreg.core.randomness import private_randomness, seed_all
+from autoreg.core.randomness import derive, private_randomness, seed_all
 from autoreg.data.collating import RowFinder
 from autoreg.data.inputs import Rows, as_array, each, take
+from autoreg.data.loader_workers import LoaderWorkers
 
 LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _SHUFFLE_BUFFER = 1024
@@ -134,14 +136,22 @@ class Indexed(Source):
     sampler: Any = None
     """The user's sampler or batch sampler, if it does more than shuffle."""
     samples_batches: bool = False
-    loader_workers: int = 0
+    workers: LoaderWorkers | None = None
 
     def read(self, rows: Rows, size: int, epoch: Epoch | None) -> Iterator[tuple[Any, Rows]]:
         plan = list(chunks(rows.tolist(), size)) if epoch is None else self._training_batches(rows, size, epoch)
-        batches = _Batches(self, plan, epoch)
-        if self.loader_workers:
-            return iter(DataLoader(batches, batch_size=None, collate_fn=tuple, num_workers=self.loader_workers))
-        return (batches[number] for number in range(len(plan)))
+        if self.workers is None or not self.workers.is_free or len(plan) < 2:
+            return (self.batch(each_batch, epoch) for each_batch in plan)
+        # A batch's random transforms must not depend on what its worker has read before.
+        seed = int(epoch.rng.integers(2**31)) if epoch else 0
+        return self.workers.read([(each_batch, epoch, derive(seed, place)) for place, each_batch in enumerate(plan)])
+
+    def batch(self, rows: list[int], epoch: Epoch | None) -> tuple[Any, Rows]:
+        if epoch is None and self.collate is not default_collate:
+            seed_all(rows[0])  # a collate_fn may augment
+        items = [self.item(row, repeatable=epoch is None) for row in rows]
+        batch = self.collated(items, self.index[rows])
+        return batch, self.rows_in(batch, items, rows, epoch)
 
     def batch_sizes(self, rows: Rows, size: int) -> list[int]:
         with private_randomness(0):
@@ -174,19 +184,12 @@ def fetch(dataset: Any, index: int) -> Any:
 @dataclass
 class _Batches(Dataset[Any]):
     source: Indexed
-    plan: list[list[int]]
-    epoch: Epoch | None
 
-    def __len__(self) -> int:
-        return len(self.plan)
-
-    def __getitem__(self, number: int) -> tuple[Any, Rows]:
-        rows, repeatable = self.plan[number], self.epoch is None
-        if repeatable and self.source.collate is not default_collate:
-            seed_all(rows[0])  # a collate_fn may augment
-        items = [self.source.item(row, repeatable=repeatable) for row in rows]
-        batch = self.source.collated(items, self.source.index[rows])
-        return batch, self.source.rows_in(batch, items, rows, self.epoch)
+    def __getitem__(self, key: tuple[list[int], Epoch | None, int]) -> tuple[Any, Rows]:
+        rows, epoch, seed = key
+        if get_worker_info() is not None:
+            seed_all(seed)
+        return self.source.batch(rows, epoch)
 
 
 def private_sampler(sampler: Any, dataset: Any, seed: int) -> Any:
@@ -256,7 +259,7 @@ class _Arrays:
 
     def __call__(self, rows: list[int]) -> tuple[Any, Any]:
         def tensor(array: np.ndarray) -> Any:
-            return torch.as_tensor(array, dtype=torch.float32 if array.dtype == np.float64 else None)
+            return torch.as_tensor(array, dtype=torch.float32 if array.dtype == np.float64 else None, device="cpu")
 
         return each(tensor, take(self.x, np.array(rows))), tensor(self.y[rows])
 
@@ -284,6 +287,15 @@ class Stream:
             for source, rows in zip(self.sources, kept, strict=True)
         )
         return replace(self, sources=tuple(sources), sizes=tuple(map(len, kept)))
+
+    @contextmanager
+    def loader_workers(self) -> Iterator[None]:
+        """Within this, batches are read as the user's loaders ask: by worker processes, and into pinned memory."""
+        with ExitStack() as stack:
+            for source in self.sources:
+                if isinstance(source, Indexed) and source.workers:
+                    stack.enter_context(source.workers.serving(_Batches(source)))
+            yield
 
     @property
     def may_pad(self) -> bool:

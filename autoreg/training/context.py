@@ -5,14 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 from joblib import cpu_count, effective_n_jobs
 
-from autoreg.core import cluster
+from autoreg.core import cluster, device
 from autoreg.core.intervals import Scored, blocks_of
-from autoreg.core.metrics import Metric, check_metric, default_metric, loss_metric, resolve_metric
+from autoreg.core.metrics import Metric, check_metric, default_metric, loss_metric, resolve_metric, with_requirements
 from autoreg.core.options import Options
 from autoreg.core.randomness import private_randomness
 from autoreg.core.target import BLOCK
@@ -73,8 +74,13 @@ class Context:
 
     @property
     def cores(self) -> int:
+        """How many cores, devices or machines share the training."""
         if cluster.is_configured():
             return effective_n_jobs(self.options.n_jobs or -1)
+        return len(self.learner.traits.devices) or self._cpu_cores
+
+    @property
+    def _cpu_cores(self) -> int:
         return cpu_count() if self.options.n_jobs in (None, -1) else self.options.n_jobs
 
     @property
@@ -82,6 +88,7 @@ class Context:
         """Whether a step is long enough for one run to use several cores here."""
         return (
             isinstance(self.executor, LocalExecutor)
+            and not self.learner.traits.devices
             and self.learner.traits.has_epochs
             and self.learner.traits.seconds_per_row > 1.2e-5
         )
@@ -90,12 +97,15 @@ class Context:
     def workers(self, *, alone: bool = False) -> Iterator["Context"]:
         """Start the executor. Within this, the process is set up for training, and afterwards it is as it was."""
         trainer = Trainer(self.learner, self.evaluator)
-        shared = self.learner.traits.in_workers
-        with private_randomness(self.options.seed), self.learner.scope(1 if shared else self.cores):
+        shared, devices = self.learner.traits.in_workers, self.learner.traits.devices
+        threads = 1 if shared or devices[1:] else self._cpu_cores  # as many as a worker has, if there are any
+        with private_randomness(self.options.seed), self.learner.scope(threads):
             if cluster.is_configured() and not alone:
-                self.executor = ClusterExecutor(trainer, self.options.n_jobs)
+                self.executor = ClusterExecutor(
+                    trainer, self.options.n_jobs, partial(_pick_device, self.options.device)
+                )
             else:
-                self.executor = LocalExecutor(trainer, self.cores if shared and not alone else 1)
+                self.executor = LocalExecutor(trainer, self.cores if (shared or devices) and not alone else 1, devices)
             try:
                 yield self
             finally:
@@ -138,6 +148,17 @@ class Context:
         return np.broadcast_to(guess, (len(rows), *guess.shape))
 
 
+def _pick_device(asked: Any, trainer: Trainer) -> None:
+    """On a cluster's worker. Unless the user named devices, a model that fails on its accelerator takes its CPU."""
+    if move_to := trainer.learner.extensions.move_to:
+        try:
+            move_to(device.claim(asked))
+        except Exception:
+            if asked is not None:
+                raise
+            move_to(device.CPU)
+
+
 def set_up(model: Any, data: Any, options: Options) -> Context:
     """Check the call and prepare the data. Nothing is trained yet."""
     started = time.monotonic()
@@ -155,6 +176,9 @@ def set_up(model: Any, data: Any, options: Options) -> Context:
     else:
         metric = loss if target.kind == "custom" else default_metric(target)
         objective = loss if learner.traits.own_loss else metric
+    if required := options.requirements:
+        metric = with_requirements(metric, required, named=options.metric is not None)
+    options = replace(options, refit=False) if metric.rules_out_refit else options
     metric.check_goal(options.goal)
     name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
     return Context(

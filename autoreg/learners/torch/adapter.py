@@ -1,5 +1,6 @@
 """Meet the user's network: copy it, find out how to call it, and check that it fits the data."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from autoreg.core.device import working_on
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options
-from autoreg.core.randomness import seed_all
+from autoreg.core.randomness import private_randomness, seed_all
 from autoreg.data.datasets import join_labels
 from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves, take
 from autoreg.data.problem import Problem
@@ -27,14 +29,14 @@ from autoreg.learners.torch.inspect.feed import Feed, in_order
 from autoreg.learners.torch.inspect.first_call import CallFailed, find_call_spec
 from autoreg.learners.torch.inspect.init import BatchNorm, clone, in_mode, reset, unwrapped
 from autoreg.learners.torch.inspect.losses import takes_one_class, task_of
-from autoreg.learners.torch.inspect.probe import PROBE_ROWS, Example, make_probe, sums_to_one
+from autoreg.learners.torch.inspect.probe import PROBE_ROWS, Example, Probe, make_probe, sums_to_one
 from autoreg.learners.torch.inspect.returned import first_output, step_result
 from autoreg.learners.torch.learner import TorchLearner, torch_scope
 from autoreg.learners.torch.models.factory import Builder
 from autoreg.learners.torch.models.mlp import SAMPLE_ROWS, mlp
-from autoreg.learners.torch.trial_pass import Trial
+from autoreg.learners.torch.placement import CPU, FailsOnDevice, Placement
+from autoreg.learners.torch.trial_pass import Misplaced, Trial
 
-CPU = torch.device("cpu")
 _MOST_OUTPUTS_IN_A_ROW = 250_000
 _TOKENISED = '(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"), labels)'
 _STEP = "Training(step=...), a function of (model, batch) that returns (output, target)"
@@ -55,14 +57,14 @@ class TorchAdapter:
         self.ignore_index = getattr(self.training.loss, "ignore_index", -100)
         self.given = model if isinstance(model, nn.Module) else None
         self.builder = None if self.given is not None else Builder.of(mlp if self.is_builtin else model, options.space)
-        self.device = _device(options.device)
+        self.placement = Placement(options, self.given)
         self.encoded = False
         self.awaits_task = False
         """Whether the builder is still to be told the number of outputs."""
 
     @contextmanager
     def scope(self, cores: int) -> Iterator[None]:
-        with torch_scope(cores):
+        with torch_scope(cores), working_on(self.placement.first):
             yield
 
     def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision | None = None) -> Any:
@@ -72,6 +74,10 @@ class TorchAdapter:
 
     def inspect(self, inputs: Any, labels: np.ndarray, rows: Rows, *, encoded: bool) -> tuple[Any, np.ndarray, Hint]:
         self.encoded = encoded
+        self._inspected = inputs, labels, rows
+        return self.placement.run(partial(self._inspect, *self._inspected))
+
+    def _inspect(self, inputs: Any, labels: np.ndarray, rows: Rows) -> tuple[Any, np.ndarray, Hint]:
         if not isinstance(inputs, Stream):
             inputs = each(_numeric, inputs)
             check_finite(inputs)
@@ -87,6 +93,8 @@ class TorchAdapter:
         else:  # it is built for the likeliest task, to see its loss
             try:
                 output = self._meet(inputs, labels, rows, infer_target(labels, None, None, hint).n_outputs)
+            except Misplaced:
+                raise
             except InputError:  # raised again, unless the user's own `task` mends it
                 return inputs, labels, hint
             if not (self.criterion.whole or self.call_spec.target_name):
@@ -120,6 +128,23 @@ class TorchAdapter:
         return inputs, labels, hint
 
     def learner(self, problem: Problem) -> Learner:
+        placement, inspect_again = self.placement, partial(self._inspect, *self._inspected)
+        probe = placement.run(partial(self._probe, problem), inspect_again).sized_for(placement.first)
+        if self.builder:
+            afresh = self.options.weights == "reset"
+            prepare = partial(_working_copy, example=probe.example, device=probe.device, afresh=afresh)
+            self.builder = replace(self.builder, prepare=prepare)
+        home, dtype = self.home
+        if placement.probed_on != CPU and _failure(probe, home):  # its code names the device, so it must stay there
+            home = probe.device
+        given = None if self.given is None else unwrapped(self.given)
+        notes = (*self.criterion.notes, *self._loader_notes(problem), *placement.notes)
+        with working_on(placement.first):
+            return TorchLearner(
+                probe, self.builder, problem, self.options, placement.devices, (home, dtype), given, notes
+            )
+
+    def _probe(self, problem: Problem) -> Probe:
         if self.awaits_task:
             self._meet(problem.inputs, problem.y, problem.split.train, problem.target.n_outputs)
             if self.criterion.whole or self.call_spec.target_name:
@@ -129,15 +154,13 @@ class TorchAdapter:
                 )
         if self.options.ensemble > 1 and self.call_spec.needs_target != "no":
             raise InputError("A model that needs the target in order to predict cannot be blended. Drop ensemble=.")
+        probed_on, first = self.placement.probed_on, self.placement.first
         probe = make_probe(
-            self.model, self.criterion, problem, self.options, self.device, own_weights=not self.is_builtin
+            self.model, self.criterion, problem, self.options, probed_on, own_weights=not self.is_builtin
         )
-        if self.builder:
-            prepare = partial(_working_copy, example=probe.example, afresh=self.options.weights == "reset")
-            self.builder = replace(self.builder, prepare=prepare)
-        given = None if self.given is None else unwrapped(self.given)
-        notes = self.criterion.notes
-        return TorchLearner(probe, self.builder, problem, self.options, self.device, self.home, given, notes)
+        if first != CPU and (error := _failure(probe, first)):
+            raise FailsOnDevice(f"Training fails on {first}: {type(error).__name__}: {error}") from error
+        return probe
 
     @property
     def call_spec(self) -> CallSpec:
@@ -192,15 +215,20 @@ class TorchAdapter:
         if self.encoded and not self.own_step and getattr(self.model, "main_input_name", None) == "input_ids":
             raise InputError(f"{type(self.model).__name__} takes tokens, not a table. Pass {_TOKENISED}.")
         self.home = trainable[0].device, trainable[0].dtype
-        _to_working_type(self.model)
+        device, loss = self.placement.probed_on, self.training.loss
+        _to_working_type(self.model, device)
+        if isinstance(loss, nn.Module) and any(buffer.device != device for buffer in loss.buffers()):
+            loss = copy.deepcopy(loss).to(device)
 
         read = partial(_batch, inputs, labels)
-        trial = Trial(self.model, self.training.step, read, rows, self.ignore_index, self.options.seed, self.given)
+        trial = Trial(
+            self.model, self.training.step, read, rows, self.ignore_index, self.options.seed, self.given, device
+        )
         try:
             call_spec, notes = find_call_spec(trial, "float64" if self.home[1] == torch.float64 else "float32")
         except CallFailed as failure:
             raise self._failed(failure.__cause__, failure.inputs) from failure.__cause__
-        criterion = find_criterion(trial, call_spec, self.training.loss)
+        criterion = find_criterion(trial, call_spec, loss)
         self.criterion = replace(criterion, notes=(*criterion.notes, *([] if self.training.loss else notes)))
         done = trial.run(self.call_spec)
         if done.target is None and not criterion.whole:
@@ -248,7 +276,7 @@ class TorchAdapter:
 
     def _labels(self, stream: Stream, rows: Rows) -> np.ndarray:
         """The targets of one batch, as training would see them."""
-        block = Feed(stream, self.call_spec, CPU, own_step=self.own_step).sample(rows)
+        block = Feed(stream, self.call_spec, self.placement.probed_on, own_step=self.own_step).sample(rows)
         return self._step_target(block.inputs) if block.labels is None else block.labels
 
     def _step_target(self, batch: Any) -> np.ndarray:
@@ -258,7 +286,7 @@ class TorchAdapter:
 
     def _step_targets(self, stream: Stream, labels: np.ndarray, rows: Rows) -> np.ndarray:
         """The targets that the user's step makes. Unless they are the batch's own labels, that takes a pass."""
-        feed = Feed(stream, self.call_spec, CPU, own_step=True)
+        feed = Feed(stream, self.call_spec, self.placement.probed_on, own_step=True)
         model, self.model = self.model, clone(self.model).eval()
         try:
             batch = feed.sample(rows[:64]).inputs
@@ -296,7 +324,7 @@ def _probe_rows(inputs: Any, labels: np.ndarray, rows: Rows) -> Rows:
 def _batch(inputs: Any, labels: np.ndarray, rows: Rows) -> Any:
     """These rows as the user's loader would give them."""
     if not isinstance(inputs, Stream):
-        return take(inputs, rows), torch.as_tensor(_as_numbers(labels[rows]))
+        return take(inputs, rows), torch.as_tensor(_as_numbers(labels[rows]), device=CPU)
     return next(inputs.read(rows, len(rows)))[0]
 
 
@@ -310,16 +338,27 @@ def _is_one_hot(labels: np.ndarray, output: Tensor) -> bool:
     return bool(fits and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
 
 
-def _to_working_type(model: nn.Module) -> None:
-    """On the CPU, and in at least single precision."""
+def _failure(probe: Probe, device: torch.device) -> Exception | None:
+    try:
+        with private_randomness(0):
+            probe.rehearse(device)
+    except torch.OutOfMemoryError:
+        return None  # which says nothing against the code, and training has its own remedies
+    except Exception as error:
+        return error
+    return None
+
+
+def _to_working_type(model: nn.Module, device: torch.device) -> None:
+    """In at least single precision."""
     is_half = any(p.requires_grad and p.dtype.itemsize < 4 for p in model.parameters())
-    model.to(CPU, torch.float32 if is_half else None)
+    model.to(device, torch.float32 if is_half else None)
 
 
-def _working_copy(model: nn.Module, *, example: Example, afresh: bool) -> nn.Module:
+def _working_copy(model: nn.Module, *, example: Example, device: torch.device, afresh: bool) -> nn.Module:
     """A builder's model, treated as its first one was."""
     model = clone(unwrapped(model))
-    _to_working_type(model)
+    _to_working_type(model, device)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with in_mode(model, training=False), torch.no_grad():
             example.output(model)
@@ -337,12 +376,3 @@ def _numeric(array: Any, name: str = "x") -> np.ndarray:
     except (ValueError, TypeError) as error:
         remedy = f"Pass a DataFrame to have text encoded or, for a language model, {_TOKENISED}."
         raise InputError(f"{name} must hold numbers ({error}). {remedy}") from error
-
-
-def _device(asked: Any) -> torch.device:
-    try:
-        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f'device={asked!r} is not available ({error}). Pass device="cpu", or leave it out.') from error
-    return device

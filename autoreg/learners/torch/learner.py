@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,10 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from autoreg.core import device
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options, Training
 from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
+from autoreg.data.streams import Stream
 from autoreg.learners.calibration import with_temperature
 from autoreg.learners.identity import describe_code
 from autoreg.learners.parameters import Params
@@ -59,7 +60,7 @@ _SHARED_UP_TO = 5_000_000
 
 @contextmanager
 def torch_scope(cores: int) -> Iterator[None]:
-    threads, flushing = torch.get_num_threads(), bool(torch.tensor(1e-40, dtype=torch.float32) * 1 == 0)
+    threads, flushing = torch.get_num_threads(), bool(torch.tensor(1e-40, dtype=torch.float32, device="cpu") * 1 == 0)
     torch.set_num_threads(cores)
     torch.set_flush_denormal(True)  # decay and L1 drive weights into a range where some CPUs are a hundred times slower
     try:
@@ -93,13 +94,14 @@ class TorchLearner:
         builder: Builder | None,
         problem: Problem,
         options: Options,
-        device: torch.device,
+        devices: Sequence[str],
         home: tuple[torch.device, torch.dtype],
         given: nn.Module | None,
         notes: Sequence[str],
     ) -> None:
         """`given` is the user's own model, of which the probe has a copy. It is never changed."""
-        self.probe, self.device, self.home, self.training = probe, device, home, options.training
+        self.probe, self.devices, self.home, self.training = probe, devices, home, options.training
+        self.device, self._repeats = torch.device(devices[0]), options.timeout is None
         self._data, self._train, self.seed = (
             (problem.inputs, problem.y, problem.weight),
             problem.split.train,
@@ -115,7 +117,7 @@ class TorchLearner:
         named = tuple(name for name in self._builder_arguments if name in options.space)
         self.network = Network(probe, self.training, self.plan, named)
         self.tunables = self._tunables(problem, options)
-        self.engines = Engines(probe, self.factory, self.plan, len(self.stages), device)
+        self.engines = Engines(probe, self.factory, self.plan, len(self.stages), self.device)
         if not self.optimization.is_default or self.training.mixed_precision:
             self._try_update(problem)
         self.is_dense = problem.is_matrix and probe.trace.kinds <= {"linear"} and self.training.optimizer is None
@@ -144,10 +146,12 @@ class TorchLearner:
             inspector=self._inspector,
             make_room=self._make_room,
             unaveraged=self._unaveraged,
+            move_to=self._move_to,
         )
 
     def _traits(self, problem: Problem, notes: list[str]) -> Traits:
-        model, loss, row_seconds = self.probe.model, self.probe.loss, self._time_a_row()
+        model, loss, row_seconds = self.probe.model, self.probe.loss, self.engines.time_a_row(self.task, self._train)
+        can_be_sent = not any(map(gradient_hooks, model.parameters()))
         is_small = sum(p.numel() for p in model.parameters()) <= _SHARED_UP_TO
         ends_in_linear = loss.call_spec.link == "none" and head_of(model, self.probe.trace) is not None
         return Traits(
@@ -157,7 +161,8 @@ class TorchLearner:
             state_bytes=24 * sum(p.numel() for p in model.parameters() if p.requires_grad),
             may_train_on=self.training.scheduler is None,
             calibrates=problem.target.kind == "classes" and ends_in_linear and loss.own is None,
-            in_workers=self.device.type == "cpu" and is_small and not any(map(gradient_hooks, model.parameters())),
+            in_workers=not device.several(self.devices) and is_small and can_be_sent,
+            devices=device.several(self.devices if can_be_sent else self.devices[:1]),
             own_loss=None if loss.own is None else loss.of_outputs,
             notes=notes,
         )
@@ -171,8 +176,30 @@ class TorchLearner:
         feed = Feed(inputs, self.probe.loss.call_spec, self.device, own_step=self.training.step is not None)
         return Task(feed, y, weight, self.probe.loss, self.training, self.seed, *self._loading)
 
-    def scope(self, cores: int) -> AbstractContextManager[None]:
-        return torch_scope(cores)
+    @contextmanager
+    def scope(self, cores: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch_scope(cores))
+            stack.enter_context(device.working_on(self.device))
+            if self.device.type != device.CPU:
+                stack.callback(self._leave_device)
+                if self._repeats:
+                    stack.enter_context(device.repeatable_kernels())
+                if isinstance(inputs := self._data[0], Stream):  # on a CPU, every core is training already
+                    stack.enter_context(inputs.loader_workers())
+            yield
+
+    def _leave_device(self) -> None:
+        """A result keeps its learner, which must not keep the device's memory."""
+        vars(self).pop("task", None)
+        self.engines.release()
+        device.free_memory(collect=False)
+
+    def _move_to(self, name: str) -> None:
+        if (other := torch.device(name)) != self.device:
+            with device.working_on(other):
+                self.probe.rehearse(other)
+            self.probe, self.device, self.engines.device = self.probe.sized_for(other), other, other
 
     def open(self, run: Run) -> Session:
         state, engine = self.engines.state_to_train(run), self.engines.of(run.spec.params)
@@ -261,7 +288,7 @@ class TorchLearner:
         # Fresh random weights differ from call to call, and change nothing that a score means.
         for tensor in model.state_dict().values() if self.probe.suggests_training else ():
             if torch.is_tensor(tensor):
-                digest.update(tensor.detach().flatten().view(torch.uint8).numpy().tobytes())
+                digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
         training = hashlib.sha256(describe_code(self._training_settings()).encode())
         return {"model": digest.hexdigest(), "training": training.hexdigest()}
 
@@ -281,16 +308,6 @@ class TorchLearner:
     def _try_update(self, problem: Problem) -> None:
         engine, baseline = self.engines.new({}), Run(RunSpec(params={}, fold=problem.split.folds[0], plain=True))
         try_update(engine, self.probe.example, self.optimization, self.step_settings(baseline, engine))
-
-    def _time_a_row(self) -> float:
-        """The second pass is timed unless the model is slow: the first also picks kernels and fills caches."""
-        engine, rows = self.engines.of({}), self._train[: min(256, self.probe.loss.call_spec.rows_at_once)]
-        for _ in range(2):
-            start = time.perf_counter()
-            engine.outputs(self.task, rows)
-            if (seconds := time.perf_counter() - start) > 0.3:
-                break
-        return seconds / len(rows)
 
     def _values(self, run: Run) -> dict[str, Any]:
         """The run's settings for training. The builder's arguments only make the model."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from autoreg.core.device import has_fused_adamw
 from autoreg.data.problem import Problem
 from autoreg.learners.runs import Run
 from autoreg.learners.torch.inspect.init import gradient_hooks
@@ -27,7 +28,7 @@ class _Costs(NamedTuple):
 
 
 # The CPU's are fitted to timings of MLPs. A GPU's are estimates: it waits for Python, and hardly feels the work.
-_COSTS = {"cpu": _Costs(3.4, 0.2, 1.7e6), "cuda": _Costs(2.0, 0.1, 2e9)}
+_ON_CPU, _ON_GPU = _Costs(3.4, 0.2, 1.7e6), _Costs(2.0, 0.1, 2e9)
 _STACKED_ARITHMETIC = 1.25
 _MOST_MEMBERS, _MOST_BYTES = 32, 1 << 30
 
@@ -48,7 +49,7 @@ class TorchStacker:
         ordinary &= not (learner.engines.of({}).own_modes or any(map(gradient_hooks, model.parameters())))
         usual = learner.optimization.is_default and training.accumulation_steps == 1 and not training.step
         usual &= learner.probe.loss.takes_soft_targets
-        plain_rows = isinstance(problem.inputs, np.ndarray) and learner.device.type in _COSTS
+        plain_rows = isinstance(problem.inputs, np.ndarray) and has_fused_adamw(learner.device)
         return cls(learner) if dense and ordinary and stock_dropout and untied and usual and plain_rows else None
 
     def key(self, run: Run) -> Hashable | None:
@@ -68,7 +69,7 @@ class TorchStacker:
             return 1  # these settings make no model: each run will fail alone, and say why
 
     def relative_seconds(self, run: Run, members: int) -> float:
-        costs = _COSTS[self.learner.device.type]
+        costs = _ON_CPU if self.learner.device.type == "cpu" else _ON_GPU
         arithmetic = self.learner.tunables.n_parameters(run.spec.params) * self._batch_size(run) / costs.work
         return (costs.fixed + members * (costs.member + _STACKED_ARITHMETIC * arithmetic)) / (1 + arithmetic)
 
@@ -77,7 +78,7 @@ class TorchStacker:
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
         recipes = [learner.step_settings(run, engine) for run in runs]
-        states = [learner.engines.state_to_train(run) for run in runs]
+        states = learner.engines.states_to_train(runs)
         return StackedSession(engine, learner.task, recipes, runs, states)
 
     def lacks_memory(self, error: Exception) -> bool:

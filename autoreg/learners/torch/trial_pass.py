@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoreg.core.device import gradients_in_eval_mode, is_misplaced
+from autoreg.core.errors import InputError
 from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows
 from autoreg.learners.torch.inspect.alignment import NoBroadcasting
@@ -17,6 +19,10 @@ from autoreg.learners.torch.inspect.init import in_mode
 from autoreg.learners.torch.inspect.returned import find_output
 
 LossFunction = Callable[[Any, Any], Tensor]
+
+
+class Misplaced(InputError):
+    """The user's code needs a tensor on another device. This must not pass for a wrong way to call it."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +47,26 @@ class Trial:
     seed: int
     given: nn.Module | None
     """The user's own model, of which `model` is a copy."""
+    device: torch.device
 
     def run(self, call_spec: CallSpec, *, training: bool = False, blank: bool = False) -> Pass:
         """A pass that draws the same random numbers each time, and leaves the model's buffers as they were."""
         buffers = [(each, each.clone()) for each in self.model.buffers() if training]
         try:
-            with private_randomness(self.seed), in_mode(self.model, training=training):
-                batch, cpu = copied(self.read(self.rows)), torch.device("cpu")
-                inputs, target = call_spec.split(batch, cpu, own_step=self.step is not None)
+            with (
+                private_randomness(self.seed),
+                in_mode(self.model, training=training),
+                gradients_in_eval_mode(self.device),
+            ):
+                batch = copied(self.read(self.rows))
+                inputs, target = call_spec.split(batch, self.device, own_step=self.step is not None)
                 given = Labelled(inputs.inputs, torch.zeros_like(target)) if blank else inputs
                 returned, made = call_spec.run(self.model, given, self.step)
                 has_output = find_output(returned) is not None or call_spec.needs_target == "no"
                 output = call_spec.predictions(self.model, given, returned) if has_output else None
+        except Exception as error:
+            self._check_devices(error)
+            raise
         finally:
             for buffer, values in buffers:
                 buffer.data.copy_(values)  # unseen by autograd, which may have saved the buffer
@@ -71,6 +85,17 @@ class Trial:
                     done = self.run(call_spec, training=training)
                 with check:
                     value = function(done.returned, done.target)
-        except Exception:
+        except Misplaced:
+            raise
+        except Exception as error:
+            self._check_devices(error)
             return None
         return value if isinstance(value, Tensor) else None
+
+    def _check_devices(self, error: Exception) -> None:
+        if isinstance(error, RuntimeError | TypeError | ValueError) and is_misplaced(error, self.device):
+            raise Misplaced(
+                f"With its weights and inputs on {self.device}, your model, loss or step fails: "
+                f"{type(error).__name__}: {error}\n"
+                "Make its own tensors on the device of its inputs, or pass the device= that they are on."
+            ) from error

@@ -27,13 +27,14 @@ _one_at_a_time = threading.Lock()
 
 
 class ClusterExecutor:
-    def __init__(self, trainer: Trainer, n_jobs: int | None) -> None:
+    def __init__(self, trainer: Trainer, n_jobs: int | None, on_arrival: Callable[[Any], None] | None = None) -> None:
+        """Each worker calls `on_arrival` with its copy of the trainer, before it runs anything."""
         self.trainer, self.token = trainer, uuid.uuid4().hex
         self._backend = get_active_backend()[0]
         self.trouble: str | None = None
         self.n_workers = self.cores = effective_n_jobs(n_jobs or -1)
         # An array, because Dask and Ray send an array that many tasks share to each worker only once.
-        self._payload = np.frombuffer(pack(trainer), np.uint8)
+        self._payload = np.frombuffer(pack((trainer, on_arrival)), np.uint8)
         self._delivered, self._closed, self._stack = False, False, ExitStack()
         self._dask: Any = self._backend.client if type(self._backend).__module__ == "joblib._dask" else None
         if self._dask is None:
@@ -100,7 +101,11 @@ def _run_group(
                 return number, None
             for old in list(_held)[: 1 - _CALLS_HELD]:
                 del _held[old]
-            _held[token] = pickle.loads(payload.data)
+            trainer, on_arrival = pickle.loads(payload.data)
+            if on_arrival:
+                with private_randomness(0):
+                    on_arrival(trainer)
+            _held[token] = trainer
         trainer, group = _held[token], _later(pickle.loads(packed), time.monotonic() - time.time())
         with private_randomness(0), trainer.learner.scope(1):
             trainer.run_group(group)

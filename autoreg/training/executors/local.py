@@ -1,13 +1,14 @@
-"""Train on every core of this machine: in the calling process from the start, and in workers once they are ready."""
+"""Train on every core or device here: in the calling process from the start, and in workers once they are ready."""
 
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from autoreg.core import device
 from autoreg.training.executors import worker as remote
 from autoreg.training.executors.payload import SharedPayload
 from autoreg.training.executors.worker import Worker
@@ -29,9 +30,14 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_disown_workers)
 
 
-def _first_workers(count: int) -> list[Worker]:
-    _workers.extend(Worker() for _ in range(count - len(_workers)))
-    return _workers[:count]
+def _workers_for(environments: Sequence[Mapping[str, str]]) -> list[Worker]:
+    """One for each, and the same ones each time, so that they are warm."""
+    chosen: list[Worker] = []
+    for environment in environments:
+        if not (free := [each for each in _workers if each.environment == environment and each not in chosen]):
+            _workers.extend(free := [Worker(environment)])
+        chosen.append(free[0])
+    return chosen
 
 
 def start_early(module: str, count: int) -> None:
@@ -41,15 +47,16 @@ def start_early(module: str, count: int) -> None:
         with worker.lock, suppress(OSError, RuntimeError):  # the executor will try again, and report it
             worker.warm(module)
 
-    for worker in _first_workers(count):
+    for worker in _workers_for([{}] * count):
         threading.Thread(target=start, args=(worker,), daemon=True).start()
 
 
 class LocalExecutor:
     """A thread for each worker hands it requests from a shared queue. Results do not depend on who runs a request."""
 
-    def __init__(self, trainer: Trainer, cores: int) -> None:
-        self.trainer, self.cores = trainer, cores
+    def __init__(self, trainer: Trainer, cores: int, devices: Sequence[str] = ()) -> None:
+        """With `devices`, there is one for each of the `cores`, and this process has the first."""
+        self.trainer, self.cores, self.devices = trainer, cores, devices
         self.module = type(trainer.learner).__module__
         self.trouble: str | None = None
         """Why the workers could not help, if so."""
@@ -98,12 +105,15 @@ class LocalExecutor:
         except Exception as error:
             self.trouble = f"{type(error).__name__}: {error}"
             return
-        for worker in _first_workers(self.cores - 1):
+        # A worker's device takes the name of this process's where it can, and then its learner need not move.
+        others = [device.in_place_of(each, self.devices[0]) for each in self.devices[1:]]
+        environments, names = zip(*others or [({}, None)] * (self.cores - 1), strict=True)
+        for worker, name in zip(_workers_for(environments), names, strict=True):
             if worker.is_warm(self.module):
                 self._ready.add(worker)
-            threading.Thread(target=self._drive, args=(worker,), daemon=True).start()
+            threading.Thread(target=self._drive, args=(worker, name), daemon=True).start()
 
-    def _drive(self, worker: Worker) -> None:
+    def _drive(self, worker: Worker, device_name: str | None) -> None:
         assert self._payload is not None
         while not worker.lock.acquire(timeout=0.1):  # an earlier call may still be starting it
             if self._closed:
@@ -111,7 +121,7 @@ class LocalExecutor:
         try:
             worker.warm(self.module)
             if not self._closed:
-                worker.call(remote.receive, self._payload.path, self._payload.spans, sys.path, Path.cwd())
+                worker.call(remote.receive, self._payload.path, self._payload.spans, sys.path, Path.cwd(), device_name)
             with self._changed:
                 self._loading -= 1
                 self._ready.add(worker)

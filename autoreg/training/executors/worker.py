@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from autoreg.core import device
 from autoreg.training.executors.payload import unpack_shared
 from autoreg.training.requests import TrainRequest
 
@@ -34,7 +36,8 @@ _held = SimpleNamespace(trainer=None, signal=None, path=None, scope=ExitStack())
 class Worker:
     """The parent's handle on one process, for whoever holds `lock`. A pool would wait for its imports at exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
         self.lock, self.modules = threading.Lock(), set[str]()
         self.process: Any = None
 
@@ -44,7 +47,9 @@ class Worker:
     def warm(self, module: str) -> None:
         if self.process is None or self.process.poll() is not None:
             self.modules, command = set(), [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
-            self.process = Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | _ENVIRONMENT)
+            self.process = Popen(
+                command, stdin=PIPE, stdout=PIPE, env={**os.environ, **_ENVIRONMENT, **self.environment}
+            )
             atexit.register(_end, self.process)
         self.call(_import, module)
         self.modules.add(module)
@@ -106,11 +111,17 @@ def _import(module: str) -> None:
     gc.freeze()  # or each collection would walk all of torch
 
 
-def receive(path: str, spans: list[tuple[int, int]], import_path: list[str], folder: Path) -> None:
+def receive(
+    path: str, spans: list[tuple[int, int]], import_path: list[str], folder: Path, device_name: str | None
+) -> None:
     sys.path[:] = import_path
     os.chdir(folder)
     _held.path = path
+    if device_name:
+        device.choose(device_name)  # which starts it, so that its generator can be seeded
     _held.trainer, _held.signal = unpack_shared(path, spans)
+    if device_name and (move_to := getattr(getattr(_held.trainer.learner, "extensions", None), "move_to", None)):
+        move_to(device_name)
     _held.scope.enter_context(_held.trainer.learner.scope(1))
 
 

@@ -79,7 +79,7 @@ def gradient_of(loss: Tensor, sources: list[Tensor]) -> Tensor:
 
 def is_same(one: Tensor, other: Tensor, sources: list[Tensor]) -> bool:
     """Near even odds many losses have the same value, so their gradients are compared too."""
-    if not torch.isclose(one.mean().double(), other.double(), rtol=_SAME, atol=0):
+    if not torch.isclose(one.mean().cpu().double(), other.cpu().double(), rtol=_SAME, atol=0):
         return False
     first, second = gradient_of(one, sources), gradient_of(other, sources)
     return bool((first - second).norm() <= 100 * _SAME * first.norm())

@@ -16,6 +16,7 @@ from autoreg.data.streams import split_batch
 from autoreg.learners.torch.inspect.returned import find_output, first_output, step_result, total_of
 
 Link = Literal["none", "softmax", "sigmoid"]
+_HOST = torch.device("cpu")
 
 
 class Labelled(NamedTuple):
@@ -61,6 +62,8 @@ class CallSpec:
     """Whether a target of shape (N,) must be given as (N, 1)."""
     predicts: bool = True
     """False for a model that returns nothing with a row for each input, such as only its loss."""
+    on_host: list[str] = field(default_factory=list)
+    """The paths of the inputs that the model needs on the CPU, such as the lengths for `pack_padded_sequence`."""
 
     @property
     def float_type(self) -> torch.dtype:
@@ -94,6 +97,9 @@ class CallSpec:
 
     def tensors(self, inputs: Any, device: torch.device) -> Any:
         """Inputs on the device, in the types that the model takes. Anything but arrays passes through."""
+        if self.on_host and type(inputs) is not Labelled:
+            free = replace(self, on_host=[])
+            return map_paths(lambda path, part: free.tensors(part, _HOST if path in self.on_host else device), inputs)
 
         def convert(part: Any) -> Any:
             if isinstance(part, list):
@@ -102,6 +108,8 @@ class CallSpec:
                 part = torch.from_numpy(np.require(part, requirements=["C", "W"]))
             if not isinstance(part, Tensor):
                 return part
+            if device.type != "cpu" and part.is_pinned():
+                part = part.to(device, self.float_type if part.dtype == torch.float64 else None, non_blocking=True)
             if part.is_floating_point() or self.integers == "float":
                 return part.to(device, self.float_type)
             return part.to(device, torch.int64 if self.integers == "long" and part.dtype != torch.bool else None)
@@ -114,7 +122,7 @@ class CallSpec:
 
     def target_tensors(self, target: Any, device: torch.device) -> Any:
         """A batch's target on the device, in the form that the user gave it."""
-        target = replace(self, integers="long").tensors(target, device)
+        target = replace(self, integers="long", on_host=[]).tensors(target, device)
         return target[:, None] if self.column and isinstance(target, Tensor) and target.ndim == 1 else target
 
     def split(self, batch: Any, device: torch.device, *, own_step: bool) -> tuple[Any, Any]:
@@ -183,7 +191,7 @@ class CallSpec:
     def outputs(self, output: Tensor, target: Target) -> np.ndarray:
         target = target.predicted
         # Double precision keeps small probabilities and large targets; per-token outputs are too big for it.
-        output = output.detach().to("cpu", torch.float32 if target.kind in ("tokens", "custom") else torch.float64)
+        output = output.detach().cpu().to(torch.float32 if target.kind in ("tokens", "custom") else torch.float64)
         if target.kind == "custom":
             return output.numpy()
         if target.kind == "regression":
@@ -197,7 +205,7 @@ class CallSpec:
 
     def raw(self, outputs: np.ndarray, target: Target) -> Tensor:
         """Model outputs that would give these `outputs`, for the user's own loss."""
-        values = torch.tensor(outputs)
+        values = torch.tensor(outputs, device=_HOST)
         if target.kind == "classes" and self.n_logits == 1:
             values = values[:, 1:]
         if target.is_classification and self.link == "none":
@@ -207,6 +215,16 @@ class CallSpec:
                 else values.clamp_min(1e-30).log()
             )
         return (values.movedim(-1, 1) if self.classes_first else values).to(self.float_type)
+
+
+def map_paths(function: Callable[[str, Any], Any], inputs: Any, path: str = "") -> Any:
+    """Apply `function` to each part and its path, such as "/0/lengths", keeping the structure."""
+    if isinstance(inputs, Mapping):
+        return {key: map_paths(function, part, f"{path}/{key}") for key, part in inputs.items()}
+    if not isinstance(inputs, list | tuple) or isinstance(inputs, nn.utils.rnn.PackedSequence):
+        return function(path, inputs)
+    parts = [map_paths(function, part, f"{path}/{place}") for place, part in enumerate(inputs)]
+    return inputs._make(parts) if hasattr(inputs, "_make") else type(inputs)(parts)
 
 
 def copied(inputs: Any) -> Any:

@@ -293,7 +293,8 @@ def _has_several(target: Any) -> bool:
 
 
 def _tensor_inputs(done: Pass, shape: torch.Size) -> list[Tensor]:
-    return [part for part in leaves(done.inputs) if isinstance(part, Tensor) and part.shape == shape]
+    alike = (part for part in leaves(done.inputs) if isinstance(part, Tensor) and part.shape == shape)
+    return [part.to(done.target.device) for part in alike]
 
 
 def _is_an_input(done: Pass) -> bool:

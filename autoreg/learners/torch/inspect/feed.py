@@ -1,12 +1,14 @@
 """Rows as tensors on the device: from arrays that stay resident there, or from a stream."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from autoreg.data.inputs import Rows, each, leaves, take
+from autoreg.core.device import memory
+from autoreg.data.inputs import Rows, leaves, take
 from autoreg.data.streams import Epoch, Stream, labels_of, split_batch
 from autoreg.learners.torch.inspect.call_spec import CallSpec
 
@@ -27,16 +29,16 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, inputs: Any, call_spec: CallSpec, device: torch.device, *, own_step: bool) -> None:
+    def __init__(
+        self, inputs: Any, call_spec: CallSpec, device: torch.device, *, own_step: bool, resident: bool = True
+    ) -> None:
+        """With `resident`, arrays are kept on an accelerator if they take under a quarter of its free memory."""
         self.inputs, self.call_spec, self.device, self.own_step = inputs, call_spec, device, own_step
         self.streams = isinstance(inputs, Stream)
         self.row_bytes = 0 if self.streams else sum(array[:1].nbytes for array in leaves(inputs))
-        if device.type == "cuda" and not self.streams:
-            size = sum(array.nbytes for array in leaves(inputs))
-            if 4 * size < torch.cuda.mem_get_info(device)[0]:
-                self.inputs = each(
-                    lambda array: torch.as_tensor(np.require(array, requirements=["C", "W"]), device=device), inputs
-                )
+        may_stay = resident and device.type != "cpu" and not self.streams and not call_spec.on_host
+        if may_stay and 4 * sum(array.nbytes for array in leaves(inputs)) < memory(device)[0]:
+            self.inputs = replace(call_spec, integers="kept").tensors(inputs, device)
 
     def blocks(
         self,

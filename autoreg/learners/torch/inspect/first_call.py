@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from autoreg.core.errors import InputError
 from autoreg.data.streams import LABEL_KEYS, split_batch
-from autoreg.learners.torch.inspect.call_spec import CallSpec
+from autoreg.learners.torch.inspect.call_spec import CallSpec, map_paths
 from autoreg.learners.torch.inspect.returned import find_output, loss_terms
-from autoreg.learners.torch.trial_pass import Pass, Trial
+from autoreg.learners.torch.trial_pass import Misplaced, Pass, Trial
+
+_MOST_LENGTHS = 8
 
 
 class CallFailed(Exception):
@@ -23,12 +26,33 @@ class CallFailed(Exception):
 
 
 def find_call_spec(trial: Trial, dtype: str) -> tuple[CallSpec, list[str]]:
-    """Try each type for integer inputs, and each way to pass several, until one works. Returns notes too."""
+    """A way that works, with as few inputs left on the CPU as will do. Returns notes too."""
+    try:
+        return _find_way(trial, CallSpec(dtype))
+    except Misplaced:
+        for on_host in _choices_for_the_host(trial) if trial.device.type != "cpu" else ():
+            with suppress(Misplaced, CallFailed):
+                return _find_way(trial, CallSpec(dtype, on_host=on_host))
+        raise
+
+
+def _choices_for_the_host(trial: Trial) -> list[list[str]]:
+    """Each input that could be lengths, then all of those, then every input, for code that moves them itself."""
+    inputs = CallSpec().split(trial.read(trial.rows), torch.device("cpu"), own_step=trial.step is not None)[0]
+    parts: dict[str, Any] = {}
+    map_paths(parts.setdefault, inputs)
+    tensors = {path: part for path, part in parts.items() if path and isinstance(part, Tensor)}
+    lengths = [path for path, part in tensors.items() if part.ndim == 1 and not part.is_floating_point()]
+    return [choice for choice in (*([path] for path in lengths[:_MOST_LENGTHS]), lengths, list(tensors)) if choice]
+
+
+def _find_way(trial: Trial, start: CallSpec) -> tuple[CallSpec, list[str]]:
+    """Try each type for integer inputs, and each way to pass several, until one works."""
     model, own_step, batch = trial.model, trial.step is not None, trial.read(trial.rows)
     takes_ids = own_step or any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
     failures = []
     for integers in ("long", "kept", "float") if takes_ids else ("kept", "float", "long"):
-        call_spec = CallSpec(dtype, integers, needs_target="values")
+        call_spec = replace(start, integers=integers, needs_target="values")
         inputs = call_spec.split(batch, torch.device("cpu"), own_step=own_step)[0]
         for way in [call_spec] if own_step else call_spec.ways_to_call(model, inputs):
             alone = _attempt(trial, way)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +16,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 DENSE = (nn.Linear, *CONVOLUTIONS)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_CONTAINERS = (dict, OrderedDict, set)
 _SAMPLE, _LAYERS_TESTED = 2048, 12
 
 
@@ -34,7 +35,11 @@ def clone(model: nn.Module) -> nn.Module:
                 detach(item, depth - 1)
 
     for module in model.modules():
-        detach(vars(module), 3)
+        for value in vars(module).values():
+            if type(value) in _CONTAINERS and not value:  # a dozen for hooks: they were most of what deepcopy took
+                memo[id(value)] = type(value)()
+            else:
+                detach(value, 2)
         if (trainer := vars(module).get("_trainer")) is not None:  # a LightningModule after fitting
             memo[id(trainer)] = None
     try:
@@ -70,13 +75,19 @@ def _keep_shared_storage(model: nn.Module, memo: dict[int, Any]) -> None:
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Afterwards each module has its own mode again, which may differ from its parent's."""
     modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
+    # A module's own `train` may change weights, as a LoRA layer's does. Torch's only sets a flag, and slowly.
+    has_own = any(getattr(module.train, "__func__", None) is not nn.Module.train for module, _ in modes)
+    if has_own:
+        model.train(training)
+    for module, _ in () if has_own else modes:
+        vars(module)["training"] = training
     try:
         yield
     finally:
-        model.train(modes[0][1])  # which may change weights, as a LoRA layer's does
+        if has_own:
+            model.train(modes[0][1])
         for module, mode in modes:
-            module.training = mode
+            vars(module)["training"] = mode
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -143,7 +154,7 @@ def _could_be_fresh(layer: Any, *, has_witness: bool) -> bool:
     if weight.numel() < _SAMPLE // 8:
         return has_witness or bool(weight.abs().max() <= bound)
     sample = weight.flatten()[:: max(1, weight.numel() // _SAMPLE)].float().cpu().sort().values
-    ranks = torch.linspace(0, 1, len(sample))
+    ranks = torch.linspace(0, 1, len(sample), device=sample.device)
     uniform, normal = 0.5 + sample / (2 * sample.abs().max()), torch.special.ndtr(sample / sample.std())
     # Kolmogorov's test, at a level that fresh weights fail about once in a million.
     return bool(min((law - ranks).abs().max() for law in (uniform, normal)) < 2.7 / math.sqrt(len(sample)))

@@ -107,9 +107,9 @@ class Loss:
         target, call_spec = self.target, self.call_spec
         if self.own is None and call_spec.scale:
             y = (y - np.reshape(call_spec.shift, target.shape)) / np.reshape(call_spec.scale, target.shape)
-        values = torch.as_tensor(y, device=device)
+        values = torch.as_tensor(y, dtype=call_spec.float_type if y.dtype.kind == "f" else None, device=device)
         if target.kind == "custom":
-            return values.to(call_spec.float_type) if values.is_floating_point() else values
+            return values
         if target.kind == "classes" and values.ndim == 2:  # a teacher's probabilities
             values = values if self.n_logits > 1 else values[:, 1]
         elif target.kind == "tokens" or (target.kind == "classes" and self.n_logits > 1):
@@ -155,7 +155,7 @@ class Loss:
         """The user's own loss for outputs that were already computed."""
         output = self.call_spec.raw(outputs, self.target).to(self.device)
         output = output if self.target.kind in ("tokens", "custom") else output.reshape(-1, *self.output_shape)
-        weights = None if weight is None else torch.as_tensor(weight).to(output)
+        weights = None if weight is None else torch.as_tensor(weight, dtype=output.dtype, device=output.device)
         with torch.no_grad():
             value = float(self._own(output, self.targets(y, output.device), weights))
         return value / len(y) if self.target.summed else value

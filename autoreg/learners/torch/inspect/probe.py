@@ -10,6 +10,7 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor, nn
 
+from autoreg.core.device import CPU, Device, activations_at_once
 from autoreg.core.errors import InputError
 from autoreg.core.metrics import default_metric
 from autoreg.core.options import Options, Training
@@ -19,14 +20,13 @@ from autoreg.data.problem import Problem
 from autoreg.learners.torch.inspect.call_spec import CallSpec, Form, Labelled, copied, is_float
 from autoreg.learners.torch.inspect.criterion import Criterion
 from autoreg.learners.torch.inspect.feed import Block, Feed
-from autoreg.learners.torch.inspect.init import in_mode, looks_pretrained, reset
+from autoreg.learners.torch.inspect.init import clone, in_mode, looks_pretrained, reset
 from autoreg.learners.torch.inspect.losses import Loss, WholeLoss, is_usual
 from autoreg.learners.torch.inspect.returned import output_key, total_of
 from autoreg.learners.torch.inspect.trace import Trace, trace
 
 PROBE_ROWS = 7
 """Odd, so that a model that takes another dimension for the rows is unlikely to pass."""
-_ACTIVATIONS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,39 @@ class Probe:
     all_float: bool
     well_scaled: bool
     """Whether the inputs keep their detail in 16 bits."""
+    block: Block
+    y: np.ndarray
+    """The example's rows, and their encoded targets."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model and the example are: on the CPU, if they work there."""
+        return next(self.model.parameters()).device
+
+    def sized_for(self, device: Device) -> "Probe":
+        """With as many rows in a pass as suit this device."""
+        call_spec = replace(self.loss.call_spec, rows_at_once=_rows_at_once(self.trace, len(self.y), device))
+        return replace(self, loss=replace(self.loss, call_spec=call_spec))
+
+    def rehearse(self, device: torch.device) -> None:
+        """Take a gradient and a prediction on a copy. It raises if the model, loss or step fails on this device."""
+        model, loss, example = clone(self.model).to(device), copy.deepcopy(self.loss), self.example
+        inputs = copied(example.call_spec.tensors(example.inputs, device))
+        with in_mode(model, training=True):
+            returned, made = example.call_spec.run(model, inputs, example.step)
+            if loss.whole:
+                target = example.call_spec.target_tensors(self.block.target, device) if made is None else made
+                value = loss.whole(returned, target, None, device)
+            else:
+                output = example.call_spec.predictions(model, inputs, returned)
+                value = loss(output, loss.targets(_as_long_as(output, self.y, loss), device))
+            value.backward()
+        with in_mode(model, training=False), torch.no_grad():
+            example.output(model)
+
+
+def _rows_at_once(found: Trace, rows_traced: int, device: Device) -> int:
+    return int(np.clip(activations_at_once(device) * rows_traced // found.largest_activation, 16, 4096))
 
 
 def make_probe(
@@ -81,7 +114,7 @@ def make_probe(
 ) -> Probe:
     training, target, train = options.training, problem.target.predicted, problem.split.train
     call_spec = criterion.call_spec
-    feed = Feed(problem.inputs, call_spec, torch.device("cpu"), own_step=training.step is not None)
+    feed = Feed(problem.inputs, call_spec, device, own_step=training.step is not None, resident=False)
     block = feed.sample(train[:PROBE_ROWS])
     example = Example(block.inputs, call_spec, training.step)
     if options.weights == "reset":
@@ -92,7 +125,7 @@ def make_probe(
             first = example.output(model)
     except Exception as error:
         raise InputError(f"The model's forward pass fails in training mode: {type(error).__name__}: {error}") from error
-    rows_at_once = int(np.clip(_ACTIVATIONS_AT_ONCE * len(block.rows) // found.largest_activation, 16, 4096))
+    rows_at_once = _rows_at_once(found, len(block.rows), CPU)
 
     if not first.requires_grad:
         raise InputError(
@@ -143,14 +176,15 @@ def make_probe(
     if target.kind == "regression" and not isinstance(own, nn.PoissonNLLLoss) and whole is None:
         loss = _with_target_scale(loss, problem.y[train], model, found, output, fresh=not pretrained)
     if whole and problem.target.by_loss:
-        _try_whole_loss(whole, model, example, block, problem.weight)
+        _try_whole_loss(whole, model, example, block, problem.weight, device)
     else:
-        _try_loss(loss, problem, sample.rows, sample.labels, output.to(device), criterion.whole_error)
+        _try_loss(loss, problem, sample.rows, sample.labels, output, criterion.whole_error)
     parts = leaves(_bare(block.inputs))
     floats = [is_float(part) for part in parts] if training.step is None else [False]
     mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and call_spec.needs_target != "values"
     example = replace(example, call_spec=loss.call_spec, shape=tuple(first.shape))
-    return Probe(model, example, found, loss, form, pretrained, suggests, spread, any(floats), mixes, well_scaled)
+    facts = pretrained, suggests, spread, any(floats), mixes, well_scaled
+    return Probe(model, example, found, loss, form, *facts, block, problem.y[block.rows])
 
 
 def _bare(inputs: Any) -> Any:
@@ -260,18 +294,22 @@ def _with_target_scale(
     return replace(loss, unit=unit, call_spec=replace(loss.call_spec, shift=shift, scale=scale))
 
 
+def _as_long_as(output: Tensor, y: np.ndarray, loss: Loss) -> np.ndarray:
+    """Per-token targets are padded to the longest of all rows, and outputs only to the longest in their batch."""
+    is_padded = loss.target.kind == "tokens" and loss.target.shape
+    return y[:, : output.shape[2 if loss.call_spec.classes_first else 1]] if is_padded else y
+
+
 def _try_loss(
     loss: Loss, problem: Problem, rows: Rows, labels: np.ndarray | None, output: Tensor, whole_error: str
 ) -> None:
-    y = problem.y[rows]
-    if loss.target.kind == "tokens" and loss.target.shape:
-        y = y[:, : output.shape[2 if loss.call_spec.classes_first else 1]]
+    y = _as_long_as(output, problem.y[rows], loss)
     if labels is not None and not np.array_equal(loss.target.encode(labels).ravel(), y.ravel()):
         raise InputError(
             "The same rows get other targets each time they are read, so no score would repeat. Make the targets in "
             "the Dataset, not at random in the collate_fn, and pad them on the right. autoreg can search mixup for you."
         )
-    weight = None if problem.weight is None else torch.as_tensor(problem.weight[rows]).to(output)
+    weight = None if problem.weight is None else torch.from_numpy(problem.weight[rows]).to(output)
     try:
         value = loss(output.clone().requires_grad_(), loss.targets(y, output.device), weight)
     except InputError:
@@ -286,11 +324,13 @@ def _try_loss(
     _check_value(value)
 
 
-def _try_whole_loss(loss: WholeLoss, model: nn.Module, example: Example, block: Block, weight: Any) -> None:
+def _try_whole_loss(
+    loss: WholeLoss, model: nn.Module, example: Example, block: Block, weight: Any, device: torch.device
+) -> None:
     with in_mode(model, training=False):
         returned, made = example.call_spec.run(model, copied(block.inputs), example.step)
-    weight = None if weight is None else torch.as_tensor(weight[block.rows])
-    _check_value(loss(returned, block.target if made is None else made, weight, torch.device("cpu")))
+    weight = None if weight is None else example.call_spec.tensors(weight[block.rows], device)
+    _check_value(loss(returned, block.target if made is None else made, weight, device))
 
 
 def _check_value(value: Tensor) -> None:

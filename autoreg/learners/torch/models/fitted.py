@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from autoreg.core.device import working_on
 from autoreg.core.errors import InputError
 from autoreg.core.randomness import private_randomness
 from autoreg.core.target import Target
@@ -56,6 +57,7 @@ class FittedNetwork:
         device = next(self.members[0].parameters()).device
         try:
             with ExitStack() as modes, torch.no_grad():
+                modes.enter_context(working_on(device))
                 if self.call_spec.draws or isinstance(inputs, Selection) or is_dataset(inputs):
                     modes.enter_context(private_randomness(0))
                 for member in self.members:

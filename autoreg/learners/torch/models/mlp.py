@@ -66,7 +66,7 @@ class Mlp:
 
     def _encoding(self, n_features: int) -> nn.Sequential:
         """A frozen layer takes each ramp from 0 to -1. On negative inputs, `PReLU` is a learned scale for each."""
-        column, start, stop, height = map(torch.tensor, np.array(self.ramps).T)
+        column, start, stop, height = map(torch.from_numpy, np.array(self.ramps).T.copy())
         place, scale = nn.Linear(n_features, len(column)).requires_grad_(False), nn.PReLU(len(column))
         with torch.no_grad():
             place.weight.copy_(nn.functional.one_hot(column.long(), n_features) / (start - stop)[:, None])

@@ -110,7 +110,7 @@ def _loss(output: Tensor) -> Tensor:
 
 def _gradient_norms(model: nn.Module) -> Tensor:
     norms = [0.0 if p.grad is None else float(p.grad.to_dense().norm()) for p in model.parameters()]
-    return torch.tensor(norms, dtype=torch.float64)
+    return torch.tensor(norms, dtype=torch.float64, device="cpu")
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """An engine for each shape of model that a call trains, and the room that runs take on the device."""
 
+import time
 from collections import OrderedDict
 from typing import Any
 from weakref import WeakSet
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from autoreg.core.randomness import derive, seed_all
+from autoreg.data.inputs import Rows
 from autoreg.learners.parameters import Params
 from autoreg.learners.runs import Run
 from autoreg.learners.torch.inspect.init import clone, frozen_norms, reshuffle
@@ -17,9 +19,11 @@ from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
 from autoreg.learners.torch.train.agreement import compare_paths
 from autoreg.learners.torch.train.engine import Engine, Findings
+from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.weights import BEST, State
 
 _MOST_KEPT, _MOST_PARAMETERS = 24, 20_000_000
+_SLOW_SECONDS = 0.3
 
 
 class Engines:
@@ -38,13 +42,18 @@ class Engines:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": OrderedDict(), "_states": WeakSet()}
 
+    @property
+    def _holds_one(self) -> bool:
+        """An accelerator holds only what is training, so that each trial finds its memory as the first did."""
+        return self._is_crowded or self.device.type != "cpu"
+
     def shape_of(self, params: Params) -> str:
         return repr((self.factory.structure(params), params.get("trainable_layers", self.n_stages)))
 
     def of(self, params: Params, *, for_stacks: bool = False) -> Engine:
         """Stacks have their own: a tensor that a model keeps from a pass under `vmap` would break a later plain one."""
         if (key := (self.shape_of(params), for_stacks)) not in self._kept:
-            while len(self._kept) >= self._most:
+            while len(self._kept) >= (1 if self._holds_one else self._most):
                 self._kept.popitem(last=False)
             self._kept[key] = self.new(params)
         self._kept.move_to_end(key)
@@ -56,17 +65,41 @@ class Engines:
         return engine
 
     def state_to_train(self, run: Run) -> State:
-        """The run's own, or else its first."""
-        while self._is_crowded and self._states:
-            self._states.pop().park()
-        self._states.add(state := run.state or self._first_state(run))
-        return state
+        return self.states_to_train([run])[0]
+
+    def states_to_train(self, runs: list[Run]) -> list[State]:
+        """Each run's own, or else its first."""
+        if self._holds_one:
+            self._park(but=[run.state for run in runs])
+        self._states.update(states := [run.state or self._first_state(run) for run in runs])
+        return states
 
     def make_room(self) -> bool:
-        """From now on the device holds only the run that is training. False if that was so already."""
-        was_crowded, self._is_crowded, self._most = self._is_crowded, True, 1
+        """From now on the device holds only the run that is training. False if this was tried already."""
+        was_crowded, self._is_crowded = self._is_crowded, True
         self._kept.clear()
         return not was_crowded
+
+    def release(self) -> None:
+        """Hold nothing on the device."""
+        self._park(but=[])
+        self._kept.clear()
+
+    def _park(self, but: list[State]) -> None:
+        for state in [state for state in self._states if state not in but]:
+            state.park()
+            self._states.discard(state)
+
+    def time_a_row(self, task: Task, rows: Rows) -> float:
+        """The second pass is timed, since the first loads and picks kernels. Only on a CPU is a slow first believed."""
+        on_cpu, at_once = self.device.type == "cpu", task.loss.call_spec.rows_at_once
+        engine, rows = self.of({}), rows[: min(256, at_once) if on_cpu else at_once]
+        for _ in range(2):
+            start = time.perf_counter()
+            engine.outputs(task, rows)
+            if (seconds := time.perf_counter() - start) > _SLOW_SECONDS and on_cpu:
+                break
+        return seconds / len(rows)
 
     def _first_state(self, run: Run) -> State:
         engine = self.of(run.spec.params)

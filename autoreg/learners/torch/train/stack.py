@@ -32,7 +32,9 @@ class StackedSession(Step):
     def __init__(
         self, engine: Engine, task: Task, all_settings: list[StepSettings], runs: list[Run], states: list[State]
     ) -> None:
-        vectors = torch.stack([each.vectors.to(task.feed.device) for each in states], 1)
+        for each in states:
+            each.vectors = each.vectors.to(task.feed.device)
+        vectors = torch.stack([each.vectors for each in states], 1)
         state = replace(states[0], vectors=vectors)
         weights = StackedWeights(engine.model, engine.weights, vectors[CURRENT])
         update = StackedAdamW(weights, state, all_settings, runs[0].spec.plain)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoreg.core.device import has_fused_adamw
 from autoreg.core.randomness import derive, seed_all
 from autoreg.data.inputs import Rows
 from autoreg.data.streams import chunks
@@ -118,7 +119,7 @@ class Session(Step):
     ) -> None:
         state.vectors = state.vectors.to(task.feed.device)
         engine.weights.load(state.vectors[CURRENT], state.buffers)
-        fused = optimization.is_default and not engine.stock and task.feed.device.type in ("cpu", "cuda")
+        fused = optimization.is_default and not engine.stock and has_fused_adamw(task.feed.device)
         update = (
             FusedAdamW(engine.weights, state, settings, run.spec.plain)
             if fused

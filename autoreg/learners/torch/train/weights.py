@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from autoreg.learners.torch.inspect.init import BatchNorm
 from autoreg.learners.torch.inspect.trace import Trace
@@ -36,10 +37,15 @@ class State:
         return replace(self, vectors=vectors, buffers=self.best_buffers, optimizer={})
 
     def park(self) -> None:
-        """Wait in the host's memory. A session fetches the vectors again."""
-        self.vectors = self.vectors.cpu()
+        """Wait in the host's memory. A session fetches what it needs again."""
+        held = self.vectors, self.buffers, self.best_buffers, self.optimizer
+        self.vectors, self.buffers, self.best_buffers, self.optimizer = tree_map_only(Tensor, Tensor.cpu, held)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not self.vectors.is_cpu:  # it may be read where there is no such device
+            (parked := replace(self)).park()
+            return parked.__reduce__()
+
         # Arrays pickle many times faster than tensors.
         def arrays(tensors: list[Tensor]) -> list[Any]:
             return [tensor.cpu().numpy() for tensor in tensors]
