@@ -34,6 +34,8 @@ from autoreg.learners.torch.models.factory import Builder, Factory
 from autoreg.learners.torch.models.fitted import FittedNetwork
 from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.parameters import central_lr, find_parameters
+from autoreg.learners.torch.recipe.member import Member
+from autoreg.learners.torch.recipe.script import write_recipe
 from autoreg.learners.torch.regularizers.augment import likely_augment
 from autoreg.learners.torch.regularizers.base import Network, Regularizer
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
@@ -115,7 +117,7 @@ class TorchLearner:
         self.plan = DropoutPlan.of(probe.model, probe.trace, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.trace)
         named = tuple(name for name in self._builder_arguments if name in options.space)
-        self.network = Network(probe, self.training, self.plan, named)
+        self.network = Network(probe, self.training, self.plan, named, weighted=problem.weight is not None)
         self.tunables = self._tunables(problem, options)
         self.engines = Engines(probe, self.factory, self.plan, len(self.stages), self.device)
         if not self.optimization.is_default or self.training.mixed_precision:
@@ -145,6 +147,7 @@ class TorchLearner:
             distiller=TorchDistiller(self) if distils else None,
             inspector=self._inspector,
             make_room=self._make_room,
+            recipe=self._recipe,
             unaveraged=self._unaveraged,
             move_to=self._move_to,
         )
@@ -254,6 +257,13 @@ class TorchLearner:
         }
         changes = advise(changed, self.factory, self.network, self.stages, self.optimization)
         return Description(changes, self._techniques(run))
+
+    def _recipe(self, runs: Sequence[Run]) -> str:
+        members = []
+        for run in runs:
+            engine = self.engines.of(run.spec.params)
+            members.append(Member(run, engine, self.step_settings(run, engine), self.factory, self.optimization))
+        return write_recipe(self.probe, self.task, members, calibrates=self.traits.calibrates)
 
     def _techniques(self, run: Run) -> list[str]:
         own_optimizer, outputs_dropped = (
