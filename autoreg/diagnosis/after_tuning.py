@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
-from autoreg.core.finding import Finding
 from autoreg.diagnosis.evidence import Evidence
+from autoreg.diagnosis.findings import Findings
 from autoreg.diagnosis.fit_rules import GainsOverGuess
-from autoreg.diagnosis.ranking import rank
-from autoreg.diagnosis.registry import all_rules, apply_rules
+from autoreg.diagnosis.registry import Checked, all_rules, apply_rules
 from autoreg.diagnosis.search_rules import Edge
 from autoreg.finalize.record import Record
 from autoreg.finalize.scoring import Scores
@@ -24,16 +23,16 @@ _SAMPLE_ROWS = 400
 _DEFAULT_EDGES = ("weight_decay", "width", "lr", "C", "alpha", "dropout_linear")
 
 
-def explain(context: Context, search: Search, scores: Scores, record: Record, *, deadline: float) -> list[Finding]:
+def explain(context: Context, search: Search, scores: Scores, record: Record, *, deadline: float) -> Findings:
     """`deadline` counts only under a timeout: without one, the same call must give the same findings."""
     evidence = SearchEvidence(context, search, scores, record, deadline if context.options.timeout else math.inf)
-    hypotheses = []
+    checked: list[Checked] = []
     for rule in all_rules():
         try:
-            hypotheses += apply_rules(evidence, [rule])
+            checked += apply_rules(evidence, [rule])
         except Exception as error:  # the checks run the user's code in new ways, and must not cost them a tuned model
             warnings.warn(f"Some checks of the tuned model failed: {type(error).__name__}: {error}", stacklevel=2)
-    return rank(hypotheses)
+    return Findings.of(checked)
 
 
 class SearchEvidence(Evidence):
@@ -44,7 +43,7 @@ class SearchEvidence(Evidence):
         affordable = (deadline - time.monotonic()) / max(3 * context.learner.traits.seconds_per_row, 1e-12)
         runs = [each for each in winner.runs if each.outputs is not None]
         super().__init__(context, runs, context.evaluator.loss, min(_SAMPLE_ROWS, affordable), deadline)
-        self.scores, self.edges = scores, list(_edges(context, search, winner))
+        self.scores, self.edges = scores, list(_edges(context, search, winner, gained=scores.gain.value > 0))
         goal, score = context.options.goal, scores.score
         self.short_of_goal = goal is not None and (score.high < goal if scores.greater_is_better else score.low > goal)
 
@@ -65,12 +64,12 @@ class SearchEvidence(Evidence):
         return GainsOverGuess([gain], guess, len(rows), "not even the best trial", is_conclusive)
 
 
-def _edges(context: Context, search: Search, winner: Candidate) -> Iterator[Edge]:
+def _edges(context: Context, search: Search, winner: Candidate, *, gained: bool) -> Iterator[Edge]:
     if winner.is_baseline or search.study.count < 4:
         return
     leaders = [each for each in search.finalists[:3] if not each.is_baseline]
     for name, axis in search.study.space.axes.items():
-        if not axis.given and (name.rpartition("__")[2] not in _DEFAULT_EDGES or len(leaders) < 3):
+        if not axis.given and (name.rpartition("__")[2] not in _DEFAULT_EDGES or len(leaders) < 3 or not gained):
             continue
         parameter = context.learner.tunables.parameters.get(name)
         # Of the many default ranges, some would end near the winner by chance, so all the leaders must agree.

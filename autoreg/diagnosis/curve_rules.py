@@ -15,15 +15,24 @@ def unstable(history: Curves) -> Hypothesis | None:
         return None
     larger_batches = Remedy("Under BatchNorm, use batches of at least 16 to 32 rows.")
     remedies = [hypothesis.CHECK_MODES, hypothesis.LOWER_RATE, Remedy("Clip the gradients."), larger_batches]
+    if not diverged and not curves.spikes(history.val):  # only an erratic validation loss points to the modes
+        remedies.append(remedies.pop(0))
     return Hypothesis(evidence, remedies, "error" if diverged else "warning")
 
 
 def overfitting(history: Curves) -> Hypothesis | None:
-    if curves.divergence(history) or not (rebound := curves.rebound(history)):
+    if history.measured < MIN_EPOCHS or curves.divergence(history):
         return None
+    (train, val), rebound = history, curves.rebound(history)
+    memorises = train.smooth[-1] < 0.7 * train.values[1] and val.smooth.min() > 0.98 * val.values[0] > 0
+    if not (rebound or memorises):
+        return None
+    never_fell = (
+        f"Validation loss never fell from {val.values[0]:.3g}, while training loss fell to {train.smooth[-1]:.3g}."
+    )
     stronger = Remedy("Raise the weight decay tenfold."), Remedy("Add more dropout.")
     remedies = [*stronger, hypothesis.AUGMENT, Remedy("Use a smaller model."), hypothesis.LESS_PATIENCE]
-    return Hypothesis(rebound.evidence, remedies, "warning")
+    return Hypothesis(rebound.evidence if rebound else never_fell, remedies, "warning")
 
 
 def undertrained(history: Curves) -> Hypothesis | None:
@@ -44,10 +53,13 @@ def underfitting(history: Curves) -> Hypothesis | None:
         return None
     train, val = history
     start, end = train.values[0], train.smooth[-1]
-    if start - end > 0.2 * abs(start) or val.smooth[-1] - end > 0.25 * abs(end):
+    barely_fell = start - end <= 0.2 * abs(start) and val.smooth[-1] - end <= 0.25 * abs(end)
+    if not (barely_fell or curves.no_progress(history)):
         return None
     evidence = (
-        f"Both losses level off high: training loss went only from {start:.3g} to {end:.3g}, and validation loss ends "
-        f"at {val.smooth[-1]:.3g}. Curves cannot say why; autoreg.diagnose(model, data) can."
+        f"Both losses level off high: training loss went from {start:.3g} to {end:.3g}, and validation loss ends at "
+        f"{val.smooth[-1]:.3g}. Compare that with a guess. Curves cannot say why; autoreg.diagnose(model, data) can."
     )
-    return Hypothesis(evidence, hypothesis.FOR_UNDERFITTING, "warning")
+    rises = end - train.smooth.min() > max(2 * train.noise, 1e-3 * abs(end))
+    remedies = [hypothesis.LOWER_RATE, *hypothesis.FOR_UNDERFITTING[:3]] if rises else hypothesis.FOR_UNDERFITTING
+    return Hypothesis(evidence, remedies, "warning")

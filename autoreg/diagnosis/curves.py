@@ -93,20 +93,49 @@ def spikes(curve: Curve) -> str | None:
 
 def climb(train: Curve) -> str | None:
     low, end = train.smooth.min(), train.smooth[-1]
-    if end - low < max(0.3 * abs(low), 0.15 * train.scale, 3 * train.noise):
+    undone = max(0.02 * abs(low), 0.5 * np.ptp(train.smooth))  # a small rise counts if it undoes half of the progress
+    if end - low <= max(min(max(0.3 * abs(low), 0.15 * train.scale), undone), 3 * train.noise):
         return None
     return f"Training loss climbed from {low:.3g} to {end:.3g}."
+
+
+def no_progress(curves: Curves) -> bool:
+    """Whether nothing was learned after the first epochs, which may only have undone a bad start."""
+    train, val = curves
+    level, settled = abs(val.smooth[-1]), max(2, len(val.values) // 5)
+
+    def is_flat(curve: Curve, since: int) -> bool:
+        return bool(abs(np.median(curve.values[since : since + 2]) - curve.smooth[-1]) <= 0.02 * level + curve.noise)
+
+    # Guessing among k classes has a cross-entropy of log(k), on any rows.
+    near_chance = level < 7 and abs(level / np.log(max(2, round(np.exp(level)))) - 1) < 0.02
+    if near_chance and abs(train.smooth[-1] - level) < 0.03 * level:
+        return is_flat(train, settled) and is_flat(val, settled)
+    return is_flat(train, 1) and is_flat(val, 0)
+
+
+def blow_up(curves: Curves) -> str | None:
+    """A first loss far above where training then sticks was made by the steps: a new network starts near chance."""
+    first, end = curves.train.values[0], curves.train.smooth[-1]
+    if end <= 0 or first < 2 * end or not no_progress(curves):
+        return None
+    return (
+        f"Training loss began at {first:.3g}, and both losses then stood still near {end:.3g}. If a guess scores that, "
+        "the first steps were too large and the model has learned nothing."
+    )
 
 
 def instability(curves: Curves) -> str | None:
     if curves.measured < MIN_EPOCHS:
         return None
-    return spikes(curves.train) or spikes(curves.val) or climb(curves.train)
+    return spikes(curves.train) or spikes(curves.val) or climb(curves.train) or blow_up(curves)
 
 
 class Rebound(NamedTuple):
     rise: float
     low: float
+    wasted: float
+    """The share of the epochs that came after the minimum."""
     evidence: str
 
 
@@ -123,6 +152,7 @@ def rebound(curves: Curves) -> Rebound | None:
     return Rebound(
         end - low,
         low,
+        1 - epoch / val.times[-1],
         f"Validation loss rose from {low:.3g} to {end:.3g} after epoch {val.times[near][val.values[near].argmin()]:.0f}"
         f", while training loss fell from {train.at(epoch):.3g} to {train.smooth[-1]:.3g}.",
     )

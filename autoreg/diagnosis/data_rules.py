@@ -12,6 +12,9 @@ from autoreg.diagnosis.fit_rules import Fit
 from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, Remedy
 
 _MOST_ROWS_LISTED = 1000
+_BALANCED_METRIC = Remedy(
+    'Tune with metric="balanced_accuracy" or "f1", which for two classes also sets the threshold.'
+)
 
 
 class Columns(NamedTuple):
@@ -70,9 +73,13 @@ def leaking_column(problem: Problem, columns: Columns, y: np.ndarray) -> Hypothe
         + f"and the best other column {max(0, 1 - others):.0%}."
     )
     remedy = Remedy(f"Drop column {listed(names)}, unless it is really known at the time of a prediction.")
-    # A label that cuts a smooth quantity in two may be just the rule that is to be learned.
-    within = (values - (np.bincount(y, values) / np.bincount(y).clip(1))[y]).var() / values.var() if classes else 0
-    is_rule = within > 0.2 and len(np.unique(values)) > len(y) / 2
+    # A label that cuts a smooth quantity in two, or a target that rises and falls with it, may be just the rule that
+    # is to be learned.
+    if classes:
+        is_rule = (values - (np.bincount(y, values) / np.bincount(y).clip(1))[y]).var() > 0.2 * values.var()
+    else:
+        is_rule = abs(np.corrcoef(values.argsort().argsort(), y.argsort().argsort())[0, 1]) < 0.8
+    is_rule &= len(np.unique(values)) > len(y) / 2
     return Hypothesis(evidence, [remedy], "info" if is_rule else "warning", columns=names)
 
 
@@ -180,11 +187,28 @@ def class_imbalance(problem: Problem, predictions: Predictions) -> Hypothesis | 
         f"({trained[missed].sum() / len(y_train):.1%}), and the model finds {hits} of its {total} validation rows."
     )
     remedies = [
-        Remedy('Tune with metric="balanced_accuracy" or "f1", which for two classes also sets the threshold.'),
+        _BALANCED_METRIC,
         Remedy("Give the rare rows more weight, with Data(weight=...)."),
         Remedy("Collect more of them."),
     ]
     return Hypothesis(evidence, remedies, "warning" if total >= 3 and 3 * hits <= total else "info")
+
+
+def never_predicted(problem: Problem, predictions: Predictions) -> Hypothesis | None:
+    target, held_out = problem.target, slice(predictions.held_out)
+    if target.classes is None or predictions.has_own_threshold:
+        return None
+    labels = problem.y[predictions.rows[held_out]], predictions.outputs[held_out].argmax(1)
+    held, said = (np.bincount(each, minlength=target.n_outputs) for each in labels)
+    if not len(missed := np.flatnonzero((10 * said <= held) & (held >= 3))):
+        return None
+    evidence = (
+        f"The model {'almost ' * bool(said[missed].any())}never predicts class "
+        f"{listed([repr(name) for name in target.classes[missed].tolist()])}: it does so for {said[missed].sum():,} of "
+        f"the {held.sum():,} validation rows, and {held[missed].sum():,} have that label."
+    )
+    remedies = [_BALANCED_METRIC, Remedy("Add inputs that set it apart, or merge it with the class that it resembles.")]
+    return Hypothesis(evidence, remedies, "warning" if held[missed].max() >= 8 else "info")
 
 
 def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:

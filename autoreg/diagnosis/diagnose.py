@@ -10,12 +10,11 @@ from autoreg.core.errors import InputError
 from autoreg.core.exclusive import exclusive
 from autoreg.core.options import Options
 from autoreg.diagnosis.findings import Findings
-from autoreg.diagnosis.hypothesis import LARGE_GAIN, Hypothesis
+from autoreg.diagnosis.hypothesis import LARGE_GAIN
 from autoreg.diagnosis.measured import AFTER_REMEDIES, TrainingEvidence, measure_supplied
 from autoreg.diagnosis.model_rules import SuppliedWeights
 from autoreg.diagnosis.own_code import diagnose_run
-from autoreg.diagnosis.ranking import rank
-from autoreg.diagnosis.registry import SETTINGS, Rule, all_rules, apply_rules, needs
+from autoreg.diagnosis.registry import SETTINGS, Checked, Rule, all_rules, apply_rules, needs
 from autoreg.diagnosis.trials import RemedyTrials
 from autoreg.learners.dispatch import open_runner, repairs_to_run
 from autoreg.report.progress import open_progress
@@ -59,7 +58,7 @@ def diagnose(model: Any, data: Any = None, **options: Any) -> Findings:
 
 
 def _diagnose(
-    model: Any, data: Any, options: Options, known: list[tuple[str, Hypothesis]], progress: Callable[[float, str], None]
+    model: Any, data: Any, options: Options, known: list[Checked], progress: Callable[[float, str], None]
 ) -> Findings:
     context, supplied, notes = _set_up(model, data, options)
     with context.workers():
@@ -72,25 +71,28 @@ def _diagnose(
         _try_rules(evidence, [entry for entry in all_rules() if entry not in late])
         if evidence.runs and trials.has_time():
             _try_rules(evidence, late)
-    findings, epochs, doubt = rank(evidence.hypotheses, trials.outcomes), trials.baseline.epochs, None
+    epochs, doubt = trials.baseline.epochs, None
     if not finished:
         doubt = f"the timeout ended your training after {epochs} epoch{'s' * (epochs != 1)}"
     elif trials.out_of_time:
         doubt = "the timeout left some checks undone"
+    curves = evidence.curves_of(trials.baseline)
+    findings = Findings.of(evidence.checked, trials.outcomes, notes=notes, curves=curves, doubt=doubt)
     if any(action.effect for finding in findings for action in finding.actions):
-        notes.append(f"Gains are in {trials.metric.label} on {len(trials.rows):,} validation rows, with 95% intervals.")
-    return Findings(findings, notes=notes, curves=evidence.curves_of(trials.baseline), doubt=doubt)
+        rows = f"{len(trials.rows):,} validation rows"
+        findings.notes.append(f"Gains are in {trials.metric.label} on {rows}, with 95% intervals.")
+    return findings
 
 
 def _try_rules(evidence: TrainingEvidence, rules: list[tuple[str, Rule]]) -> None:
     """Apply the rules, and try the remedies of each hypothesis that no cause explains yet."""
     unexplained = []
     for code, hypothesis in apply_rules(evidence, rules):
-        if not evidence.is_explained(code):
+        if hypothesis and not evidence.is_explained(code):
             unexplained.append((code, hypothesis))
             for repair in (remedy.repair for remedy in hypothesis.remedies if remedy.repair):
                 evidence.trials.try_repair(repair)
-        evidence.hypotheses.append((code, hypothesis))
+        evidence.checked.append((code, hypothesis))
     # Trials cost time: a model that overfits is not also tried with more freedom, unless a setting looks wrong.
     if any(code == "overfitting" for code, _ in unexplained):
         unexplained = [

@@ -33,6 +33,7 @@ class Evidence:
     ) -> None:
         self.context, self.runs, self.loss, self.most_rows, self.deadline = context, runs, loss, most_rows, deadline
         self.problem, self.target, self.inspector = context.problem, context.problem.target, context.inspector()
+        self.is_network = context.learner.traits.has_epochs
 
     @property
     def _has_time(self) -> bool:
@@ -90,6 +91,8 @@ class Evidence:
         elif inputs is not None:
             flat = inputs.reshape(len(rows), -1)
             found |= {"each row's mean": flat.mean(1), "each row's spread": flat.std(1)}
+            if self.inputs is not None and self.inputs.shape[1:] == inputs.shape[1:]:
+                found |= _patterns(flat, self.inputs.reshape(len(self.inputs), -1), are_among=rows is self.rows)
         if problem.target.kind == "classes" and problem.target.classes is not None:
             names = enumerate(problem.target.classes[:100].tolist())
             found |= {f"the share of class {name!r}": problem.y[rows] == code for code, name in names}
@@ -110,7 +113,8 @@ class Evidence:
 
     @cached_property
     def model_info(self) -> ModelInfo | None:
-        return self.inspector.model_info() if self._has_time else None
+        """How a network is put together."""
+        return self.inspector.model_info() if self.is_network and self._has_time else None
 
     @cached_property
     def curves(self) -> Curves | None:
@@ -132,6 +136,7 @@ class Evidence:
             guess_loss=guess or 1e-12,
             accuracies=hits,
             rows=len(run.spec.fold.train),
+            has_few_rows=len(run.spec.fold.train) < max(300, 20 * self.target.n_outputs * has_classes),
             luck=guess - score(loss, rows, context.guess(rows)) if has_classes and self.target.n_outputs == 2 else 0.0,
             last_gap=(run.val_loss[-1] - run.train_loss[-1]) / abs(guess or 1e-12),
         )
@@ -146,15 +151,15 @@ class Evidence:
         if not self.runs or self.target.kind != "classes":
             return None
         metric, held_out = self.context.metric, len(self.validated[0])
-        return Predictions(*self._predicted(), held_out, bool(metric.has_threshold and metric.scorer))
+        return Predictions(
+            *self._predicted(), held_out, bool(metric.has_threshold and (metric.scorer or metric.required))
+        )
 
     def _predicted(self) -> tuple[Rows, np.ndarray]:
         return self.validated
 
     def curves_of(self, run: Run) -> Curves | None:
-        """None for an estimator, which has no epochs."""
-        has_epochs = self.context.learner.traits.has_epochs
-        return curves_of(np.array(run.train_loss), np.array(run.val_loss)) if has_epochs else None
+        return curves_of(np.array(run.train_loss), np.array(run.val_loss)) if self.is_network else None
 
     def gain_over_guess(self, rows: Rows, outputs: np.ndarray, metric: Metric) -> Estimate:
         context = self.context
@@ -178,6 +183,16 @@ def some(rows: Rows, most: int) -> Rows:
     """In an order that owes nothing to the file's, which may be sorted by class."""
     rows = rows[:: max(1, len(rows) // (4 * most))]
     return rows[np.argsort(mix(rows))[:most]]
+
+
+def _patterns(rows: np.ndarray, train: np.ndarray, *, are_among: bool) -> dict[str, np.ndarray]:
+    """What inverting, flipping or swapping the channels of images changes, even if they are standardised afterwards."""
+    # A training row is left out of the sum that it is compared with, since it would resemble itself.
+    typical = train.sum(0, dtype=float) - (rows if are_among else 0)
+    rows, typical = (
+        (each - each.mean(-1, keepdims=True)) / (each.std(-1, keepdims=True) + 1e-12) for each in (rows, typical)
+    )
+    return {"each row's skew": (rows**3).mean(1), "each row's correlation with the mean": (rows * typical).mean(1)}
 
 
 def _numbers(column: Any) -> np.ndarray:

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from autoreg.core.estimate import Estimate
-from autoreg.core.finding import layers_named, listed
+from autoreg.core.finding import Severity, layers_named, listed
 from autoreg.diagnosis import curves, hypothesis
 from autoreg.diagnosis.curves import Curves
 from autoreg.diagnosis.hypothesis import LARGE_GAIN, SMALL_GAIN, Hypothesis, MinGain, Remedy, RemedyEffect, setting
@@ -27,6 +29,7 @@ class Fit:
     accuracies: Sequence[float]
     """On the training and the validation rows."""
     rows: int
+    has_few_rows: bool
     luck: float = 0.0
     """How much worse even a guess does on the validation rows, as when they hold more of a rare class."""
     last_gap: float = 0.0
@@ -41,6 +44,12 @@ class Fit:
     def lacks_rows(self) -> bool:
         """Whether it has learned something, but far more about its training rows than about new ones."""
         return self.gap >= 0.08 and 1.3 * self.train_loss <= self.val_loss <= 0.97 * self.guess_loss
+
+    @property
+    def may_lack_rows(self) -> bool:
+        """On few rows the best epoch comes early, before the gap has opened."""
+        has_learned = self.val_loss <= 0.97 * self.guess_loss
+        return self.lacks_rows or (self.has_few_rows and has_learned and self.last_gap >= 0.08)
 
     def __str__(self) -> str:
         accuracy = " (accuracy {:.0%} and {:.0%})".format(*self.accuracies) if self.accuracies else ""
@@ -89,7 +98,10 @@ class GainsOverGuess(NamedTuple):
 def overfitting(network: Network, fit: Fit) -> Hypothesis | None:
     own, rebound = network.own, curves.rebound(network.curves)
     rise = rebound.rise / abs(fit.guess_loss) if rebound else 0.0
-    if rise < 0.05 and not (fit.gap > 0.15 and fit.val_loss > 1.5 * fit.train_loss):
+    # On an easy task every loss is small beside a guess's, so the rise is also held against the lowest loss.
+    far_too_long = rebound and rebound.wasted >= 0.5 and rise > 0.005 and rebound.rise > 0.15 * abs(rebound.low)
+    far_too_long = far_too_long and (own["patience"] or math.inf) > 20
+    if rise < 0.05 and not far_too_long and not (fit.gap > 0.15 and fit.val_loss > 1.5 * fit.train_loss):
         return None
     dropout = {
         name: 0.2 if name == "dropout_conv" else min(0.6, rate + 0.4)
@@ -111,7 +123,7 @@ def overfitting(network: Network, fit: Fit) -> Hypothesis | None:
     ]
     # Early stopping leaves a small rebound behind it, which then does no harm.
     least = 0.06 if own["patience"] is None else 0.2
-    severe = rebound is not None and rise > least and rebound.rise > 1.25 * least * abs(rebound.low)
+    severe = rebound is not None and (far_too_long or (rise > least and rebound.rise > 1.25 * least * abs(rebound.low)))
     evidence = f"{rebound.evidence} {fit}" if rebound else f"The model memorises its training rows. {fit}"
     return Hypothesis(evidence, actions, "warning" if severe else "info", _OVERFITTING)
 
@@ -136,9 +148,10 @@ def unstable(network: Network, fit: Fit | None = None) -> Hypothesis | None:
         *setting("Clip the gradients", own, clip_norm=1.0),
         *(setting("Use larger batches", own, batch_size=32) if tiny_batches else []),
     ]
-    severity = "error" if diverged else "warning" if erratic and too_fast else "info" if erratic else None
+    severity: Severity | None = None if not erratic else "error" if diverged else "warning" if too_fast else "info"
     evidence = " ".join(fact for fact in facts if fact)
-    return Hypothesis(evidence, actions, severity, SMALL_GAIN, layers=norms if tiny_batches else ())  # type: ignore[arg-type]
+    layers, cause = norms if tiny_batches else (), None if diverged or too_fast else "split_shift"
+    return Hypothesis(evidence, actions, severity, SMALL_GAIN, layers=layers, symptom_of=cause)
 
 
 def _less_dropout(network: Network) -> list[Remedy]:
@@ -209,7 +222,7 @@ def undertrained(network: Network, fit: Fit) -> Hypothesis | None:
         actions += setting("Train for longer", own, patience=10)
     elif capped and falling:
         actions += setting("Train for longer", own, max_epochs=max(2 * epochs, min(20, 5 * epochs)))
-    if network.rate_over_usual < 10:
+    if network.rate_over_usual < 10 and not (epochs >= curves.MIN_EPOCHS and curves.climb(network.curves.train)):
         actions += setting("Raise the learning rate", own, lr=own["lr"] * max(10.0, 3 / network.rate_over_usual))
     evidence = " ".join(fact for fact in facts if fact) or f"Learning is slow at a rate of {own['lr']:g}."
     brief = capped and falling and steps < 100
@@ -232,22 +245,28 @@ def no_predictions(run: Run, network: Network | None = None) -> Hypothesis | Non
     return None
 
 
+class Estimator(NamedTuple):
+    own: Mapping[str, Any]
+    """The user's value of each parameter that acts."""
+    model_info: ModelInfo
+
+
 def _each_setting(text: str, own: Mapping[str, Any], values: Mapping[str, Any]) -> list[Remedy]:
     return [remedy for name, value in values.items() for remedy in setting(text, own, **{name: value})]
 
 
-def estimator_overfits(estimator: Mapping[str, Any], fit: Fit, model_info: ModelInfo) -> Hypothesis | None:
+def estimator_overfits(estimator: Estimator, fit: Fit) -> Hypothesis | None:
     """A forest fits its training rows perfectly and is none the worse, so trials decide."""
     if fit.gap <= 0.1 or fit.val_loss <= 1.3 * fit.train_loss:
         return None
     evidence = f"The model fits its training rows much better than new ones. {fit}"
-    actions = [*_each_setting("Regularise more", estimator, model_info.stronger), hypothesis.AUGMENT]
+    actions = [*_each_setting("Regularise more", estimator.own, estimator.model_info.stronger), hypothesis.AUGMENT]
     hopeless = fit.val_loss > 1.2 * fit.guess_loss and fit.train_loss < 0.5 * fit.guess_loss
     return Hypothesis(evidence, actions, "warning" if hopeless else None, LARGE_GAIN)
 
 
-def estimator_over_regularized(estimator: Mapping[str, Any], fit: Fit, model_info: ModelInfo) -> Hypothesis:
-    actions = _each_setting("Regularise less", estimator, model_info.weaker)
+def estimator_over_regularized(estimator: Estimator, fit: Fit) -> Hypothesis:
+    actions = _each_setting("Regularise less", estimator.own, estimator.model_info.weaker)
     return Hypothesis(f"Both losses are higher than they need be. {fit}", actions, min_gain=LARGE_GAIN)
 
 
@@ -255,11 +274,21 @@ def beaten_by_reference(
     fit: Fit, references: Mapping[str, RemedyEffect], network: Network | None = None
 ) -> Iterator[Hypothesis]:
     """The data holds more than the model learned even on its training rows, whatever the reason."""
+    if network and curves.rebound(network.curves):  # its best epoch is an early one, when it fitted poorly
+        return
     flexible = Remedy("Use a more flexible model, or give this one better features.")
     for name, reference in references.items():
         if reference.clears(LARGE_GAIN) and fit.train_loss >= 1.15 * reference.after:
             evidence = f"Both losses level off high: {name} reaches a validation loss of {reference.after:.3g}. {fit}"
             yield Hypothesis(evidence, hypothesis.FOR_UNDERFITTING if network else [flexible], "warning")
+
+
+def linear_model(fit: Fit, trees: RemedyEffect) -> Hypothesis:
+    """`trees` is their gain over a model whose outputs are linear in its inputs, where no linear one comes close."""
+    losses = f"from {trees.before:.3g} to {trees.after:.3g}"
+    evidence = f"The model is linear, but the data is not: trees cut the loss {losses}, on rows new to them. {fit}"
+    remedies = [Remedy("Use a nonlinear model, such as trees."), Remedy("Add hidden layers with activations.")]
+    return Hypothesis(evidence, remedies, "warning", SMALL_GAIN, outcome=trees)
 
 
 def no_signal(over_guess: GainsOverGuess) -> Hypothesis | None:
@@ -280,29 +309,37 @@ def no_signal(over_guess: GainsOverGuess) -> Hypothesis | None:
 
 
 class Calibration(NamedTuple):
-    """On the validation rows: the mean confidence, the accuracy, and the best temperature with its gain."""
+    """Each row's confidence and whether it was right, and the best temperature with its gain."""
 
-    confidence: float
-    accuracy: float
+    confidence: np.ndarray
+    hits: np.ndarray
     temperature: float
     effect: RemedyEffect
 
 
 def overconfident(calibration: Calibration) -> Hypothesis | None:
-    confidence, accuracy, temperature, calibrated = calibration
-    if confidence - accuracy < 0.05 or not calibrated.clears(SMALL_GAIN):
+    confidence, hits, temperature, calibrated = calibration
+    mistakes, expected = (~hits).sum(), (1 - confidence).sum()
+    # A few sure mistakes make the interval of the loss wide, so they are also counted.
+    too_many = mistakes >= max(5, 2 * expected, expected + 3 * np.sqrt(confidence @ (1 - confidence)))
+    harms = too_many and calibrated.gain.value >= max(0.2 * calibrated.before, 0.01 * calibrated.guess)
+    if not (harms or (mistakes - expected >= 0.05 * len(hits) and calibrated.clears(SMALL_GAIN))):
         return None
-    evidence = f"On validation rows the model is {confidence:.0%} sure on average, but {accuracy:.0%} right."
+    evidence = (
+        f"On {len(hits):,} rows the model is {confidence.mean():.1%} sure on average, but {hits.mean():.1%} right."
+    )
     actions = [Remedy(f"Divide the logits by {temperature:.2g}."), Remedy("Use label smoothing, or regularise more.")]
-    return Hypothesis(evidence, actions, "info", MinGain(0.15, 0.08), outcome=calibrated)
+    return Hypothesis(evidence, actions, "warning" if harms else "info", MinGain(0.15, 0.08), outcome=calibrated)
 
 
 def needs_more_data(fit: Fit, doubling: RemedyEffect | None = None, short_of_goal: bool = False) -> Hypothesis | None:
     """`doubling` is what the second half of the training rows gained."""
-    if not fit.lacks_rows or (doubling is not None and doubling.gain.value < 0.05 * abs(fit.val_loss)):
+    # More rows help nearly any model, so it takes few rows and a steep curve to make that a fault.
+    steep = doubling is not None and fit.has_few_rows and doubling.clears(MinGain(0.1, 0.04))
+    if not (steep or (fit.lacks_rows and (doubling is None or doubling.gain.value >= 0.05 * abs(fit.val_loss)))):
         return None
-    evidence = f"The model fits its {fit.rows:,} training rows much better than new ones. {fit}"
+    evidence = f"The model fits its {fit.rows:,} training rows better than new ones. {fit}"
     if doubling is not None:
-        evidence += f" With half of the rows, validation loss was {doubling.before:.3g}."
+        evidence += f" Halving the rows raises validation loss from {doubling.after:.3g} to {doubling.before:.3g}."
     actions = [Remedy("Collect more rows: data_needs says how many a score takes.")]
-    return Hypothesis(evidence, actions, "warning" if short_of_goal else "info")
+    return Hypothesis(evidence, actions, "warning" if short_of_goal or steep else "info")

@@ -12,7 +12,6 @@ from autoreg.data.inputs import as_array
 from autoreg.diagnosis.curve_rules import is_too_short
 from autoreg.diagnosis.curves import curves_of
 from autoreg.diagnosis.findings import Findings
-from autoreg.diagnosis.ranking import rank
 from autoreg.diagnosis.registry import apply_rules
 
 
@@ -36,9 +35,8 @@ def diagnose_history(train_loss: Any, val_loss: Any = None, *, names: Sequence[s
     elif val_loss is None or names is not None:
         raise InputError("Pass train_loss and val_loss as two lists, or else only the path of a log, with any names=.")
     history = curves_of(_losses(train_loss, "train_loss"), _losses(val_loss, "val_loss"))
-    findings = rank(apply_rules(SimpleNamespace(history=history, curves=history)))
     doubt = "the curves are too short to judge" if is_too_short(history) else None
-    return Findings(findings, curves=history, doubt=doubt)
+    return Findings.of(apply_rules(SimpleNamespace(history=history, curves=history)), curves=history, doubt=doubt)
 
 
 def _losses(values: Any, name: str) -> np.ndarray:

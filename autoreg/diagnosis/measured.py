@@ -9,18 +9,19 @@ from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
 from autoreg.diagnosis.data_rules import label_ranks
 from autoreg.diagnosis.evidence import FEWEST_ROWS, Evidence, out_of_sample, some
-from autoreg.diagnosis.fit_rules import Calibration, GainsOverGuess, Network, overconfident
-from autoreg.diagnosis.hypothesis import Hypothesis, RemedyEffect
+from autoreg.diagnosis.fit_rules import Calibration, Estimator, GainsOverGuess, Network, overconfident
+from autoreg.diagnosis.hypothesis import MinGain, RemedyEffect
 from autoreg.diagnosis.model_rules import SuppliedWeights, supplied_statistics
 from autoreg.diagnosis.ranking import rank
-from autoreg.diagnosis.reference import reference_outputs
-from autoreg.diagnosis.registry import DIAGNOSES, SETTINGS
+from autoreg.diagnosis.reference import LINEAR, TREES, is_linear, reference_outputs
+from autoreg.diagnosis.registry import DIAGNOSES, SETTINGS, Checked
 from autoreg.diagnosis.trials import RemedyTrials
 from autoreg.learners.calibration import with_temperature
 from autoreg.training.requests import TrainRequest
 
-AFTER_REMEDIES = {"dead_at_end", "doubling", "calibration", "references", "over_guess", "predictions"}
+AFTER_REMEDIES = {"dead_at_end", "doubling", "calibration", "references", "trees", "over_guess", "predictions"}
 """A rule that needs any of these waits until the other rules' remedies have been tried."""
+_TEMPERATURES = (1.25, 1.5, 2, 3, 5, 8, 12, 20)
 _SAMPLE_ROWS, _SAMPLING_SHARE = 2000, 0.02
 
 
@@ -28,7 +29,7 @@ class TrainingEvidence(Evidence):
     def __init__(
         self,
         trials: RemedyTrials,
-        hypotheses: list[tuple[str, Hypothesis]],
+        checked: list[Checked],
         supplied: SuppliedWeights | None,
         *,
         finished: bool,
@@ -38,26 +39,23 @@ class TrainingEvidence(Evidence):
         affordable = _SAMPLING_SHARE * context.seconds_left / max(context.learner.traits.seconds_per_row, 2e-5)
         runs = [run] if finished and run.outputs is not None else []
         super().__init__(context, runs, trials.loss, max(FEWEST_ROWS, min(_SAMPLE_ROWS, affordable)))
-        self.trials, self.hypotheses, self.supplied, self.model_info = trials, hypotheses, supplied, trials.model_info
+        self.trials, self.checked, self.supplied = trials, checked, supplied
+        self.model_info = trials.model_info if self.is_network else None
         self.run = run if runs or run.stop == "diverged" else None
         # Only autoreg trains the built-in network, and it standardises the target.
         self.raw_target = self.y if trials.model_info.standardised_target and not is_built_in else None
-        self.dead_at_start = self.inspector.dead_units(None)
+        self.dead_at_start = self.inspector.dead_units(None) if self.is_network else None
         self.dead_at_end = self.inspector.dead_units(run) if runs and trials.has_time() else None
-        own, curves = (
-            {name: each.own for name, each in context.learner.tunables.parameters.items()},
-            self.curves_of(run),
-        )
-        self.estimator = None if curves else own
-        """An estimator's own settings."""
+        own = {name: each.own for name, each in context.learner.tunables.parameters.items()}
+        self.estimator = None if self.is_network else Estimator(own, trials.model_info)
         self.network = None
-        if curves and self.run:
+        if self.run and (curves := self.curves_of(run)):
             own |= {"max_epochs": training.max_epochs, "patience": training.patience}
             self.network = Network(curves, own, trials.model_info, scheduled=training.scheduler is not None)
 
     def is_explained(self, code: str) -> bool:
         """Settings explain one another only once all of them have been tried, so they do not count here."""
-        faults = (each.code for each in rank(self.hypotheses, self.trials.outcomes) if each.severity != "info")
+        faults = (each.code for each in rank(self.checked, self.trials.outcomes) if each.severity != "info")
         return any(code in DIAGNOSES[cause].explains for cause in faults if cause not in SETTINGS)
 
     @cached_property
@@ -75,18 +73,21 @@ class TrainingEvidence(Evidence):
     @property
     def doubling(self) -> RemedyEffect | None:
         """What the second half of the training rows gained."""
-        if not (self.fit and self.fit.lacks_rows) or self.is_explained("needs_more_data"):
+        if not (self.fit and self.fit.may_lack_rows) or self.is_explained("needs_more_data"):
             return None
-        run, fold = self.runs[0], self.runs[0].spec.fold
-        half = run.afresh(fold=Fold(some(fold.train, max(2, len(fold.train) // 2)), fold.val))
-        self.trials.train([self.trials.request(half)])
-        if half.outputs is None or self.trials.out_of_time:
+        # Few rows train quickly, and one fold of them is too few to show the slope.
+        run, folds = self.runs[0], self.problem.split.folds[: 4 if self.fit.has_few_rows else 1]
+        wholes = [run, *(run.afresh(fold=fold) for fold in folds[1:])]
+        halves = [run.afresh(fold=Fold(some(each.train, max(2, len(each.train) // 2)), each.val)) for each in folds]
+        self.trials.train([self.trials.request(each) for each in (*wholes[1:], *halves)])
+        if any(each.outputs is None for each in (*wholes, *halves)) or self.trials.out_of_time:
             return None
-        return self.trials.compare(self.validated[1], half.outputs)
+        rows, outputs = out_of_sample(wholes)
+        return self.trials.compare(outputs, out_of_sample(halves)[1], rows)
 
     @cached_property
     def calibration(self) -> Calibration | None:
-        return _calibration(self.trials, self.validated[1])
+        return _calibration(self.trials, *self.validated)
 
     @cached_property
     def _reference_outputs(self) -> dict[str, np.ndarray]:
@@ -96,7 +97,36 @@ class TrainingEvidence(Evidence):
         new = self.inspector.inputs(self.trials.rows)
         if new is None or new.shape[1:] != inputs.shape[1:]:
             return {}
-        return reference_outputs(self.target, inputs, self.y, new)
+        linear = is_linear(self.target, inputs, self.context.learner.outputs(self.runs[0], self.rows))
+        return reference_outputs(self.target, inputs, self.y, new, with_trees=linear)
+
+    @cached_property
+    def _cross_predicted_references(self) -> dict[str, np.ndarray]:
+        """For `rows`. The validation rows may be too few to show a gain, so the training rows predict one another."""
+        if not self._reference_outputs or len(self.rows) < 40:
+            return {}
+        x, with_trees = np.asarray(self.inputs), TREES in self._reference_outputs
+        parts = [
+            reference_outputs(
+                self.target, np.delete(x, new, 0), np.delete(self.y, new, 0), x[new], with_trees=with_trees
+            )
+            for new in np.array_split(np.arange(len(x)), 3)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    @property
+    def trees(self) -> RemedyEffect | None:
+        """What trees gain over a linear model, if they also beat its remedies and a ridge regression."""
+        trials, references = self.trials, self._reference_outputs
+        if TREES not in references:
+            return None
+        every = references[TREES], references[LINEAR], self.validated[1], *trials.outputs
+        loss, *others = (self.context.evaluator.score(self.loss, trials.rows, each) for each in every)
+        if loss > 0.95 * min(others) or not (crossed := self._cross_predicted_references):
+            return None
+        own = np.r_[self.validated[1], self.context.learner.outputs(self.runs[0], self.rows)]
+        effect = trials.compare(np.r_[references[TREES], crossed[TREES]], own, np.r_[trials.rows, self.rows])
+        return effect if effect.clears(MinGain(0.12, 0.02)) else None
 
     @property
     def _fits_well(self) -> bool:
@@ -117,23 +147,15 @@ class TrainingEvidence(Evidence):
             return None
         every = [self.validated[1], *trials.outputs, *self._reference_outputs.values()]
         gains = [self.gain_over_guess(rows, outputs, self.loss) for outputs in every]
-        if all(gain.value <= 0.05 * abs(self.fit.guess_loss) for gain in gains) and self._has_weak_signal():
+        size = abs(self.fit.guess_loss)
+        if any(gain.value > 0.05 * size for gain in gains) or any(
+            self.gain_over_guess(self.rows, outputs, self.loss).value > 0.01 * size
+            for outputs in self._cross_predicted_references.values()
+        ):
             return None
         others = ", nor a linear model, nor nearest neighbours" if self._reference_outputs else ""
         tried = f"neither your model{',' * bool(others)} nor any remedy{others}"
         return GainsOverGuess(gains, self.fit.guess_loss, len(rows), tried, self.fit.rows >= 100)
-
-    def _has_weak_signal(self) -> bool:
-        """The validation rows may be too few to show one, so each half of the training rows predicts the other."""
-        if not self._reference_outputs or (half := len(self.rows) // 2) < 20:
-            return False
-        inputs, rows, parts = np.asarray(self.inputs), self.rows, (slice(half), slice(half, None))
-        first, second = (
-            reference_outputs(self.target, inputs[seen], self.problem.y[rows[seen]], inputs[new])
-            for new, seen in (parts, parts[::-1])
-        )
-        least = 0.01 * abs(self.context.evaluator.score(self.loss, rows, self.context.guess(rows)))
-        return any(self.gain_over_guess(rows, np.r_[first[n], second[n]], self.loss).value > least for n in first)
 
     def _predicted(self) -> tuple[Rows, np.ndarray]:
         """The validation rows and then, if wrong labels could show there, the training rows."""
@@ -153,14 +175,18 @@ class TrainingEvidence(Evidence):
         return out_of_sample([run, *others])
 
 
-def _calibration(trials: RemedyTrials, outputs: np.ndarray) -> Calibration | None:
-    context, rows = trials.context, trials.rows
-    if context.problem.target.kind != "classes" or trials.loss.loss:
+def _calibration(trials: RemedyTrials, rows: Rows, outputs: np.ndarray | None) -> Calibration | None:
+    context = trials.context
+    if (
+        outputs is None
+        or context.problem.target.kind != "classes"
+        or (trials.loss.loss and trials.model_info.loss is None)
+    ):
         return None
-    scaled = {each: with_temperature(outputs.clip(1e-12), 1 / each) for each in (1.25, 1.5, 2, 3, 5, 8, 12, 20)}
+    scaled = {each: with_temperature(outputs.clip(1e-30), 1 / each) for each in _TEMPERATURES}
     best = min(scaled, key=lambda each: context.evaluator.score(trials.loss, rows, scaled[each]))
-    accuracy = float((outputs.argmax(1) == context.problem.y[rows]).mean())
-    return Calibration(float(outputs.max(1).mean()), accuracy, best, trials.compare(scaled[best], outputs))
+    hits = outputs.argmax(1) == context.problem.y[rows]
+    return Calibration(outputs.max(1), hits, best, trials.compare(scaled[best], outputs, rows))
 
 
 def measure_supplied(trials: RemedyTrials, *, knows_rows: bool) -> SuppliedWeights | None:
@@ -172,10 +198,14 @@ def measure_supplied(trials: RemedyTrials, *, knows_rows: bool) -> SuppliedWeigh
         return None
     as_supplied = inspector.outputs(None, rows, "train") if model_info.in_train_mode else None
     recomputed = inspector.outputs(None, rows, "recomputed")
+    # Unless the user held some rows out, the weights are as likely to have seen one row as another.
+    problem = trials.context.problem
+    more = rows if "val" in problem.sizes else some(np.r_[rows, problem.split.train], _SAMPLE_ROWS)
     return SuppliedWeights(
         model_info,
         None if as_supplied is None else trials.compare(in_eval, as_supplied),
         None if recomputed is None else trials.compare(recomputed, in_eval),
+        _calibration(trials, more, inspector.outputs(None, more, "eval")),
     )
 
 
@@ -185,5 +215,10 @@ def _is_trained(trials: RemedyTrials, *, knows_rows: bool) -> bool:
     rows, metric = some(context.problem.split.train, 256), default_metric(context.problem.target)
     guess = context.evaluator.score(metric, rows, context.guess(rows))
     both = inspector.outputs(None, rows, "eval"), inspector.outputs(None, rows, "recomputed")
-    loss = min(context.evaluator.score(metric, rows, outputs) for outputs in both if outputs is not None)
+    tried = [outputs for outputs in both if outputs is not None]
+    loss = min(context.evaluator.score(metric, rows, outputs) for outputs in tried)
+    if context.problem.target.kind == "classes" and loss >= 0.92 * guess:  # and so can too much confidence
+        cooler = (with_temperature(tried[0].clip(1e-30), 1 / each) for each in _TEMPERATURES)
+        if min(context.evaluator.score(metric, rows, outputs) for outputs in cooler) < 0.85 * guess:
+            return True
     return loss < 0.92 * guess or (knows_rows and loss > 1.2 * guess)

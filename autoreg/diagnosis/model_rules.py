@@ -6,6 +6,7 @@ import numpy as np
 
 from autoreg.core.finding import Severity, layers_named, listed
 from autoreg.core.target import Target
+from autoreg.diagnosis.fit_rules import Calibration, overconfident
 from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, MinGain, Remedy, RemedyEffect
 from autoreg.learners.inspector import ModelInfo
 
@@ -25,6 +26,7 @@ class SuppliedWeights:
     """What calling `eval()` gains."""
     recomputed: RemedyEffect | None
     """What measuring BatchNorm's statistics again gains."""
+    calibration: Calibration | None
 
 
 def _ending(model_info: ModelInfo) -> str:
@@ -157,6 +159,12 @@ def _stale_statistics(model_info: ModelInfo, recomputed: RemedyEffect | None, we
 
 def supplied_statistics(supplied: SuppliedWeights) -> Hypothesis | None:
     return _stale_statistics(supplied.model_info, supplied.recomputed, "the supplied weights")
+
+
+def supplied_confidence(supplied: SuppliedWeights) -> Hypothesis | None:
+    """Training on would mend the confidence, and so hide it."""
+    found = supplied.calibration and overconfident(supplied.calibration)
+    return replace(found, evidence=f"{found.evidence} That is with the supplied weights.") if found else None
 
 
 def trained_statistics(model_info: ModelInfo, recomputed: RemedyEffect) -> Hypothesis | None:

@@ -9,7 +9,6 @@ from autoreg.core.options import Options
 from autoreg.diagnosis.curve_rules import is_too_short
 from autoreg.diagnosis.curves import MIN_EPOCHS, Curves, curves_of, divergence
 from autoreg.diagnosis.findings import Findings
-from autoreg.diagnosis.ranking import rank
 from autoreg.diagnosis.registry import apply_rules
 from autoreg.finalize.record import Record
 from autoreg.finalize.scoring import Scores
@@ -44,4 +43,4 @@ def _findings(curves: Curves | None, discovery: Discovery, scores: Scores | None
     history = None if curves is None or is_too_short(curves) else curves
     faults = discovery.faults if discovery.layouts else None
     evidence = SimpleNamespace(history=history, curves=history, loop_faults=faults, scores=scores)
-    return Findings(rank(apply_rules(evidence)), curves=curves, doubt=doubt)
+    return Findings.of(apply_rules(evidence), curves=curves, doubt=doubt)

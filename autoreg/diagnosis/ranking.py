@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from autoreg.core.finding import Action, Finding, listed
 from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, Remedy, RemedyEffect
-from autoreg.diagnosis.registry import DIAGNOSES, SETTINGS
+from autoreg.diagnosis.registry import DIAGNOSES, OPPOSITES, SETTINGS, Checked
 
 
-def rank(hypotheses: Iterable[tuple[str, Hypothesis]], outcomes: Mapping[str, RemedyEffect] = {}) -> list[Finding]:
-    """Findings, causes before symptoms. Each hypothesis comes with its code, and `outcomes` are by `Remedy.key`."""
-    confirmed = [(each, *found) for code, each in hypotheses if (found := _confirm(code, each, outcomes))]
+def rank(checked: Iterable[Checked], outcomes: Mapping[str, RemedyEffect] = {}) -> list[Finding]:
+    """Findings, causes before symptoms. `outcomes` are by `Remedy.key`."""
+    confirmed = [(each, *found) for code, each in checked if each and (found := _confirm(code, each, outcomes))]
     faults = {finding.code for _, finding, _ in confirmed if finding.severity != "info"}
     codes = list(DIAGNOSES)
 
@@ -28,7 +28,8 @@ def rank(hypotheses: Iterable[tuple[str, Hypothesis]], outcomes: Mapping[str, Re
             if finding.code in DIAGNOSES[each.code].explains or hypothesis.symptom_of == each.code
         ]
         if not causes or causes[0].severity == "info":
-            explained[finding] = []
+            if not any({finding.code, each.code} in OPPOSITES for each in explained):
+                explained[finding] = []
         elif finding.severity != "info" and finding.code not in (causes[0].code, *explained[causes[0]]):
             explained[causes[0]].append(finding.code)
     return [

@@ -14,6 +14,8 @@ from autoreg.diagnosis import curve_rules, data_rules, fit_rules, loop_rules, mo
 from autoreg.diagnosis.hypothesis import Hypothesis
 
 Rule = Callable[..., Hypothesis | Iterable[Hypothesis | None] | None]
+Checked = tuple[str, Hypothesis | None]
+"""A code, with what one of its rules found, if anything."""
 
 
 class Diagnosis(NamedTuple):
@@ -24,9 +26,10 @@ class Diagnosis(NamedTuple):
 
 
 SETTINGS = ("unstable", "conflicting_regularizers", "over_regularized", "undertrained", "underfitting")
-_WEAK_FIT = ("unstable", "undertrained", "underfitting", "overconfident", "label_noise", "class_imbalance")
+_MISSED = ("class_imbalance", "never_predicted")
+_WEAK_FIT = ("unstable", "undertrained", "underfitting", "overconfident", "label_noise", *_MISSED)
 _HELD_BACK = (*_WEAK_FIT, "over_regularized")
-_POOR_FIT = (*SETTINGS, "dead_units", "no_signal", "class_imbalance", "overconfident", "needs_more_data")
+_POOR_FIT = (*SETTINGS, "dead_units", "no_signal", *_MISSED, "overconfident", "needs_more_data")
 _GAP = ("overfitting", "overconfident", "needs_more_data")
 _BROKEN = (*_POOR_FIT, "label_noise", "overfitting", "batchnorm_mismatch")
 
@@ -44,9 +47,9 @@ _LISTED = (
     Diagnosis(
         "batchnorm_mismatch", [model_rules.supplied_statistics, model_rules.trained_statistics], (*_POOR_FIT, *_GAP)
     ),
-    Diagnosis("split_shift", [data_rules.split_shift], (*_GAP, "no_signal", "underfitting")),
+    Diagnosis("split_shift", [data_rules.split_shift], (*_GAP, "no_signal", "underfitting", "never_predicted")),
     Diagnosis("dead_units", [model_rules.dead_from_start, model_rules.died_in_training], _POOR_FIT),
-    Diagnosis("no_signal", [fit_rules.no_signal], (*SETTINGS, *_GAP, "label_noise")),
+    Diagnosis("no_signal", [fit_rules.no_signal], (*SETTINGS, *_GAP, "label_noise", "never_predicted")),
     Diagnosis("unstable", [fit_rules.unstable, fit_rules.no_predictions, curve_rules.unstable], _HELD_BACK),
     Diagnosis(
         "conflicting_regularizers", [model_rules.dropout_shifts_statistics, fit_rules.dropout_conflicts], _WEAK_FIT
@@ -54,20 +57,29 @@ _LISTED = (
     Diagnosis("over_regularized", [fit_rules.over_regularized, fit_rules.estimator_over_regularized], _HELD_BACK),
     Diagnosis("undertrained", [fit_rules.undertrained, curve_rules.undertrained], _HELD_BACK),
     Diagnosis(
-        "underfitting", [fit_rules.too_small, fit_rules.beaten_by_reference, curve_rules.underfitting], _HELD_BACK
+        "underfitting",
+        [fit_rules.too_small, fit_rules.linear_model, fit_rules.beaten_by_reference, curve_rules.underfitting],
+        _HELD_BACK,
     ),
     Diagnosis("label_noise", [data_rules.label_noise], ["overconfident"]),
     Diagnosis(
         "overfitting", [fit_rules.overfitting, fit_rules.estimator_overfits, curve_rules.overfitting], ["overconfident"]
     ),
-    Diagnosis("class_imbalance", [data_rules.class_imbalance]),
-    Diagnosis("overconfident", [fit_rules.overconfident]),
+    Diagnosis("class_imbalance", [data_rules.class_imbalance], ["never_predicted"]),
+    Diagnosis("never_predicted", [data_rules.never_predicted]),
+    Diagnosis("overconfident", [model_rules.supplied_confidence, fit_rules.overconfident], ["overconfident"]),
     Diagnosis("needs_more_data", [fit_rules.needs_more_data]),
     Diagnosis("search_boundary", [search_rules.search_boundary]),
     Diagnosis("no_gain", [search_rules.no_gain]),
 )
 """From causes to symptoms, which is the order of the findings."""
 DIAGNOSES = {each.code: each for each in _LISTED}
+OPPOSITES = [
+    *({"overfitting", code} for code in ("underfitting", "over_regularized", "undertrained")),
+    *({"needs_more_data", code} for code in ("underfitting", "over_regularized", "no_signal")),
+    {"search_boundary", "no_signal"},
+]
+"""Codes whose advice conflicts. Only the one that ranks higher is kept."""
 
 
 def all_rules() -> list[tuple[str, Rule]]:
@@ -80,8 +92,7 @@ def needs(rule: Rule) -> dict[str, bool]:
     return {name: each.default is each.empty for name, each in inspect.signature(rule).parameters.items()}
 
 
-def apply_rules(evidence: Any, rules: list[tuple[str, Rule]] | None = None) -> Iterator[tuple[str, Hypothesis]]:
-    """Each hypothesis, with its code."""
+def apply_rules(evidence: Any, rules: list[tuple[str, Rule]] | None = None) -> Iterator[Checked]:
     offered = set(dir(evidence))
     for code, rule in all_rules() if rules is None else rules:
         arguments = {}
@@ -92,4 +103,4 @@ def apply_rules(evidence: Any, rules: list[tuple[str, Rule]] | None = None) -> I
                 break
         else:
             found = rule(**arguments)
-            yield from ((code, each) for each in (found if isinstance(found, Iterable) else [found]) if each)
+            yield from ((code, each) for each in ([*found] or [None] if isinstance(found, Iterable) else [found]))

@@ -24,16 +24,17 @@ def search_boundary(edges: Sequence[Edge]) -> Iterator[Hypothesis]:
         yield Hypothesis(f"The best {name}, {value:g}, is at the {side} end of its range, {end:g}.", [remedy], "info")
 
 
-def no_gain(scores: "Scores") -> Hypothesis | None:
+def no_gain(scores: "Scores", edges: Sequence[Edge] = ()) -> Hypothesis | None:
     gain = scores.gain
     if scores.gain_is_real or (gain.value > 0 and not scores.rows):  # the user's own code gives no interval
         return None
-    keep, longer = Remedy("Keep your own settings."), Remedy("Give the search more time or trials.")
+    longer = Remedy("Give the search more time or trials.")
+    keep = [] if edges else [Remedy("The untuned model will do.")]  # else the advice is to search further
     if scores.doubt:
         return Hypothesis(f"No gain is claimed: {scores.doubt}.", [longer], "info")
     if gain.low == gain.high == 0 or not scores.rows:
-        return Hypothesis("No trial beat your own settings.", [keep, longer], "info")
+        return Hypothesis("No trial beat the untuned model.", [*keep, longer], "info")
     reading = "a loss" if gain.high < 0 else "within noise"
     evidence = f"On {scores.rows:,} test rows, the gain in {scores.metric} is {gain:.3g}, which is {reading}."
     either = Remedy("Either model will do, and the tuned one is the likelier to be better. More test rows would tell.")
-    return Hypothesis(evidence, [either if gain.value > 0 else keep, longer], "info")
+    return Hypothesis(evidence, [either, longer] if gain.value > 0 else [*keep, longer], "info")

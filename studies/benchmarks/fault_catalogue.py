@@ -185,6 +185,40 @@ def given_val(copies: int = 0, offset: float = 0) -> Callable[[Task], Task]:
     return change
 
 
+def curved_target(task):
+    """Add the square of the column that bears most on the target."""
+
+    def bent(x, y):
+        first = x[:, np.abs(task.y @ task.x).argmax()].clip(-2.5, 2.5)
+        return ((y + first**2 - 1) / 1.5).astype(np.float32)
+
+    return replace(task, y=bent(task.x, task.y), y_unseen=bent(task.x_unseen, task.y_unseen))
+
+
+def grainy(task):
+    """Clean digits are so easy that training on does no harm."""
+    x, x_unseen = (part + task.rng.standard_normal(part.shape, np.float32) for part in (task.x, task.x_unseen))
+    return replace(task, x=x / np.float32(1.4), x_unseen=x_unseen / np.float32(1.4))
+
+
+def inverted_val(task):
+    """The images are standardised, so inverting them keeps their mean and their spread."""
+    task = given_val()(task)
+    return replace(task, val=(-task.val[0], task.val[1]))
+
+
+def split_class(task):
+    """A quarter of the commonest class gets a label of its own, which nothing in the inputs gives away."""
+    moved = (task.y == np.bincount(task.y).argmax()) & (task.rng.random(len(task.y)) < 0.25)
+    return replace(task, y=np.where(moved, task.n_outputs, task.y))
+
+
+def sharpen(model):
+    with torch.no_grad():
+        for weights in model[-1].parameters():
+            weights.mul_(6)
+
+
 def rare_class(task):
     x, y = np.r_[task.x, task.x_unseen], np.r_[task.y, task.y_unseen]
     common = y == np.bincount(y).argmax()
@@ -235,6 +269,7 @@ def _log_softmax():
 
 
 _MEMORISES = {"units": 256, "dropout_linear": 0.0, "patience": None, "max_epochs": 60, "batch_size": 32}
+_FAR_TOO_LONG = {"dropout_linear": 0.0, "weight_decay": 0.0, "patience": None, "max_epochs": 80, "lr": 1e-2}
 _EVERYWHERE = {"layers": 4, "dropout_linear": 0.5, "dropout_input": 0.5}
 _CROSS_ENTROPY, _SGD = {"loss": nn.CrossEntropyLoss()}, {"optimizer": torch.optim.SGD}
 SET_UPS = [
@@ -312,4 +347,16 @@ SET_UPS = [
     SetUp("training rows in val", "binary", "leakage", change=given_val(copies=150)),
     SetUp("val scaled otherwise", "classes", "split_shift", change=given_val(offset=1.5)),
     SetUp("4% in one class", "noisy", "class_imbalance", change=rare_class),
+    SetUp("a line for a curve", "quantity", "underfitting", {"layers": 0, "lr": 1e-2}, curved_target),
+    SetUp("no early stop", "images", "overfitting", _FAR_TOO_LONG, grainy, rows=500),
+    SetUp("logits times 6", "classes", "overconfident", once_trained=sharpen),
+    SetUp("logits times 6", "images", "overconfident", change=given_val(), once_trained=sharpen),
+    SetUp("few rows", "classes", "needs_more_data", {"lr": 5e-3}, rows=200),
+    SetUp("few rows", "images", "needs_more_data", rows=150),
+    SetUp("val inverted", "images", "split_shift", change=inverted_val),
+    SetUp("a class like another", "binary", "never_predicted", change=split_class),
+    SetUp("own validation rows", "images", None, change=given_val()),
+    SetUp("own validation rows", "sequences", None, change=given_val()),
+    SetUp("trained, in eval mode", "images", None, change=given_val(), once_trained=lambda model: None),
+    SetUp("linear", "noisy", None, {"layers": 0, "lr": 1e-2}),
 ]
