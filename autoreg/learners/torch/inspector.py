@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoreg.core.options import Options
+from autoreg.core.randomness import private_randomness, seed_all
 from autoreg.data.inputs import Rows, each, leaves
 from autoreg.data.problem import Problem
 from autoreg.learners.inspector import Inspector, ModelInfo, Repair, Variant
@@ -42,7 +43,11 @@ class TorchInspector(Inspector):
     def __init__(self, learner: "TorchLearner", problem: Problem, options: Options) -> None:
         self.learner, self.probe, self.options = learner, learner.probe, options
         self.feed = Feed(
-            problem.inputs, self.probe.loss.call_spec, torch.device("cpu"), own_step=options.training.step is not None
+            problem.inputs,
+            self.probe.loss.call_spec,
+            self.probe.device,
+            own_step=options.training.step is not None,
+            resident=False,
         )
         self.y = problem.y
         self.sample = problem.split.train[:: 1 + len(problem.split.train) // _SAMPLE_ROWS]
@@ -63,7 +68,7 @@ class TorchInspector(Inspector):
         hidden = [(path, size) for path in trace.layers if path != trace.head and (size := size_out(modules[path]))]
         before_norm = list(trace.calls)[: list(trace.calls).index(norms[-1])] if norms else []
         changing = [*(site.path or "model" for site in sites), *norms]
-        with in_mode(model, training=False), torch.random.fork_rng([]):
+        with in_mode(model, training=False), private_randomness(0):
             usual = _seeded_output(model, probe.example, 0)
             trained_by = probe.example.total(model) if probe.loss.whole else usual  # which includes a second head
             detached = _without_gradient(model, trained_by) - trace.unused
@@ -103,7 +108,7 @@ class TorchInspector(Inspector):
         example = self.probe.example.inputs
         if not (torch.is_tensor(example) and example.is_floating_point()):
             return None
-        pieces = [(block.rows, block.inputs.numpy()) for block in self.feed.blocks(rows, len(rows))]
+        pieces = [(block.rows, block.inputs.cpu().numpy()) for block in self.feed.blocks(rows, len(rows))]
         return in_order(pieces, rows, np.concatenate) if len({x.shape[1:] for _, x in pieces}) == 1 else None
 
     def outputs(self, run: Run | None, rows: Rows, mode: Literal["eval", "train", "recomputed"]) -> np.ndarray | None:
@@ -160,7 +165,7 @@ class TorchInspector(Inspector):
     def _model(self, run: Run | None) -> nn.Module:
         if run is None:
             return clone(self.probe.model)
-        return self.learner.export([run]).model.to("cpu", self.probe.loss.call_spec.float_type)
+        return self.learner.export([run]).model.to(self.probe.device, self.probe.loss.call_spec.float_type)
 
     def _passes(self, model: nn.Module, rows: Rows, rng: Any = None) -> list[tuple[Rows, Tensor]]:
         call_spec = self.probe.loss.call_spec
@@ -212,7 +217,7 @@ def _layers_of(parameters: Any) -> tuple[str, ...]:
 
 
 def _seeded_output(model: nn.Module, example: Example, seed: int) -> Tensor:
-    torch.default_generator.manual_seed(seed)
+    seed_all(seed)
     return example.output(model)
 
 
