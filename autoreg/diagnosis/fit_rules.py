@@ -150,7 +150,8 @@ def unstable(network: Network, fit: Fit | None = None) -> Hypothesis | None:
     ]
     severity: Severity | None = None if not erratic else "error" if diverged else "warning" if too_fast else "info"
     evidence = " ".join(fact for fact in facts if fact)
-    layers, cause = norms if tiny_batches else (), None if diverged or too_fast else "split_shift"
+    only_in_validation = erratic and erratic.startswith(network.curves.val.name) and not diverged
+    layers, cause = norms if tiny_batches else (), "split_shift" if only_in_validation else None
     return Hypothesis(evidence, actions, severity, SMALL_GAIN, layers=layers, symptom_of=cause)
 
 
