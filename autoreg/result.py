@@ -11,6 +11,7 @@ from autoreg.core.errors import InputError
 from autoreg.core.estimate import Estimate
 from autoreg.diagnosis.findings import Findings
 from autoreg.finalize.importances import column_importances, importances_within
+from autoreg.finalize.recipe import full_recipe
 from autoreg.finalize.tuned import Tuned
 from autoreg.io.contents import ReportUnpacker, ResultUnpacker, read_value, write_value
 from autoreg.io.folder import replace_file
@@ -61,6 +62,10 @@ class Result(Tuned):
 
         self.needs = needs_of_result(self, self.needs, goal, options)
         return self.needs
+
+    def recipe(self) -> str:
+        """Python source, with no need of autoreg, whose `train(model, train_rows, val_rows)` makes the scored model."""
+        return full_recipe(self.record.recipe, self.threshold)
 
     def plot(self, name: str = "curves") -> "Figure":
         """One of: curves, trials, effects, importances, history, patience, errors, columns, data_needs."""
@@ -124,7 +129,7 @@ class OwnResult(Result):
         """
         return None if self.trained is None or isinstance(self.trained.model, Described) else self.trained.model
 
-    preprocessor = classes = threshold = None  # type: ignore[assignment]
+    preprocessor = classes = threshold = None
 
     def export(self, path: str | os.PathLike[str], example: Any = None) -> Path:
         """Write what Lightning's `load_from_checkpoint`, or Hugging Face's `from_pretrained`, reads."""

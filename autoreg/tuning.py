@@ -131,7 +131,9 @@ def _conclude(
 ) -> Result:
     problem, tested = context.problem, try_on_test_rows(context, members)
     finished, interrupted = search.baseline_finished, search.interrupted
-    scores = score(context, tested, search.baseline, finished=finished, interrupted=interrupted, members=members)
+    scores = score(
+        context, tested, search.baseline, finished=finished, interrupted=interrupted, members=members, final=final
+    )
 
     def predictor(runs: list[Run], *, refitted: bool) -> Predictor:
         return Predictor.of(problem, context.learner.export(runs), tested.threshold, refitted=refitted)

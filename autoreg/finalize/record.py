@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoreg.finalize.recipe import write_recipe
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
@@ -77,6 +78,8 @@ class Record:
     """For the user's own training code, which has no test rows: what the scores rest on."""
     logged: dict[str, tuple[float, float]] = field(default_factory=dict)
     """What else that code logged, for the baseline and for the winner."""
+    recipe: str | None = None
+    """Python source that trains the scored model again."""
 
 
 def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
@@ -93,6 +96,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
             best["patience"] = next(each.patience for each in stopping if each.value == stopping[-1].value)
         if best.get("patience", own["patience"]) != own["patience"]:
             advice["patience"] = f"stop after {best['patience']} epochs without gain, and restore the best weights"
+    recipe, no_recipe = write_recipe(learner, [each.run for each in members])
     return Record(
         task=str(context.problem.target),
         split=describe_split(context, len(search.folds)),
@@ -105,7 +109,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         techniques=[*described.techniques, *_techniques(context, members, final)],
         space=space.describe(),
         left_out=space.left_out,
-        notes=[*context.problem.notes, *learner.traits.notes, *_notes(context, search, final)],
+        notes=[*context.problem.notes, *learner.traits.notes, *_notes(context, search, final), *no_recipe],
         winner=winner.number,
         tuned=Curves.of(winner.run),
         untuned=Curves.of(search.baseline.run),
@@ -117,6 +121,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         call=options.describe(),
         model=context.model_name + (f", {size:,} parameters" if (size := learner.tunables.n_parameters({})) else ""),
         versions=versions(),
+        recipe=recipe,
     )
 
 
