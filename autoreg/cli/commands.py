@@ -1,5 +1,6 @@
 """One function for each command, from its parsed arguments to its `CommandOutput`."""
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def tune(args: Namespace) -> CommandOutput:
     if args.out:
         check_destination(args.out)
     _check_file(args.report, args.data)
-    call = Call.of(args.data, vars(args))
+    call = _call(args)
     result = autoreg.tune(call.model, call.data, **call.options, incumbent=args.incumbent, progress=not args.quiet)
     tripped, interrupted = gates_of_result(result, args.fail_on), result.record.interrupted
     # Writing over the incumbent is a promotion, and must be earned.
@@ -24,8 +25,10 @@ def tune(args: Namespace) -> CommandOutput:
         saved, ending = None, f"The incumbent in {args.out} stays."
     elif args.out:
         saved, ending = str(result.save(args.out)), f"Saved in {args.out}."
+        if args.script:
+            ending += f" To train with these settings: AUTOREG_SETTINGS={shlex.join([args.out, *args.script])}"
     else:
-        saved, ending = None, "The model was not saved: pass --out FOLDER to keep it."
+        saved, ending = None, f"The {'result' if args.script else 'model'} was not saved: pass --out FOLDER to keep it."
     if args.report:
         result.report(args.report)
     return CommandOutput(f"{result}\n\n{ending}", facts_of(result) | {"out": saved}, tripped, interrupted)
@@ -33,7 +36,7 @@ def tune(args: Namespace) -> CommandOutput:
 
 def diagnose(args: Namespace) -> CommandOutput:
     _check_file(args.out, args.data)
-    call = Call.of(args.data, vars(args))
+    call = _call(args)
     findings = autoreg.diagnose(call.model, call.data, **call.options, progress=not args.quiet)
     if args.out:
         findings.report(args.out)
@@ -42,7 +45,7 @@ def diagnose(args: Namespace) -> CommandOutput:
 
 def needs(args: Namespace) -> CommandOutput:
     _check_file(args.out, args.data)
-    call = Call.of(args.data, vars(args))
+    call = _call(args)
     answer = autoreg.data_needs(call.model, call.data, **call.options, progress=not args.quiet)
     if args.out:
         answer.report(args.out)
@@ -64,6 +67,10 @@ def predict(args: Namespace) -> CommandOutput:
         search_in(Path.cwd())
     step = args.training and find_training(args.training).step
     result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
+    if result.predictor is None:
+        raise InputError(
+            f"{args.result} holds settings for your own code. Run that with AUTOREG_SETTINGS={args.result}."
+        )
     table = predict_table(result, args.data, args.keep)
     if not args.out:
         return CommandOutput(as_csv(table))
@@ -97,6 +104,10 @@ def run(args: Namespace) -> CommandOutput:
     if args.promote is not None:
         return promote_run(job, args.promote)
     return run_job(job, args.fail_on, force=args.force, progress=not args.quiet)
+
+
+def _call(args: Namespace) -> Call:
+    return Call.of_command(args.script, vars(args)) if args.script else Call.of(vars(args))
 
 
 def _check_file(path: str | None, source: str | None = None) -> None:

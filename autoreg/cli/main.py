@@ -13,12 +13,13 @@ from typing import Any, NoReturn
 
 from autoreg.cli import commands
 from autoreg.cli.output import CommandOutput, as_json
-from autoreg.cli.settings import GATES, SETTINGS, check_gates, parse_space
+from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_space
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.storage.durable import hide_passwords
 
 DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
 _EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a gate or a suspect export"
+_TAKE_A_SCRIPT = ("tune",)
 _TITLES = {"data": "the data", "model": "the model", "training": "how you train today", "search": "the search"}
 
 
@@ -100,18 +101,40 @@ class _Version(argparse.Action):
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    args, unknown = _parser().parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if "--" in words and words[0] in _TAKE_A_SCRIPT else len(words)
+    args, unknown = _parser().parse_known_args(words[:end])
+    if unknown and not unknown[0].startswith("-") and args.command in _TAKE_A_SCRIPT and not args.target:
+        raise InputError(f"To run a command, put -- before it, as in: autoreg {args.command} -- python train.py")
     if unknown:
-        flags = [f"--{name.replace('_', '-')}" for name in vars(args)]
+        flags = [flag_of(name) for name in vars(args)]
         near = did_you_mean(unknown[0].partition("=")[0], flags)
         remedy = near if near.startswith("Did") else f"See: autoreg {args.command} --help"
         raise InputError(f"{args.command} does not take {unknown[0]}. {remedy}")
+    if hasattr(args, "target"):
+        _check_source(args, words[end + 1 :])
     if getattr(args, "space", None):
         args.space = dict(map(parse_space, args.space))
     if hasattr(args, "gates"):
         args.fail_on = [gate.strip() for given in args.fail_on for gate in given.split(",")]
         check_gates(args.fail_on, args.gates, has_goal=getattr(args, "goal", "the job's") is not None)
     return args
+
+
+def _check_source(args: argparse.Namespace, rest: list[str]) -> None:
+    """What follows -- is a command to run, unless it is the table of a call with --target."""
+    if args.target and args.data is None and len(rest) == 1:
+        args.data = rest.pop()
+    args.script = rest
+    if rest and args.data is not None:
+        raise InputError(f"A command reads its own data, so leave {args.data} out, or pass it to the command after --.")
+    if rest:
+        check_command_settings(vars(args), has_table=False, spell=flag_of)
+    elif args.data is None or not args.target:
+        otherwise = ", or a command after --" * (args.command in _TAKE_A_SCRIPT)
+        raise InputError(
+            f"{args.command} needs a table and --target COLUMN{otherwise}. See: autoreg {args.command} --help"
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -172,13 +195,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_settings(parser: argparse.ArgumentParser, without: str = "") -> None:
     parser.usage = "%(prog)s DATA --target COLUMN [options]"
-    parser.add_argument("data", help="a CSV or Parquet file")
+    if parser.prog.split()[-1] in _TAKE_A_SCRIPT:
+        parser.usage += "\n       %(prog)s [options] -- COMMAND..."
+    parser.add_argument("data", nargs="?", help="a CSV or Parquet file")
     groups = {name: parser.add_argument_group(title) for name, title in _TITLES.items() if name != without}
     for name, setting in SETTINGS.items():
         how: dict[str, Any] = {"type": setting.kind, "metavar": setting.metavar}
         if setting.kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif setting.kind in (list, dict):
-            how = {"action": "append", "metavar": setting.metavar, "required": name == "target"}
+            how = {"action": "append", "metavar": setting.metavar}
         if setting.group in groups:
-            groups[setting.group].add_argument(f"--{name.replace('_', '-')}", help=setting.help, **how)
+            groups[setting.group].add_argument(flag_of(name), help=setting.help, **how)

@@ -62,6 +62,8 @@ def facts_of(result: "Result") -> dict[str, Any]:
         "seconds": result.seconds,
         "interrupted": record.interrupted,
         "notes": record.notes,
+        "score_basis": record.score_basis,
+        "logged": {name: {"baseline": before, "tuned": after} for name, (before, after) in record.logged.items()},
     }
 
 
@@ -78,7 +80,9 @@ def gates_of_result(result: "Result", gates: Collection[str]) -> list[str]:
         if not (value >= goal if scores.greater_is_better else value <= goal):
             tripped.append(f"{scores.metric} {figure(value)} misses the goal {goal:g}")
     if "no-improvement" in gates:
-        if result.comparison is None and not scores.gain_is_real:
+        # One run of each gives the user's own code no interval.
+        has_gained = scores.gain.value > 0 if result.record.score_basis else scores.gain_is_real
+        if result.comparison is None and not has_gained:
             tripped.append(f"no gain is claimed: {scores.doubt}" if scores.doubt else "no improvement on the baseline")
         elif result.comparison is not None and not result.improved:
             tripped.append(f"no improvement on the incumbent: {result.comparison.reason}")

@@ -1,7 +1,7 @@
 """What a flag or a job file's key can set. Both use this one table, and become the arguments of one call."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -35,12 +35,15 @@ SETTINGS = {
     "weight": Setting("data", str, "COLUMN", "how much each row counts"),
     "positive": Setting("data", str, "CLASS", "the class of interest, for metrics such as f1"),
     "model": Setting("model", str, "MODEL", "pkg.mod:name or file.py:name of a model or its builder (default: mlp)"),
-    "metric": Setting("model", str, "NAME", "a scikit-learn scorer's name (default: log loss or RMSE)"),
+    "metric": Setting(
+        "model", str, "NAME", "a scikit-learn scorer's name (default: log loss or RMSE), or what a command logs"
+    ),
+    "direction": Setting("model", str, "WAY", "minimize or maximize, if a logged metric's name does not show which"),
     "goal": Setting("model", float, "SCORE", "the score that you want"),
     "space": Setting("model", dict, "NAME=VALUE", "0.1, off, [1,2,4] or {low=1e-4,high=1e-2,log=true}; repeatable"),
     "weights": Setting("model", str, "HOW", "keep or reset the supplied weights (default: auto)"),
     "timeout": Setting("model", float, "SECONDS", "for the whole call, imports aside"),
-    "n_jobs": Setting("model", int, "N", "cores to use (default: all)"),
+    "n_jobs": Setting("model", int, "N", "cores to use (default: all), or runs of a command at once (default: 1)"),
     "device": Setting("model", str, "DEVICE", "such as cpu or cuda (default: the best)"),
     "seed": Setting("model", int, "N", "default: 0"),
     "training": Setting("training", str, "NAME", "pkg.mod:name of an autoreg.Training, which the flags below change"),
@@ -50,6 +53,7 @@ SETTINGS = {
     "max_epochs": Setting("training", int, "N", "default: 100"),
     "patience": Setting("training", int, "N", "default: 10"),
     "n_trials": Setting("search", int, "N", "trials in the whole study"),
+    "trainings": Setting("search", float, "K", "a budget of so many times your own training, the baseline included"),
     "sampler": Setting("search", str, "NAME", "random or grid"),
     "max_parameters": Setting("search", int, "N", "try no larger model"),
     "ensemble": Setting("search", int, "K", "blend up to so many models"),
@@ -57,39 +61,70 @@ SETTINGS = {
     "storage": Setting("search", str, "STORAGE", "a folder or database URL; the same call then continues its study"),
     "study_name": Setting("search", str, "NAME", "tells studies in one storage apart"),
 }
+_OF_COMMANDS = {"metric", "direction", "goal", "space", "timeout", "n_jobs", "device", "seed", "n_trials", "trainings"}
+_OF_COMMANDS |= {"sampler", "max_parameters", "storage", "study_name"}
 
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments of `tune`, `diagnose` or `data_needs`."""
+    """The arguments of `tune`, `diagnose` or `data_needs`, from `SETTINGS` by name and from `data`."""
 
     model: Any
     data: Any
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, table: str, given: Mapping[str, Any]) -> "Call":
-        """From `SETTINGS` by name. None means the default, and other names are ignored."""
-        from autoreg.core.data_spec import Data
+    def of_command(cls, command: list[str], given: Mapping[str, Any]) -> "Call":
+        return cls(command, None, _options(given))
 
-        def of_groups(*groups: str) -> dict[str, Any]:
-            names = (name for name, setting in SETTINGS.items() if setting.group in groups)
-            return {name: given[name] for name in names if given.get(name) is not None}
-
-        columns, options = of_groups("data"), of_groups("model", "search")
-        if len(columns["target"]) == 1:
-            columns["target"] = columns["target"][0]
-        if columns.get("time") == "false":
-            columns["time"] = False
-        if columns.get("gap", "").isdecimal():
-            columns["gap"] = int(columns["gap"])
-        if "space" in options:
-            options["space"] = {name: _range(name, value) for name, value in options["space"].items()}
-        if training := of_groups("training"):
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Call":
+        options = _options(given)
+        if training := _of_groups(given, "training"):
             options["training"] = _training(training)
         if options.get("model", "mlp") == "mlp" and options.get("device", "cpu") == "cpu":
             _start_workers(options.get("n_jobs", -1))
-        return cls(find_model(options.pop("model", "mlp")), Data(table, **columns), options)
+        return cls(find_model(options.pop("model", "mlp")), data_of(given), options)
+
+
+def data_of(given: Mapping[str, Any]) -> Any:
+    from autoreg.core.data_spec import Data
+
+    columns = _of_groups(given, "data")
+    if len(columns["target"]) == 1:
+        columns["target"] = columns["target"][0]
+    if columns.get("time") == "false":
+        columns["time"] = False
+    if columns.get("gap", "").isdecimal():
+        columns["gap"] = int(columns["gap"])
+    return Data(given["data"], **columns)
+
+
+def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = _of_groups(given, "model", "search")
+    if "space" in options:
+        options["space"] = {name: _range(name, value) for name, value in options["space"].items()}
+    return options
+
+
+def _of_groups(given: Mapping[str, Any], *groups: str) -> dict[str, Any]:
+    """None means the default."""
+    return {
+        name: given[name] for name, each in SETTINGS.items() if each.group in groups and given.get(name) is not None
+    }
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def check_command_settings(given: Mapping[str, Any], *, has_table: bool, spell: Callable[[str], str]) -> None:
+    """A job's settings for the data may describe a table that is only checked."""
+    for name in _of_groups(given, "model", "training", "search", *["data"] * (not has_table)):
+        if name not in _OF_COMMANDS:
+            raise InputError(
+                f"{spell(name)} does not apply to a command, which has its own data, model and training. Leave it out."
+            )
 
 
 def _start_workers(n_jobs: int) -> None:

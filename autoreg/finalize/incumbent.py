@@ -75,6 +75,8 @@ class Incumbent:
     def of(cls, result: Any) -> "Incumbent":
         if not hasattr(result, "before_refit"):
             raise InputError(f"incumbent must be a result of tune or its folder, got {type(result).__name__}.")
+        if result.before_refit is None:
+            raise InputError("The incumbent holds settings for your own code, and no model. Leave it out or move it.")
         return cls(result.before_refit, result.scores, result.provenance, result.best_params, result.tested)
 
     def keys_of(self, table: Any, keys: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A job file, checked, and the files that its result depends on."""
 
 import hashlib
+import shlex
 import site
 import sys
 import sysconfig
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autoreg.cli.settings import GATES, SETTINGS, check_gates
+from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates
 from autoreg.core.errors import InputError, did_you_mean
 
-_KINDS = {"data": str, "out": str, "fail_on": list, "watch": list, "keep_runs": int}
+_KINDS = {"data": str, "out": str, "fail_on": list, "watch": list, "keep_runs": int, "command": list}
 _KINDS |= {name: s.kind for name, s in SETTINGS.items()}
+COMMAND = "<command>"
+"""In a fingerprint, the name of the digest of the command and its code."""
 _EXPECTED = {
     str: "text in quotes",
     list: "text in quotes, or a list of such",
@@ -43,9 +46,12 @@ class Job:
         except ValueError as error:
             raise InputError(f"{file} is not valid TOML: {error}. Text needs quotes around it.") from error
         settings = {name: _checked(file, name, value) for name, value in given.items()}
-        for name, example in (("data", "train.csv"), ("target", "y")):
+        required = {"data": "train.csv"} | ({"command": "python train.py"} if "command" in given else {"target": "y"})
+        for name, example in required.items():
             if not settings.get(name):
                 raise InputError(f'{file} has no {name}. Add a line such as {name} = "{example}", above any table.')
+        if "command" in settings:
+            check_command_settings(settings, has_table="target" in settings, spell=str)
         if settings.get("keep_runs", 1) < 1:
             raise InputError(f"In {file}, keep_runs must be at least 1, got {settings['keep_runs']}.")
         check_gates(settings.get("fail_on", ()), GATES, has_goal="goal" in settings)
@@ -61,11 +67,18 @@ class Job:
 
     def fingerprint(self, code: Iterable[str]) -> dict[str, str]:
         """A digest of this file, of its data, of what it watches and of these files of `code`, by path."""
-        tables = [self.settings[name] for name in ("data", "val", "test") if name in self.settings]
-        for name in self.settings.get("watch", ()):
+        for name in [*self.settings.get("watch", ()), *[self.settings["data"]] * ("command" in self.settings)]:
             if not self._path(name).exists():
-                raise InputError(f"{self.file} watches {name}, which does not exist. Paths start from {self.folder}.")
-        return {self.file.name: self.digest} | self.digests([*tables, *self.settings.get("watch", ()), *code])
+                raise InputError(f"{self.file} names {name}, which does not exist. Paths start from {self.folder}.")
+        found = {self.file.name: self.digest} | self.digests([*self._inputs(), *code])
+        if "command" in self.settings:
+            from autoreg.learners.own.digest import digest_of_command
+
+            found[COMMAND] = digest_of_command(self.settings["command"], self.folder)
+        return found
+
+    def digest_of_data(self, fingerprint: dict[str, str]) -> str:
+        return hashlib.sha256("".join(fingerprint[name] for name in self._inputs()).encode()).hexdigest()[:16]
 
     def digests(self, names: Iterable[str]) -> dict[str, str]:
         return {name: _digest(self._path(name)) for name in names}
@@ -89,6 +102,10 @@ class Job:
                     found.add(str(path.relative_to(homes[0]) if path.is_relative_to(homes[0]) else path))
         return sorted(found)
 
+    def _inputs(self) -> list[str]:
+        tables = [self.settings[name] for name in ("data", "val", "test") if name in self.settings]
+        return [*tables, *self.settings.get("watch", ())]
+
     def _path(self, name: str) -> Path:
         return self.folder / Path(name).expanduser()
 
@@ -97,6 +114,13 @@ def _checked(file: Path, name: str, value: Any) -> Any:
     if name not in _KINDS:
         raise InputError(f"{file} has the unknown key {name!r}. {did_you_mean(name, _KINDS)}")
     kind = _KINDS[name]
+    if name == "command" and isinstance(value, str):
+        try:
+            return shlex.split(value)
+        except ValueError as error:
+            raise InputError(
+                f"In {file}, command cannot be split into words ({error}). Give a list of them."
+            ) from error
     if kind is list and isinstance(value, str):
         return [value]
     if name in ("gap", "positive") and isinstance(value, int | float):

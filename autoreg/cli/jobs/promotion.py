@@ -34,7 +34,7 @@ def is_repair(flaws: Collection[str], causes: Sequence[Cause]) -> bool:
     if not flaws or any(cause.fatal and cause.kind != "noisy relabelling" for cause in causes):
         return False
     if len(leaks) == len(flaws):  # without its leak, a model can only do worse
-        return all(cause.kind in ("new rows", "worse score", "lost lead") for cause in others)
+        return all(cause.kind in ("new rows", "lost lead") or cause.kind.startswith("worse") for cause in others)
     # Mended labels may differ in any way, but no rows, classes or inputs may be lost.
     return not any(cause.kind == "fewer rows" or (cause.outdates and cause.kind != "new class") for cause in others)
 

@@ -1,23 +1,30 @@
 """One run of a job: skip it if nothing changed, or else tune, keep the result, and promote it if it earned that."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import autoreg
 from autoreg.cli.imports import import_files, search_in
 from autoreg.cli.jobs.history import Entry, History, is_suspect
-from autoreg.cli.jobs.job import Job
+from autoreg.cli.jobs.job import COMMAND, Job
 from autoreg.cli.output import CommandOutput, facts_of, gates_of_result
-from autoreg.cli.settings import GATES, Call, check_gates
+from autoreg.cli.settings import GATES, Call, check_gates, data_of
 from autoreg.core.errors import InputError
 from autoreg.io.folder import check_destination, check_folder, holds_result, read_folder, replace_file
 from autoreg.storage.durable import file_lock
 
+if TYPE_CHECKING:
+    from autoreg.cli.jobs.review import Conclusion
+    from autoreg.data.vetting.snapshot import Snapshot
+    from autoreg.result import Result
+
 _KEEP_RUNS = 10
-_ROLES = {"target", "task", "id", "groups", "time", "weight"}
+_Tuned = tuple["Result", "Snapshot | None", Callable[[], "Conclusion"]]
+"""A night's result, its export, and what reviews them."""
 
 
 def run_job(job: Job, gates: Sequence[str], *, force: bool, progress: bool) -> CommandOutput:
@@ -43,29 +50,30 @@ def _unchanged(last: Entry, history: History) -> CommandOutput:
 
 def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *, progress: bool) -> CommandOutput:
     search_in(job.folder)
-    call = Call.of(job.settings["data"], {"storage": str(job.out / "study"), **job.settings})
-    files, incumbent = job.digests(job.imported_code()) | files, _incumbent(job, history, call)
-    result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
-
-    from autoreg.cli.jobs.review import Review  # on use, since a call with nothing to do must not wait for NumPy
-
-    run, code, note = history.next_run(), job.imported_code(), None
+    settings = {"storage": str(job.out / "study"), **job.settings}
+    tune = _tune_command if "command" in settings else _tune_model
+    has_incumbent, run = holds_result(history.current), history.next_run()
+    result, export, conclude = tune(job, history, settings, files, progress)
+    code, note = job.imported_code(), None
     status, reason = "interrupted", "it was interrupted, and the next call continues it"
     if not result.record.interrupted:
-        review = Review(result, incumbent, history, {name: job.settings[name] for name in _ROLES & job.settings.keys()})
-        verdict, note = review.conclude()
+        from autoreg.finalize.incumbent import Comparison
+
+        verdict, note = conclude()
         status, reason = "promoted" if verdict.promote else "rejected", verdict.reason
-        # The job has more evidence than `tune`, and its word is the one that counts.
-        result.comparison = result.comparison and replace(result.comparison, improved=verdict.promote, reason=reason)
-        history.evidence_of(run).parent.mkdir(exist_ok=True)
-        replace_file(history.evidence_of(run), review.export.sample().write)
+        if has_incumbent:  # the job has more evidence than `tune`, and its word is the one that counts
+            found = result.comparison or Comparison(False, "")
+            result.comparison = replace(found, improved=verdict.promote, reason=reason)
+        if export:
+            history.evidence_of(run).parent.mkdir(exist_ok=True)
+            replace_file(history.evidence_of(run), export.sample().write)
     # A first model has nothing to improve on.
-    tripped = gates_of_result(result, [gate for gate in gates if incumbent or gate != "no-improvement"])
+    tripped = gates_of_result(result, [gate for gate in gates if has_incumbent or gate != "no-improvement"])
     if tripped and status == "promoted":
         status, reason = "rejected", f"a gate tripped ({'; '.join(tripped)})"
     result.save(history.staging_of(run))
     files |= job.digests(set(code) - files.keys())
-    about = {"rows": len(result.provenance.rows), "metric": result.scores.metric, "score": result.score}
+    about = {"rows": export and export.outline.rows, "metric": result.scores.metric, "score": result.score}
     history.add(_entry(run, status, reason) | about | {"files": files, "code": code, "export": note})
 
     suspicion, place = reason if note and note["suspect"] else None, str(history.place_of(run))
@@ -73,6 +81,41 @@ def _run(job: Job, history: History, files: dict[str, str], gates: list[str], *,
     facts |= {"current": _current(history)} | facts_of(result)
     text = f"{result}\n\nRun {run} is {'' if status == 'promoted' else 'not '}promoted: {reason}.\nSaved in {place}."
     return CommandOutput(text, facts, tripped, status == "interrupted", suspicion)
+
+
+# These import on use, since a call with nothing to do must not wait for NumPy.
+def _tune_model(job: Job, history: History, settings: dict[str, Any], files: dict[str, str], progress: bool) -> _Tuned:
+    call = Call.of(settings)
+    files |= job.digests(set(job.imported_code()) - files.keys())
+    incumbent = _incumbent(job, history, call)
+    result = autoreg.tune(call.model, call.data, **call.options, incumbent=incumbent, progress=progress)
+
+    from autoreg.cli.jobs.model_review import ModelReview
+    from autoreg.cli.jobs.review import Review
+    from autoreg.data.vetting.snapshot import Snapshot
+
+    assert result.context is not None
+    export = Snapshot.of(result.context.problem)
+    return result, export, lambda: ModelReview(Review(export, history, settings), result, incumbent).conclude()
+
+
+def _tune_command(
+    job: Job, history: History, settings: dict[str, Any], files: dict[str, str], progress: bool
+) -> _Tuned:
+    from autoreg.cli.jobs.command_review import read_export, review_settings
+    from autoreg.cli.jobs.review import Review
+    from autoreg.result import OwnResult
+
+    export = read_export(data_of(settings)) if "target" in settings else None
+    # A command's study is known by its code alone, and must not go on once the data has changed.
+    data = job.digest_of_data(files)
+    call = Call.of_command(
+        settings["command"], settings | {"study_name": f"{settings.get('study_name', 'job')}-{data}"}
+    )
+    result = autoreg.tune(call.model, **call.options, progress=progress)
+    assert isinstance(result, OwnResult)
+    review, seconds = Review(export, history, settings), settings.get("timeout", math.inf)
+    return result, export, lambda: review_settings(review, result, code=files[COMMAND], data=data, seconds=seconds)
 
 
 def _incumbent(job: Job, history: History, call: Call) -> Any:
