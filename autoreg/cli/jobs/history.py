@@ -9,13 +9,12 @@ from typing import IO, Any
 
 from autoreg.cli.output import as_json, plain
 from autoreg.core.errors import InputError
-from autoreg.io.folder import MANIFEST, copy_result, read_folder, replace_file
+from autoreg.io.folder import copy_result, read_folder, remove_parts, remove_result, replace_file
 
 Entry = dict[str, Any]
 _PROMOTING = "promoting"
 _COLUMNS = ("run", "time", "status", "rows", "metric", "score", "low", "high", "reason")
 _PROMOTED_KEPT = 3
-_HEX = "[0-9a-f]" * 16
 
 
 class History:
@@ -66,8 +65,8 @@ class History:
             self.staging_of(last["run"]).rename(self.place_of(last["run"]))
         for staging in self.folder.glob(".saving-[0-9][0-9][0-9][0-9]*"):
             shutil.rmtree(staging)
-        for part in (*self.folder.glob(f".{_HEX}.part"), *self.folder.glob(f"evidence/.{_HEX}.part")):
-            part.unlink()
+        remove_parts(self.folder)
+        remove_parts(self.folder / "evidence")
         if last and last["status"] == _PROMOTING:
             self._promote(last)
         table = self.folder / "history.csv"
@@ -81,7 +80,7 @@ class History:
         for entry in made[:-keep]:
             # A run without an "export" dates from when a job promised to keep them all.
             if "export" in entry and entry["run"] not in list(promoted)[:_PROMOTED_KEPT]:
-                _remove_result(self.place_of(entry["run"]))
+                remove_result(self.place_of(entry["run"]))
         needed = {entry["run"] for entry in (self.last_accepted(), self.last_reviewed()) if entry}
         # The next run's is there if a kill came between its evidence and its entry.
         for run in {self.next_run(), *(entry["run"] for entry in made)} - needed:
@@ -126,12 +125,3 @@ def is_suspect(entry: Entry) -> bool:
 
 def _if_reviewed(entries: list[Entry]) -> Entry | None:
     return entries[-1] if entries and entries[-1].get("export") else None
-
-
-def _remove_result(folder: Path) -> None:
-    """Only the files that a save wrote. The folder stays if someone put more there, and so does a link."""
-    if folder.is_dir() and not folder.is_symlink():
-        for file in (folder / MANIFEST, folder / ".autoreg.lock", *folder.glob(f"autoreg-{_HEX}.*")):
-            file.unlink(missing_ok=True)
-        if not any(folder.iterdir()):
-            folder.rmdir()
