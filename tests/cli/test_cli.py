@@ -167,7 +167,7 @@ def test_report_writes_the_page_of_a_saved_result(call, home):
 
 def test_report_needs_neither_torch_nor_scikit_learn(home):
     code = (
-        "import sys; sys.modules['torch'] = sys.modules['sklearn'] = None; from autoreg.jobs.cli import as_program;"
+        "import sys; sys.modules['torch'] = sys.modules['sklearn'] = None; from autoreg.cli.main import as_program;"
         "sys.argv[1:] = ['report', 'run', '--out', 'light.html']; sys.exit(as_program())"
     )
     printed = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
