@@ -34,18 +34,14 @@ print(loss)
 RANKS = """
 import torch, torch.distributed as dist
 import autoreg
+from optuna.distributions import FloatDistribution
 
 dist.init_process_group("gloo")
-torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(autoreg.prepare(torch.nn.Linear(4, 1)))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-x = torch.randn(3, 64, 4)
+rate, weight = autoreg.suggest("rate", 0.01, FloatDistribution(0.1, 0.4)), torch.zeros(1)
 for epoch in range(4):
-    optimizer.zero_grad()
-    (model(x[dist.get_rank()]) - x[dist.get_rank(), :, :1]).square().mean().backward()
-    optimizer.step()
-    loss = (model.module(x[2]) - x[2, :, :1]).square().mean().item()
-    autoreg.log(val_loss=loss)
+    dist.all_reduce(gradient := weight - dist.get_rank())
+    weight -= rate * gradient
+    autoreg.log(val_loss=(loss := (weight - 0.5).square().item()))
 open(f"rank{dist.get_rank()}", "w").write(repr(loss))
 dist.destroy_process_group()
 """
@@ -100,7 +96,7 @@ def test_two_ranks_get_the_same_settings_and_the_folder_repeats_the_winner(call,
     Path("ranks.py").write_text(RANKS)
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 ranks.py"
     command = [sys.executable, *launcher.split()]
-    said = call("tune --trainings 2 --space lr_scale=8 --space weight_decay=off --out run --json --", *command)
+    said = call("tune --trainings 2 --out run --json --", *command)
     assert said["gain"]["value"] > 0.1
 
     for name in ("rank0", "rank1"):
