@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from autoreg.cli import commands
 from autoreg.cli.output import CommandOutput, as_json
-from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_space
+from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_pair
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.storage.durable import hide_passwords
 
@@ -114,7 +114,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if hasattr(args, "target"):
         _check_source(args, words[end + 1 :])
     if getattr(args, "space", None):
-        args.space = dict(map(parse_space, args.space))
+        args.space = dict(parse_pair("space", pair) for pair in args.space)
+    if getattr(args, "costs", None):
+        args.costs = dict(parse_pair("costs", pair) for pair in ",".join(args.costs).split(","))
     if hasattr(args, "gates"):
         args.fail_on = [gate.strip() for given in args.fail_on for gate in given.split(",")]
         check_gates(args.fail_on, args.gates, has_goal=getattr(args, "goal", "the job's") is not None)

@@ -54,6 +54,7 @@ def facts_of(result: "Result") -> dict[str, Any]:
         "gain": result.gain,
         "doubt": scores.doubt,
         "goal": record.goal,
+        "decision": scores.decision,
         "best_params": result.best_params,
         "findings": result.findings,
         "improved": result.improved,
@@ -75,10 +76,9 @@ def gates_of_findings(findings: Sequence["Finding"], gates: Collection[str]) -> 
 def gates_of_result(result: "Result", gates: Collection[str]) -> list[str]:
     """Why each gate tripped. With no incumbent, an improvement is one on the baseline."""
     tripped, scores, goal = gates_of_findings(result.findings, gates), result.scores, result.record.goal
-    if "goal" in gates and goal is not None:
-        value = result.score.value
-        if not (value >= goal if scores.greater_is_better else value <= goal):
-            tripped.append(f"{scores.metric} {figure(value)} misses the goal {goal:g}")
+    if "goal" in gates and goal is not None and not scores.meets(goal):
+        shortfall = scores.decision and scores.decision.shortfall
+        tripped.append(shortfall or f"{scores.metric} {figure(result.score.value)} misses the goal {goal:g}")
     if "no-improvement" in gates:
         # One run of each gives the user's own code no interval.
         has_gained = scores.gain.value > 0 if result.record.score_basis else scores.gain_is_real

@@ -16,7 +16,7 @@ GATES = ("error", "warning", "goal", "no-improvement")
 class Setting:
     group: Literal["data", "model", "training", "search"]
     kind: type
-    """A `list` holds text, and a `dict` is a space."""
+    """A `list` holds text, and a `dict` is a table of TOML values."""
     metavar: str
     help: str
 
@@ -35,11 +35,12 @@ SETTINGS = {
     "weight": Setting("data", str, "COLUMN", "how much each row counts"),
     "positive": Setting("data", str, "CLASS", "the class of interest, for metrics such as f1"),
     "model": Setting("model", str, "MODEL", "pkg.mod:name or file.py:name of a model or its builder (default: mlp)"),
-    "metric": Setting(
-        "model", str, "NAME", "a scikit-learn scorer's name (default: log loss or RMSE), or what a command logs"
-    ),
+    "metric": Setting("model", str, "NAME", "a scorer's name, file.py:name of your own, or a name that a command logs"),
     "direction": Setting("model", str, "WAY", "minimize or maximize, if a logged metric's name does not show which"),
     "goal": Setting("model", float, "SCORE", "the score that you want"),
+    "min_precision": Setting("model", float, "SHARE", "the least share of the flagged rows that must be positive"),
+    "min_recall": Setting("model", float, "SHARE", "the least share of the positive rows that must be flagged"),
+    "costs": Setting("model", dict, "fp=COST,fn=COST", "what a false positive and a false negative each cost"),
     "space": Setting("model", dict, "NAME=VALUE", "0.1, off, [1,2,4] or {low=1e-4,high=1e-2,log=true}; repeatable"),
     "weights": Setting("model", str, "HOW", "keep or reset the supplied weights (default: auto)"),
     "timeout": Setting("model", float, "SECONDS", "for the whole call, imports aside"),
@@ -80,6 +81,8 @@ class Call:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Call":
         options = _options(given)
+        if ":" in options.get("metric", ""):
+            options["metric"] = find_object(options["metric"])
         if training := _of_groups(given, "training"):
             options["training"] = _training(training)
         if options.get("model", "mlp") == "mlp" and options.get("device", "cpu") == "cpu":
@@ -144,16 +147,16 @@ def check_gates(given: Sequence[str], known: Sequence[str], *, has_goal: bool) -
         raise InputError("The gate 'goal' needs a goal. Give one, or leave the gate out.")
 
 
-def parse_space(text: str) -> tuple[str, Any]:
+def parse_pair(setting: str, text: str) -> tuple[str, Any]:
     """NAME=VALUE, where the value is as in a job file, though text needs no quotes."""
     name, equals, value = text.partition("=")
     if not equals:
-        raise InputError(f"--space takes NAME=VALUE, such as weight_decay=0.1, got {text!r}.")
+        raise InputError(f"--{setting} takes {SETTINGS[setting].metavar}, got {text!r}.")
     try:
         return name.strip(), tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError as error:
         if value.lstrip().startswith(("[", "{")):
-            raise InputError(f"--space {text} is not a TOML value ({error}). Quote any text within it.") from error
+            raise InputError(f"--{setting} {text} is not a TOML value ({error}). Quote any text within it.") from error
         return name.strip(), value
 
 

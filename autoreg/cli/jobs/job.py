@@ -18,6 +18,7 @@ _KINDS = {"data": str, "out": str, "fail_on": list, "watch": list, "keep_runs": 
 _KINDS |= {name: s.kind for name, s in SETTINGS.items()}
 COMMAND = "<command>"
 """In a fingerprint, the name of the digest of the command and its code."""
+_IMPORTED = ("model", "training", "metric")
 _EXPECTED = {
     str: "text in quotes",
     list: "text in quotes, or a list of such",
@@ -85,7 +86,7 @@ class Job:
 
     def imported_code(self) -> list[str]:
         """The files of the model's module, and of all else imported from the job's folder or the model's package."""
-        named = [self.settings[key].rpartition(":")[0] for key in ("model", "training") if key in self.settings]
+        named = [self.settings[key].rpartition(":")[0] for key in _IMPORTED if ":" in self.settings.get(key, "")]
         files = [Path(each).expanduser() for each in named if each.endswith(".py")]
         homes = [self.folder.resolve(), *((self.folder / each).resolve().parent for each in files)]
         libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
