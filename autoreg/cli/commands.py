@@ -35,9 +35,12 @@ def tune(args: Namespace) -> CommandOutput:
 
 
 def diagnose(args: Namespace) -> CommandOutput:
-    _check_file(args.out, args.data)
-    call = _call(args)
-    findings = autoreg.diagnose(call.model, call.data, **call.options, progress=not args.quiet)
+    _check_file(args.out, args.data or args.log)
+    if args.log:
+        findings = autoreg.diagnose_history(args.log, names=args.names and tuple(args.names))
+    else:
+        call = _call(args)
+        findings = autoreg.diagnose(call.model, call.data, **call.options, progress=not args.quiet)
     if args.out:
         findings.report(args.out)
     return CommandOutput(str(findings), {"findings": list(findings)}, gates_of_findings(findings, args.fail_on))

@@ -19,7 +19,7 @@ from autoreg.storage.durable import hide_passwords
 
 DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
 _EPILOG = "exit codes: 0 done; 1 failed or interrupted; 2 a wrong call or bad input; 3 a gate or a suspect export"
-_TAKE_A_SCRIPT = ("tune",)
+_TAKE_A_SCRIPT = ("tune", "diagnose")
 _TITLES = {"data": "the data", "model": "the model", "training": "how you train today", "search": "the search"}
 
 
@@ -128,6 +128,10 @@ def _check_source(args: argparse.Namespace, rest: list[str]) -> None:
     if args.target and args.data is None and len(rest) == 1:
         args.data = rest.pop()
     args.script = rest
+    if getattr(args, "log", None):
+        if rest or args.data or any(vars(args).get(name) is not None for name in SETTINGS):
+            raise InputError("--log only reads the curves of a past run. Leave out the table, command and settings.")
+        return
     if rest and args.data is not None:
         raise InputError(f"A command reads its own data, so leave {args.data} out, or pass it to the command after --.")
     if rest:
@@ -177,6 +181,9 @@ def _parser() -> argparse.ArgumentParser:
     for parser in (diagnose, needs):
         parser.add_argument("--out", metavar="FILE", help="write an HTML report")
         _add_settings(parser, without="search")
+    diagnose.usage = f"{diagnose.usage}\n       %(prog)s --log PATH"
+    diagnose.add_argument("--log", metavar="PATH", help="read a past run's curves from a CSV or TensorBoard log")
+    diagnose.add_argument("--names", nargs=2, metavar=("TRAIN", "VAL"), help="what that log calls its two losses")
 
     report = command("report", "write a saved result's HTML report")
     report.add_argument("result", help="the folder of a saved result")

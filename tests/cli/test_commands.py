@@ -45,6 +45,16 @@ for epoch in range(4):
 open(f"rank{dist.get_rank()}", "w").write(repr(loss))
 dist.destroy_process_group()
 """
+OVERFITS = """
+import autoreg
+
+with open("log.csv", "w") as log:
+    print("fit,held", file=log)
+    for epoch in range(40):
+        fit, held = 0.8**epoch, 0.8**epoch + epoch / 40
+        autoreg.log(train_loss=fit, val_loss=held)
+        print(fit, held, sep=",", file=log)
+"""
 COMMAND = [sys.executable, "train.py"]
 
 
@@ -128,12 +138,20 @@ def test_an_interrupt_ends_the_script_and_saves_the_best_so_far(call, monkeypatc
         ("tune python train.py", "put -- before it"),
         ("tune --", "or a command after --"),
         ("tune -- no-such-program train.py", "a program that can be found"),
+        ("diagnose --log rows.csv --lr 0.1", "--log only reads"),
         ("needs rows.csv", "needs a table and --target"),
     ],
 )
 def test_a_wrong_call_names_its_remedy(call, line, message):
     call(line, code=2)
     assert message in call.said
+
+
+def test_a_script_and_the_log_that_it_wrote_are_diagnosed_alike(call):
+    Path("train.py").write_text(OVERFITS)
+    watched = call("diagnose --json --fail-on warning --", *COMMAND, code=3)
+    read = call("diagnose --log log.csv --names fit held --json")
+    assert watched["findings"][0]["code"] == read["findings"][0]["code"] == "overfitting"
 
 
 def job(more=""):
