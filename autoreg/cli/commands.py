@@ -10,6 +10,7 @@ from autoreg.cli.output import CommandOutput, facts_of, gates_of_findings, gates
 from autoreg.cli.settings import Call, find_training
 from autoreg.core.errors import InputError
 from autoreg.io.folder import check_destination, check_folder
+from autoreg.report.commands import for_reader
 
 
 def tune(args: Namespace) -> CommandOutput:
@@ -56,6 +57,7 @@ def needs(args: Namespace) -> CommandOutput:
     counts = [times * answer.supplied for times in (1, 2, 4, 10) if answer.sizes]
     forecast = [{"rows": count, "score": answer.score_at(count)} for count in counts]
     facts = {name: getattr(answer, name) for name in names} | {"forecast": forecast, "notes": answer.notes}
+    facts["next_step"] = for_reader(answer.next_step)
     missed = "goal" in args.fail_on and answer.verdict != "reachable"
     return CommandOutput(str(answer), facts, [f"the verdict on the goal is {answer.verdict}"] * missed)
 

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 from autoreg.cli import commands
 from autoreg.cli.output import CommandOutput, as_json
-from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_pair
+from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_pair, with_flags
 from autoreg.core.errors import InputError, did_you_mean
+from autoreg.report.commands import advising_commands
 from autoreg.storage.durable import hide_passwords
 
 DONE, FAILED, WRONG_CALL, GATE_TRIPPED = range(4)
@@ -38,13 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(argv)
         # Whatever the user's model or a library prints must not spoil the JSON or CSV.
-        with _sigterm_as_interrupt(), redirect_stdout(sys.stderr):
+        with _sigterm_as_interrupt(), redirect_stdout(sys.stderr), advising_commands():
             outcome: CommandOutput = getattr(commands, args.command)(args)
         _show(as_json(outcome.facts | {"tripped": outcome.tripped}) if args.json else outcome.text)
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else _complain(str(stop.code), FAILED)
     except InputError as error:
-        return _complain(str(error), WRONG_CALL)
+        return _complain(with_flags(str(error)), WRONG_CALL)
     except KeyboardInterrupt:
         return _complain("interrupted.", FAILED)
     except Exception as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from autoreg.core.estimate import figure
+from autoreg.report.commands import for_reader
 
 if TYPE_CHECKING:
     from autoreg.core.finding import Finding
@@ -44,8 +45,12 @@ def plain(value: Any) -> Any:
 
 
 def facts_of(result: "Result") -> dict[str, Any]:
+    from autoreg.report.advice import next_step, verdict
+
     scores, record = result.scores, result.record
     return {
+        "verdict": for_reader(verdict(result)),
+        "next_step": for_reader(next_step(result)),
         "task": record.task,
         "metric": scores.metric,
         "greater_is_better": scores.greater_is_better,
@@ -62,7 +67,7 @@ def facts_of(result: "Result") -> dict[str, Any]:
         "n_trials": record.n_trials,
         "seconds": result.seconds,
         "interrupted": record.interrupted,
-        "notes": record.notes,
+        "notes": [for_reader(note) for note in record.notes],
         "score_basis": record.score_basis,
         "logged": {name: {"baseline": before, "tuned": after} for name, (before, after) in record.logged.items()},
     }

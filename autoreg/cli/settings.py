@@ -1,5 +1,6 @@
 """What a flag or a job file's key can set. Both use this one table, and become the arguments of one call."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -119,6 +120,22 @@ def _of_groups(given: Mapping[str, Any], *groups: str) -> dict[str, Any]:
 
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def with_flags(error: str) -> str:
+    """An error's advice in the command line's terms. After an empty line comes the user's own traceback."""
+    advice, gap, rest = error.partition("\n\n")
+    name = f"(?P<name>{'|'.join(SETTINGS)})"
+    in_call = rf"(?:autoreg\.)?(?:Data|Training)\((?:\.\.\., |train, |data, )?{name}=(?P<value>[^,()]+)\)"
+    alone = rf"""(?<= ){name}=(?P<value>"\w+"|False|\.\.\.|)(?=[ .,]|$)"""
+
+    def as_flag(found: re.Match[str]) -> str:
+        flag, value = flag_of(found["name"]), found["value"].strip('"')
+        if value == "False":
+            return f"--no-{flag[2:]}" if SETTINGS[found["name"]].kind is bool else f"{flag} false"
+        return f"{flag} {SETTINGS[found['name']].metavar if value == '...' else value}".strip()
+
+    return re.sub(alone, as_flag, re.sub(in_call, as_flag, advice)) + gap + rest
 
 
 def check_command_settings(given: Mapping[str, Any], *, has_table: bool, spell: Callable[[str], str]) -> None:

@@ -14,6 +14,8 @@ import autoreg
 from autoreg.cli.main import main
 from autoreg.cli.output import as_json
 from autoreg.cli.predictions import as_csv
+from autoreg.cli.settings import with_flags
+from autoreg.report.commands import advising_commands
 
 QUICK = ["--n-jobs", "1", "--max-epochs", "3"]
 
@@ -153,6 +155,14 @@ def test_a_wrong_call_exits_with_2_and_says_why(call, line, message):
     assert (code, out) == (2, "") and re.search(message, err) and "Traceback" not in err
 
 
+def test_an_error_advises_flags_and_leaves_the_users_own_text():
+    python = "Pass Data(..., time='day'), Data(positive=...), task=\"regression\" or time=False. Drop metric=."
+    flags = "Pass --time 'day', --positive CLASS, --task regression or --time false. Drop --metric."
+    assert with_flags(python) == flags
+    own = "The column 'time=' fails with lr=0.1:\n\nfit(x, task=\"a\", id=False)"
+    assert with_flags(own) == own
+
+
 def test_a_failure_exits_with_1(call, home):
     (home / "broken.py").write_text("def build():\n    return 1 / 0\n")
     code, _, err = call("tune train.csv --target y --model broken.py:build")
@@ -161,7 +171,8 @@ def test_a_failure_exits_with_1(call, home):
 
 def test_report_writes_the_page_of_a_saved_result(call, home):
     code, out, _ = call("report run --out page.html")
-    assert code == 0 and str(autoreg.load("run")) in out
+    with advising_commands():
+        assert code == 0 and str(autoreg.load("run")) in out
     assert "weight_decay" in (home / "page.html").read_text()
 
 
@@ -171,7 +182,8 @@ def test_report_needs_neither_torch_nor_scikit_learn(home):
         "sys.argv[1:] = ['report', 'run', '--out', 'light.html']; sys.exit(as_program())"
     )
     printed = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
-    assert printed.startswith(str(autoreg.load(home / "run")))
+    with advising_commands():
+        assert printed.startswith(str(autoreg.load(home / "run")))
 
 
 def test_diagnose_fails_on_a_leak(call, home):
