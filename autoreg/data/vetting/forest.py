@@ -4,7 +4,6 @@ The user's model could not serve: it may be costly, it takes only its own column
 """
 
 import numpy as np
-from sklearn.tree import ExtraTreeRegressor
 
 _FOLDS, _BLOCKS, _TREES_PER_FOLD = 4, 16, 6
 _MOST_TRAINING_ROWS, _MOST_COLUMNS_PER_SPLIT = 4000, 30
@@ -15,6 +14,8 @@ class Forest:
 
     def __init__(self, x: np.ndarray, targets: np.ndarray, *, shuffle: bool) -> None:
         """`shuffle` where the rows are sorted by label, since whole classes would otherwise be held out."""
+        from sklearn.tree import ExtraTreeRegressor  # on use, since reading a saved result imports this module
+
         rng, x = np.random.default_rng(0), _finite(x)
         fold = np.arange(len(x)) * _BLOCKS // len(x) % _FOLDS
         fold = rng.permutation(fold) if shuffle else fold
