@@ -3,6 +3,7 @@
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import autoreg
 from autoreg.cli.imports import find_model, search_in
@@ -11,6 +12,9 @@ from autoreg.cli.settings import Call, find_training
 from autoreg.core.errors import InputError
 from autoreg.io.folder import check_destination, check_folder
 from autoreg.report.commands import for_reader
+
+if TYPE_CHECKING:
+    from autoreg.result import Result
 
 
 def tune(args: Namespace) -> CommandOutput:
@@ -68,19 +72,18 @@ def predict(args: Namespace) -> CommandOutput:
     _check_file(args.out, args.data)
     if args.out and Path(args.out).suffix.lower() in (".xlsx", ".xls", ".json", ".tsv", ".gz", ".zip"):
         raise InputError(f"predict writes CSV or Parquet, not {args.out}. End the name in .csv or .parquet.")
-    if args.trust:
-        search_in(Path.cwd())
-    step = args.training and find_training(args.training).step
-    result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
-    if result.predictor is None:
-        raise InputError(
-            f"{args.result} holds settings for your own code. Run that with AUTOREG_SETTINGS={args.result}."
-        )
-    table = predict_table(result, args.data, args.keep)
+    table = predict_table(_load_model(args), args.data, args.keep)
     if not args.out:
         return CommandOutput(as_csv(table))
     write_table(table, Path(args.out).expanduser())
     return CommandOutput(f"Wrote {len(table):,} prediction{'s' * (len(table) != 1)} to {args.out}.")
+
+
+def export(args: Namespace) -> CommandOutput:
+    if bool(args.file) == bool(args.out):
+        raise InputError(f"Name one file to write, as in: autoreg export {args.result} model.onnx")
+    _check_file(file := args.file or args.out)
+    return CommandOutput(f"Wrote {_load_model(args).export(file)}.")
 
 
 def report(args: Namespace) -> CommandOutput:
@@ -113,6 +116,16 @@ def run(args: Namespace) -> CommandOutput:
 
 def _call(args: Namespace) -> Call:
     return Call.of_command(args.script, vars(args)) if args.script else Call.of(vars(args))
+
+
+def _load_model(args: Namespace) -> "Result":
+    if args.trust:
+        search_in(Path.cwd())
+    step = args.training and find_training(args.training).step
+    result = autoreg.load(args.result, args.model and find_model(args.model), trust=args.trust, step=step)
+    if result.predictor is None:
+        raise InputError(f"{args.result} holds settings for your own code. Run it with AUTOREG_SETTINGS={args.result}.")
+    return result
 
 
 def _check_file(path: str | None, source: str | None = None) -> None:

@@ -169,10 +169,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(tune)
 
     predict = command("predict", "predict new rows with a saved result", json=False)
-    predict.add_argument("result", help="the folder of a saved result")
-    predict.add_argument("--model", help="as given to tune, if its code cannot be imported from here")
-    predict.add_argument("--training", metavar="NAME", help="as given to tune, if it has a step")
-    predict.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")
+    export = command("export", "write a saved model as one file that runs without autoreg", json=False)
+    for parser in (predict, export):
+        parser.add_argument("result", help="the folder of a saved result")
+        parser.add_argument("--model", help="as given to tune, if its code cannot be imported from here")
+        parser.add_argument("--training", metavar="NAME", help="as given to tune, if it has a step")
+        parser.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")
+    export.add_argument("file", nargs="?", help="ends in .onnx or .joblib")
+    export.add_argument("--out", metavar="FILE", help="another way to name the file")
     predict.add_argument("data", help="a CSV or Parquet file")
     predict.add_argument("--out", metavar="FILE", help="a CSV or Parquet file (default: CSV on standard output)")
     predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="carry this column along too")

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,6 +45,16 @@ def test_floors_and_costs_move_the_threshold(call):
     assert autoreg.load("run").threshold == pytest.approx(1 / (1 + 9), abs=0.07)
     call(f"{TUNE} --costs 5", code=2)
     assert "fp=COST,fn=COST" in call.said
+
+
+def test_an_exported_file_keeps_the_threshold(call):
+    call(f"{TUNE} --costs fp=1,fn=9 --out run")
+    assert call("export run model.joblib") == "Wrote model.joblib.\n"
+    rows, exported = pd.read_csv("rows.csv")[["a"]], joblib.load("model.joblib")
+    assert (exported.predict(rows) == autoreg.load("run").predict(rows)).all()
+    assert exported.predict(rows).mean() > 1.5 * (exported.predict_proba(rows)[:, 1] > 0.5).mean()
+    call("export run --out model.pkl", code=2)
+    assert ".onnx" in call.said
 
 
 def test_a_job_takes_costs_and_runs_again_when_its_metric_is_edited(call):
