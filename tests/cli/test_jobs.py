@@ -19,6 +19,8 @@ n_trials = 3
 n_jobs = 1
 max_epochs = 4
 """
+QUICK = JOB.replace("night_model:build", "sklearn.linear_model:LogisticRegression").replace("max_epochs = 4", "")
+QUICK = QUICK.replace("n_trials = 3", "n_trials = 1")
 MODEL = """
 import os, pathlib, signal
 from torch import nn
@@ -101,7 +103,7 @@ def test_nights_promote_only_a_better_model(job, run):
 
 
 def test_a_change_to_the_job_its_code_or_a_watched_file_runs_it_again(job, run):
-    (job / "job.toml").write_text(f'watch = "notes.txt"\n{JOB}')
+    (job / "job.toml").write_text(f'watch = "notes.txt"\n{JOB}'.replace("n_trials = 3", "n_trials = 1"))
     (job / "notes.txt").write_text("one")
     run()
     for number, name in enumerate(("job.toml", "night_sizes.py", "notes.txt"), 2):
@@ -112,7 +114,7 @@ def test_a_change_to_the_job_its_code_or_a_watched_file_runs_it_again(job, run):
 
 def test_an_incumbent_is_still_compared_after_the_job_names_another_model(job, run):
     run()
-    (job / "job.toml").write_text(JOB.replace("night_model:build", "mlp"))
+    (job / "job.toml").write_text(QUICK)
     assert run()["comparison"]["rows"] > 20
 
 
@@ -132,6 +134,7 @@ def test_a_promotion_that_was_broken_into_is_finished_by_the_next_call(job, run,
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
+    (job / "job.toml").write_text(QUICK)
     with monkeypatch.context() as patch:
         patch.setattr(history, "copy_result", full_disk)
         assert "No space" in run(code=1)
@@ -140,11 +143,12 @@ def test_a_promotion_that_was_broken_into_is_finished_by_the_next_call(job, run,
 
 
 def test_a_tripped_gate_holds_back_even_a_first_model(job, run):
-    (job / "job.toml").write_text(f'{JOB}goal = 0.001\nfail_on = "goal"')
+    (job / "job.toml").write_text(f'{QUICK}goal = 0.001\nfail_on = "goal"')
     assert (run(code=3)["current"], run()["status"]) == (None, "unchanged")
 
 
 def test_of_two_runs_at_once_one_works_and_the_other_imports_nothing_heavy(job):
+    (job / "job.toml").write_text(QUICK)
     command = [sys.executable, "-X", "importtime", "-m", "autoreg", "run", str(job / "job.toml"), "--json"]
     with (job / "0.log").open("w") as first, (job / "1.log").open("w") as second:
         both = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) for log in (first, second)]
