@@ -183,7 +183,7 @@ def test_report_needs_neither_torch_nor_scikit_learn(home):
     )
     printed = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
     with advising_commands():
-        assert printed.startswith(str(autoreg.load(home / "run")))
+        assert printed.split()[:-2] == str(autoreg.load(home / "run")).split()  # the width may differ
 
 
 def test_diagnose_fails_on_a_leak(call, home):
