@@ -48,7 +48,7 @@ class _NoModel:
 def review_settings(review: Review, result: OwnResult, *, code: str, data: str, seconds: float) -> Conclusion:
     """`code` and `data` are digests, and the current settings may train for `seconds`."""
     # The user's own settings are the same on every night, so a change in their score comes from the data.
-    own = {"code": code, "metric": result.scores.metric, "score": result.baseline.value}
+    own: dict[str, Any] = {"code": code, "metric": result.scores.metric, "score": result.baseline.value}
     causes, before = review.causes(model_signal=0.0), review.accepted_note.get("own", {})
     if before | {"score": own["score"]} == own and before["score"] is not None:
         causes += _moved(own["metric"], before["score"], own["score"], result.scores.greater_is_better)
