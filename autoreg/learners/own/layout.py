@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoreg.core.randomness import private_randomness
+from autoreg.learners.own.configs import ConfigSizes
 from autoreg.learners.own.hooks import AddedDropout, RewrittenRates, copy_without_hooks
 from autoreg.learners.own.settings import shape_key, with_tuples
 from autoreg.learners.torch.inspect.init import clone, looks_pretrained
@@ -37,7 +38,8 @@ class Layout:
     pretrained: bool = False
     plans: dict[str, DropoutPlan] = field(default_factory=dict)
     """By depth, since adding a layer renames others."""
-    chain: Chain | None = None
+    chain: Chain | ConfigSizes | None = None
+    """What gives the model another shape."""
     objections: dict[str, str] = field(default_factory=dict)
     """Why `dropout`, `width` or `depth` cannot act."""
 
@@ -49,7 +51,8 @@ class Layout:
 
         layout = cls(**plain)
         layout.plans = {depth: plan(**each) for depth, each in plain["plans"].items()}
-        layout.chain = Chain(**plain["chain"]) if plain["chain"] else None
+        if chain := plain["chain"]:
+            layout.chain = Chain(**chain) if "feeds" in chain else ConfigSizes(**chain)
         return layout
 
 
@@ -103,7 +106,8 @@ def find_layout(model: nn.Module, calls: Calls, *, compiled: bool, fixed_shape: 
             layout.pretrained = looks_pretrained(model)
             copy, replay = copy_without_hooks(model), _Replay(calls)
             found, layout.plans["0"] = _trace(copy, replay, compiled)
-            layout.chain = Chain.of(copy, found)
+            may_rebuild = not (fixed_shape or layout.pretrained) and count_weights(model) <= MAX_GROWN_PARAMETERS
+            layout.chain = Chain.of(copy, found) or (ConfigSizes.of(copy) if may_rebuild else None)
             if reason := fixed_shape or _objection_to_shapes(layout, calls):
                 layout.objections = dict.fromkeys(("width", "depth"), reason)
             else:
@@ -137,7 +141,7 @@ def _objection_to_shapes(layout: Layout, calls: Calls) -> str | None:
     if len(calls) > 1:
         return f"your code calls the model's parts one by one; {_USE_SUGGEST}"
     if layout.chain is None:
-        return f"the model is not a plain chain of Linear, Conv, recurrent and norm layers; {_USE_SUGGEST}"
+        return f"the model is no plain chain of layers, and cannot be built again from a config; {_USE_SUGGEST}"
     return None
 
 
