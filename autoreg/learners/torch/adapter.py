@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from autoreg.core.device import working_on
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options
-from autoreg.core.randomness import private_randomness, seed_all
+from autoreg.core.randomness import seed_all
 from autoreg.data.datasets import join_labels
 from autoreg.data.inputs import Rows, as_array, check_finite, densify, each, leaves, take
 from autoreg.data.problem import Problem
@@ -27,14 +27,14 @@ from autoreg.learners.torch.inspect.call_spec import CallSpec, copied
 from autoreg.learners.torch.inspect.criterion import find_criterion
 from autoreg.learners.torch.inspect.feed import Feed, in_order
 from autoreg.learners.torch.inspect.first_call import CallFailed, find_call_spec
-from autoreg.learners.torch.inspect.init import BatchNorm, clone, in_mode, reset, unwrapped
+from autoreg.learners.torch.inspect.init import BatchNorm, clone, unwrapped
 from autoreg.learners.torch.inspect.losses import takes_one_class, task_of
-from autoreg.learners.torch.inspect.probe import PROBE_ROWS, Example, Probe, make_probe, sums_to_one
+from autoreg.learners.torch.inspect.probe import PROBE_ROWS, Probe, make_probe, sums_to_one
 from autoreg.learners.torch.inspect.returned import first_output, step_result
 from autoreg.learners.torch.learner import TorchLearner, torch_scope
-from autoreg.learners.torch.models.factory import Builder
+from autoreg.learners.torch.models.factory import Builder, to_working_type, working_copy
 from autoreg.learners.torch.models.mlp import SAMPLE_ROWS, mlp
-from autoreg.learners.torch.placement import CPU, FailsOnDevice, Placement
+from autoreg.learners.torch.placement import CPU, FailsOnDevice, Placement, failure_on
 from autoreg.learners.torch.trial_pass import Misplaced, Trial
 
 _MOST_OUTPUTS_IN_A_ROW = 250_000
@@ -67,7 +67,7 @@ class TorchAdapter:
         with torch_scope(cores), working_on(self.placement.first):
             yield
 
-    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision | None = None) -> Any:
+    def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision) -> Any:
         from autoreg.data.tables.encoding import fit_encoder
 
         return fit_encoder(frame, rows, supervision)
@@ -132,10 +132,10 @@ class TorchAdapter:
         probe = placement.run(partial(self._probe, problem), inspect_again).sized_for(placement.first)
         if self.builder:
             afresh = self.options.weights == "reset"
-            prepare = partial(_working_copy, example=probe.example, device=probe.device, afresh=afresh)
+            prepare = partial(working_copy, example=probe.example, device=probe.device, afresh=afresh)
             self.builder = replace(self.builder, prepare=prepare)
         home, dtype = self.home
-        if placement.probed_on != CPU and _failure(probe, home):  # its code names the device, so it must stay there
+        if placement.probed_on != CPU and failure_on(probe, home):  # its code names the device, so it must stay there
             home = probe.device
         given = None if self.given is None else unwrapped(self.given)
         notes = (*self.criterion.notes, *self._loader_notes(problem), *placement.notes)
@@ -158,7 +158,7 @@ class TorchAdapter:
         probe = make_probe(
             self.model, self.criterion, problem, self.options, probed_on, own_weights=not self.is_builtin
         )
-        if first != CPU and (error := _failure(probe, first)):
+        if first != CPU and (error := failure_on(probe, first)):
             raise FailsOnDevice(f"Training fails on {first}: {type(error).__name__}: {error}") from error
         return probe
 
@@ -216,7 +216,7 @@ class TorchAdapter:
             raise InputError(f"{type(self.model).__name__} takes tokens, not a table. Pass {_TOKENISED}.")
         self.home = trainable[0].device, trainable[0].dtype
         device, loss = self.placement.probed_on, self.training.loss
-        _to_working_type(self.model, device)
+        to_working_type(self.model, device)
         if isinstance(loss, nn.Module) and any(buffer.device != device for buffer in loss.buffers()):
             loss = copy.deepcopy(loss).to(device)
 
@@ -336,35 +336,6 @@ def _as_numbers(labels: np.ndarray) -> np.ndarray:
 def _is_one_hot(labels: np.ndarray, output: Tensor) -> bool:
     fits = labels.ndim == 2 and labels.shape[1:] == output.shape[1:] and labels.dtype.kind in "biuf"
     return bool(fits and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
-
-
-def _failure(probe: Probe, device: torch.device) -> Exception | None:
-    try:
-        with private_randomness(0):
-            probe.rehearse(device)
-    except torch.OutOfMemoryError:
-        return None  # which says nothing against the code, and training has its own remedies
-    except Exception as error:
-        return error
-    return None
-
-
-def _to_working_type(model: nn.Module, device: torch.device) -> None:
-    """In at least single precision."""
-    is_half = any(p.requires_grad and p.dtype.itemsize < 4 for p in model.parameters())
-    model.to(device, torch.float32 if is_half else None)
-
-
-def _working_copy(model: nn.Module, *, example: Example, device: torch.device, afresh: bool) -> nn.Module:
-    """A builder's model, treated as its first one was."""
-    model = clone(unwrapped(model))
-    _to_working_type(model, device)
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        with in_mode(model, training=False), torch.no_grad():
-            example.output(model)
-    if afresh:
-        reset(model)
-    return model
 
 
 def _numeric(array: Any, name: str = "x") -> np.ndarray:

@@ -13,6 +13,8 @@ from torch import nn
 from autoreg.core import cluster, device
 from autoreg.core.errors import InputError
 from autoreg.core.options import Options
+from autoreg.core.randomness import private_randomness
+from autoreg.learners.torch.inspect.probe import Probe
 
 T = TypeVar("T")
 CPU = torch.device(device.CPU)
@@ -75,6 +77,17 @@ class Placement:
         self.devices, self.probed_on = [device.CPU], CPU
         self.notes.append(f"{problem}, so it was trained on the CPU.")
         return True
+
+
+def failure_on(probe: Probe, place: torch.device) -> Exception | None:
+    try:
+        with private_randomness(0):
+            probe.rehearse(place)
+    except torch.OutOfMemoryError:
+        return None  # which says nothing against the code, and training has its own remedies
+    except Exception as error:
+        return error
+    return None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,5 +1,7 @@
 """After a change of shape, every output keeps its shape, every layer still fits, and the change acts."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from optuna.distributions import CategoricalDistribution, FloatDistribution
@@ -7,7 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoreg.core.errors import InputError
+from autoreg.core.options import Options
 from autoreg.search.preparation import plan_search
+from autoreg.training.context import set_up
 from tests import torch_zoo as zoo
 from tests.torch_zoo import context_of, seeded
 
@@ -127,3 +131,20 @@ def test_an_argument_that_acts_rarely_or_on_the_first_weights_or_with_another_is
         "on": CategoricalDistribution([False, True]),
     }
     assert space.keys() <= plan_search(context_of(Careless, zoo.table(), space=space))[0].axes.keys()
+
+
+@pytest.mark.parametrize("hidden", [(), (1,), (8,), (8, 4)])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_plain_mlp_gets_the_verdicts_that_running_each_shape_gives(hidden, hooked, rings, monkeypatch):
+    sizes = [6, *hidden, 2]
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
+    if hooked and hidden:
+        layers[1].register_forward_hook(lambda _, __, output: output.view(-1, hidden[0]))
+
+    def verdicts():
+        tunables = set_up(nn.Sequential(*layers), rings, Options(weights="reset")).learner.tunables
+        return [tunables.left_out.get(name) or tunables.parameters[name].values for name in ("width", "depth")]
+
+    quick = verdicts()
+    monkeypatch.setattr("autoreg.learners.torch.models.factory.is_plain_mlp", lambda _: False)
+    assert quick == verdicts()

@@ -229,7 +229,7 @@ def map_paths(function: Callable[[str, Any], Any], inputs: Any, path: str = "") 
 
 def copied(inputs: Any) -> Any:
     """For a model that may change its input in place."""
-    return tree_map_only(Tensor, Tensor.clone, inputs)
+    return inputs.clone() if isinstance(inputs, Tensor) else tree_map_only(Tensor, Tensor.clone, inputs)
 
 
 def join_outputs(batches: list[np.ndarray], length: int | None = None) -> np.ndarray:

@@ -16,6 +16,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 DENSE = (nn.Linear, *CONVOLUTIONS)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_OF_AN_MLP = (nn.Linear, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh)
 _CONTAINERS = (dict, OrderedDict, set)
 _SAMPLE, _LAYERS_TESTED = 2048, 12
 
@@ -60,6 +61,18 @@ def clone(model: nn.Module) -> nn.Module:
 def gradient_hooks(parameter: Tensor) -> list[Any]:
     """Those from `register_hook`, such as a mask for pruning. Neither deepcopy nor pickle keeps them."""
     return [] if nn.parameter.is_lazy(parameter) else list((parameter._backward_hooks or {}).values())
+
+
+def is_plain_mlp(model: nn.Module) -> bool:
+    """Whether it is a `Sequential` of dense layers in which no code but torch's runs, and no weights are shared."""
+    if type(model) is not nn.Sequential or not all(type(layer) in _OF_AN_MLP for layer in model):
+        return False
+    weights = [each for layer in model for each in layer._parameters.values() if each is not None]
+    if any(type(each) is not nn.Parameter or gradient_hooks(each) for each in weights):
+        return False
+    attributes = (pair for module in (model, *model) for pair in vars(module).items())
+    has_code = any(callable(value) or (name.endswith("_hooks") and value) for name, value in attributes)
+    return not has_code and len({each.data_ptr() for each in weights}) == len(weights)
 
 
 def _keep_shared_storage(model: nn.Module, memo: dict[int, Any]) -> None:

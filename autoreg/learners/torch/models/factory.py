@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import torch
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from torch import nn
 
@@ -15,7 +16,7 @@ from autoreg.core.errors import InputError
 from autoreg.core.options import OFF
 from autoreg.core.randomness import private_randomness, seed_all
 from autoreg.learners.parameters import Params
-from autoreg.learners.torch.inspect.init import clone
+from autoreg.learners.torch.inspect.init import clone, in_mode, is_plain_mlp, reset, unwrapped
 from autoreg.learners.torch.inspect.probe import Example
 from autoreg.learners.torch.models.capacity import Chain, scaled, size_unit
 from autoreg.learners.torch.models.shape_check import Behaviour, check_layers, check_outputs, differ
@@ -99,6 +100,24 @@ class Builder:
         return {name: own for name in self.free if pattern.fullmatch(name) and is_size(own := self.arguments[name])}
 
 
+def to_working_type(model: nn.Module, device: torch.device) -> None:
+    """In at least single precision."""
+    is_half = any(p.requires_grad and p.dtype.itemsize < 4 for p in model.parameters())
+    model.to(device, torch.float32 if is_half else None)
+
+
+def working_copy(model: nn.Module, *, example: Example, device: torch.device, afresh: bool) -> nn.Module:
+    """A builder's model, treated as its first one was."""
+    model = clone(unwrapped(model))
+    to_working_type(model, device)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        with in_mode(model, training=False), torch.no_grad():
+            example.output(model)
+    if afresh:
+        reset(model)
+    return model
+
+
 def _middle(value: Any) -> Any:
     """A value for the baseline, where the user gave only a distribution."""
     if hasattr(value, "choices"):
@@ -162,6 +181,8 @@ class Factory:
     def objection_to(self, params: Params) -> str | None:
         """Why this change of shape does not work, found by making it and running the result."""
         try:
+            if self._resizes_plain_mlp(params):
+                return None
             model = self.build(params)
             # Most changes show in the number of weights, and need no further pass.
             resized = not self._own.unused and _size(model) != _size(self.template)
@@ -187,6 +208,19 @@ class Factory:
             except ValueError:  # a value that breaks the model is read by something, and its trial will say how
                 return False
         return True
+
+    def _resizes_plain_mlp(self, params: Params) -> bool:
+        """Torch's own dense layers run at any size, so `build` can check the new shape once a trial needs it."""
+        arguments, edits = self._arguments_and_edits(params)
+        if arguments or "batch_norm" in edits or self._plain_chain is None:
+            return False
+        self._plain_chain.reshape(model := clone(self.template), **edits)
+        return _size(model) != _size(self.template)
+
+    @cached_property
+    def _plain_chain(self) -> Chain | None:
+        is_plain = self.example.step is None and is_plain_mlp(self.template)
+        return Chain.of(self.template, self.example.trace(self.template)) if is_plain else None
 
     def _arguments_and_edits(self, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
         """The changes that the builder makes, and those that are made to its layers afterwards."""
