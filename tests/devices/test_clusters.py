@@ -36,7 +36,7 @@ def check_workers_use_their_device(folder, backend, **options):
     common = {"training": training, "n_trials": 1, "refit": False, "progress": False}
     with backend:
         there = autoreg.tune(model, data, **common, **options)
-    assert os.listdir(folder) == ["second"]
+    assert [file.name for file in Path(folder).iterdir()] == ["second"]
     here = autoreg.tune(model, data, n_jobs=1, device="cpu", **common)
     np.testing.assert_allclose(there.predict_proba(x), here.predict_proba(x), atol=1e-4)
 
