@@ -74,7 +74,7 @@ def test_past_the_deadline_only_the_note_is_written(network, rings):
 def test_one_trial_of_a_regressor_is_published_too(rings, tmp_path):
     x = rings[0]
     result = autoreg.tune(nn.Linear(6, 1), (x, x[:, 0] * 0.37), storage=tmp_path, **QUICK | {"n_trials": 1})
-    assert "No other settings were tried" in dashboard.get_note(result.study)
+    assert "no other settings were tried" in dashboard.get_note(result.study)
     assert figures(result.study)["autoreg-errors-0"].layout.yaxis.title.text == "residual (target's units)"
 
 
