@@ -167,7 +167,7 @@ class Options:
     study_name: str | None = _option(None, "Tells studies in one storage apart.")
     incumbent: Any = _option(None, "An earlier result or its folder, to set `result.improved`.", shown=False)
     n_jobs: int | None = _option(None, "Cores to use, by default all. For your own code, trials at once, by default 1.")
-    device: Any = _option(None, "By default CUDA if there is one.")
+    device: Any = _option(None, "A torch device, or a list of them. By default every visible accelerator.")
     seed: int = _option(0, "Without `timeout`, the same seed gives the same result.")
     progress: bool = _option(True, "Whether to show progress on standard error.")
 

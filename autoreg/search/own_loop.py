@@ -46,7 +46,7 @@ ShowProgress = Callable[[float, str], object]
 def open_own_search(runner: Runner, options: Options, show: ShowProgress) -> Iterator["OwnSearch"]:
     check_options(options)
     metric, started = LoggedMetric.of(options), time.monotonic()
-    with _open(runner, options, metric) as opened, open_executor(runner, options.n_jobs) as executor:
+    with _open(runner, options, metric) as opened, open_executor(runner, options) as executor:
         search = OwnSearch(runner, options, metric, opened, executor, show, started + opened.waited)
         if options.pruner is not None and not search.runs_here:
             raise InputError("A pruner asks the study at every log, which a worker cannot. Pass n_jobs=1 with it.")

@@ -10,7 +10,10 @@ from typing import Any
 
 from joblib import cpu_count
 
-from autoreg.core import cluster
+from autoreg.core import cluster, device
+from autoreg.core.errors import InputError
+from autoreg.core.options import Options
+from autoreg.learners.own.command import CommandRunner
 from autoreg.learners.own.runner import Outcome, Runner
 from autoreg.learners.own.session import Point, Report
 from autoreg.learners.own.settings import Settings
@@ -72,14 +75,16 @@ class OwnTrainer:
 
 
 @contextmanager
-def open_executor(runner: Runner, n_jobs: int | None) -> Iterator[Any]:
-    """By default trials run here, one at a time: the user's code may fill a device, or write to one file."""
+def open_executor(runner: Runner, options: Options) -> Iterator[Any]:
+    """By default trials run here, one at a time: the user's code may use every device, or write to one file."""
     trainer: Any = OwnTrainer(runner)
-    executor = (
-        ClusterExecutor(trainer, n_jobs)
-        if cluster.is_configured()
-        else LocalExecutor(trainer, cpu_count() if n_jobs == -1 else n_jobs or 1)
-    )
+    executor: Any
+    if devices := _devices(runner, options):
+        executor = LocalExecutor(trainer, len(devices), devices)
+    elif cluster.is_configured():
+        executor = ClusterExecutor(trainer, options.n_jobs)
+    else:
+        executor = LocalExecutor(trainer, cpu_count() if options.n_jobs == -1 else options.n_jobs or 1)
     try:
         yield executor
     finally:
@@ -90,3 +95,22 @@ def train_together(executor: Any, requests: list[OwnRequest]) -> None:
     """A trial in this process takes one thread too, so that its result does not depend on who ran it."""
     with executor.trainer.scope(1) if executor.cores > 1 else nullcontext():
         executor.train([[request] for request in requests])
+
+
+def _devices(runner: Runner, options: Options) -> tuple[str, ...]:
+    """One for each trial that runs at once. In a worker, its device goes by the name of the first."""
+    if options.device is None:
+        return ()
+    if cluster.is_configured():
+        raise InputError(
+            "On a cluster your code picks its device. Leave device out, and show each worker only its own."
+        )
+    devices = device.choose(options.device)
+    if isinstance(runner, CommandRunner):
+        runner.device = devices[0]
+    elif devices[0] != (usual := device.choose(None, most=1)[0]):
+        raise InputError(
+            f"Your code picks its own device in this process, so device must start with {usual!r}. To use only others, "
+            "hide that one from the process, or tune your script as a command."
+        )
+    return device.several(devices)

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from autoreg.core import device
 from autoreg.core.errors import InputError
 from autoreg.learners.own.calls import TRIAL_VARIABLE
 from autoreg.learners.own.channel import GO_ON, SETTINGS_FILE, SOCKET_FILE, STOP
@@ -40,6 +41,8 @@ class CommandRunner:
     def __init__(self, command: Sequence[str], *, env: Mapping[str, str] | None = None) -> None:
         self.command, self.env, self.folder = [os.fspath(word) for word in command], dict(env or {}), Path.cwd()
         self.name, self.notes = shlex.join(self.command), list[str]()
+        self.device: str | None = None
+        """The only one that the command sees, by its name in the process that runs it."""
         if os.name != "posix":
             raise InputError("Tuning a command needs Linux or macOS. Pass your training function to autoreg.tune.")
         if not self.command or shutil.which(self.command[0], path=self.env.get("PATH")) is None:
@@ -80,7 +83,10 @@ class CommandRunner:
             return subprocess.Popen(
                 [sys.executable, "-P", _SUPERVISOR, str(os.getpid()), folder, *self.command],
                 cwd=self.folder,
-                env=os.environ | self.env | {TRIAL_VARIABLE: folder},
+                env=os.environ
+                | (device.only(self.device) if self.device else {})
+                | self.env
+                | {TRIAL_VARIABLE: folder},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

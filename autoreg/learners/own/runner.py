@@ -1,6 +1,5 @@
 """Run the user's training code once. A runner can do no more than that: it cannot pause, resume or inspect."""
 
-import gc
 import math
 import random
 import re
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from autoreg.core import device
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.core.randomness import private_randomness
 from autoreg.learners.identity import digest_of
@@ -124,7 +124,7 @@ class FunctionRunner:
         self.notes: list[str] = []
         torch = sys.modules.get("torch")
         self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
-        self._cuda_generators = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
+        self._device_generators = device.random_states()
 
     def digest(self) -> str:
         return digest_of(self.train)
@@ -141,7 +141,7 @@ class FunctionRunner:
                 return True
 
         with private_randomness(0):
-            _free_device_memory()
+            device.free_memory()  # trainers and schedulers hold the last trial's model in cycles
             self._restore_generators()
             session, start = Session(settings, record, seconds), time.perf_counter()
             with activate(session):
@@ -177,16 +177,9 @@ class FunctionRunner:
             import torch
 
             torch.set_rng_state(torch_state)
-            if self._cuda_generators:
-                torch.cuda.set_rng_state_all(self._cuda_generators[: torch.cuda.device_count()])
-            elif torch.cuda.is_initialized():  # by an earlier trial, which started from the caller's seed
-                torch.cuda.manual_seed_all(torch.initial_seed())
-
-
-def _free_device_memory() -> None:
-    """Trainers and schedulers hold the last trial's model in cycles, and Python does not feel a device fill up."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        gc.collect()
+            # An accelerator that an earlier trial has started began from the caller's seed.
+            device.seed(torch.initial_seed())
+            device.set_random_states(self._device_generators)
 
 
 def _model_in(returned: Any) -> Any:

@@ -143,3 +143,10 @@ def test_the_digest_follows_imports_and_configuration_but_not_outputs_or_comment
         Path(name).write_text(text)
         digests.append(runner.digest())
     assert [digests.index(each) for each in digests] == [0, 0, 0, 3, 4]
+
+
+def test_a_command_sees_only_the_device_that_it_is_given(script, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    runner = script("import os\nlog(val_loss=int(os.environ['CUDA_VISIBLE_DEVICES']))")
+    runner.device = "cuda:1"
+    assert runner.run(None, go_on).curve("val_loss") == [7]
