@@ -1,6 +1,7 @@
 """What the user's training code calls. Outside `tune`, `diagnose` and `using`, these calls change nothing."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -59,8 +60,14 @@ def using(result: Any) -> Iterator[None]:
             f"using takes the result of tuning your own training code, or its folder, not this {type(result).__name__}."
             " After tune(model, data), result.recipe() gives the settings as code."
         )
-    with activate(Session(settings)):
+    with activate(session := Session(settings)):
         yield
+    if settings.changes and session.models is None:
+        warnings.warn(
+            f"Nothing within using called autoreg.prepare, so {', '.join(settings.changes)} had no effect. For a "
+            "LightningModule or a Hugging Face Trainer, call autoreg.prepare(model) there before you train.",
+            stacklevel=3,
+        )
 
 
 @contextmanager

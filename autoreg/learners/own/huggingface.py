@@ -42,6 +42,7 @@ class HuggingFaceRunner(FunctionRunner):
             )
         super().__init__(self._train, type(trainer.model).__name__)
         self.trainer = trainer
+        self.notes.append("To train the winner yourself, call autoreg.prepare(trainer.model) and train, within using.")
 
     def __getstate__(self) -> dict[str, Any]:
         trainer: Any = copy.copy(self.trainer)

@@ -47,6 +47,7 @@ class LightningRunner(FunctionRunner):
         if data is not None and not isinstance(data, self._lightning.LightningDataModule):
             validates = type(module).val_dataloader is not self._lightning.LightningModule.val_dataloader
             *self.data, self.notes = loaders_of(data, module_validates=validates)
+        self.notes.append("To train the winner yourself, call autoreg.prepare(module) and fit it, within using.")
         with self._trial() as (fresh, _, _):  # so that what cannot work is refused before any training
             if fresh.strategy.launcher is not None:
                 raise InputError(

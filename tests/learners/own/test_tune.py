@@ -64,6 +64,8 @@ def test_the_baseline_is_the_users_run_and_the_winner_repeats_from_a_result_or_i
     for source in (result, loaded, tmp_path / "run"):
         with autoreg.using(source):
             assert same_weights(train(), result.model)
+    with pytest.warns(UserWarning, match="had no effect"), autoreg.using(result):
+        mlp()
     assert "no test score" in " ".join(str(loaded).split()) and "interval" not in str(loaded)
     assert "no test score" in loaded.report(tmp_path / "report.html").read_text()
     assert list(loaded.plot("curves").data)
