@@ -1,6 +1,7 @@
 """Score the chosen model and the baseline on the test rows, which played no part in tuning."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,7 @@ from autoreg.core.intervals import Scored
 from autoreg.core.metrics import companion_metric
 from autoreg.data.inputs import Rows
 from autoreg.finalize.decision import Decision, best_constant, judge_decision
+from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.tails import POWERS, Errors, allowing_for_tails
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
@@ -132,7 +134,7 @@ def score(
         guess, over_guess = _estimate(context, scored, guessed, ()), ours.gain_over(scored)
     returned = None
     if final and not np.isin(rows, context.problem.split.refit).any():
-        outputs = np.mean([context.learner.outputs(run, rows) for run in final], axis=0)
+        outputs = _returned_outputs(context, final)
         returned = context.scored(rows, outputs, threshold=tested.threshold)
     scores = Scores(
         metric=metric.label,
@@ -167,6 +169,16 @@ def score(
     if over_guess and not over_guess.low > 0 and gain.low > 0:
         return replace(scores, gain=gain, doubt="the model does no better than a guess that ignores the inputs")
     return replace(scores, gain=gain)
+
+
+def _returned_outputs(context: Context, final: Sequence[Run]) -> np.ndarray:
+    problem, rows = context.problem, context.problem.split.test
+    if problem.refit_preprocessor is problem.preprocessor:
+        return np.mean([context.learner.outputs(run, rows) for run in final], axis=0)
+    with warnings.catch_warnings(action="ignore"):  # about unfamiliar values, which is for the user's own calls
+        return Predictor.of(problem, context.learner.export(final), None, refitted=True).outputs(
+            problem.table.iloc[rows]
+        )
 
 
 def _gain_sources(
