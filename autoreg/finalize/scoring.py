@@ -150,7 +150,7 @@ def score(
         companion_score=beside(tested, members),
         companion_baseline=None,
         rows=len(rows),
-        returned=returned and _estimate(context, returned, replace(tested, outputs=outputs), members),
+        returned=_estimate(context, returned, replace(tested, outputs=outputs), members) if returned else None,
         decision=judge_decision(context, tested.outputs, tested.threshold),
     )
     if not baseline.run.best_epoch or baseline.error:

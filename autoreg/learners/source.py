@@ -149,6 +149,14 @@ class Script:
         return source
 
 
+def can_write(value: Any) -> bool:
+    try:
+        Script().expression(value)
+    except UnwritableError:
+        return False
+    return True
+
+
 def constructor_arguments(value: Any, kind: type | None = None) -> dict[str, Any]:
     """The attributes that are named like arguments of its class, or of `kind`, and differ from their defaults."""
     arguments = inspect.signature((kind or type(value)).__init__).parameters  # type: ignore[misc]

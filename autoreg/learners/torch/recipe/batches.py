@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,6 +36,7 @@ _ARRAY_LOADER = '''\
 def loader(rows, batch_size, shuffle=False, least=1):
     """`rows` is a Dataset, or the arrays ({arrays}). A last batch needs `least` rows."""
     rows = data.StackDataset({stacked}) if isinstance(rows, tuple) else rows
+    rows = list(rows) if isinstance(rows, data.IterableDataset) else rows
     return data.DataLoader(rows, batch_size, shuffle, drop_last=len(rows) % batch_size < least < len(rows))'''
 _MOVED = """\
 def moved(part, device):
@@ -156,7 +156,7 @@ class Batches:
             self.script.constant("STEP", self.task.training.step, "your Training(step=...)")
             lines.append("x = moved(batch, device)")
             return block("def unpack(batch, device):", [*lines, f"return {self._parts}"])
-        if by_loss and self.task.feed.sample(np.arange(2)).target is None:
+        if by_loss and self.probe.block.target is None:
             lines.append("x, y = batch[0] if isinstance(batch, list) and len(batch) == 1 else batch, None")
         elif isinstance(inputs, Mapping):
             key = f"next(key for key in {LABEL_KEYS} if key in batch)"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from autoreg.learners.source import Script, block, constructor_arguments, listed
+from autoreg.learners.source import Script, UnwritableError, block, can_write, constructor_arguments, listed
 from autoreg.learners.torch.models.factory import UNCHANGED
 from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.recipe.member import Member, reach
@@ -54,7 +54,7 @@ def shape_lines(script: Script, member: Member) -> list[str]:
         return lines
     new = factory.build(params)
     arguments = {name: value for name, value in structure.items() if builder and name in builder.arguments}
-    if builder and arguments and not all(map(_is_stock, new.modules())):
+    if builder and arguments and (can_write(builder.make) or not all(map(_is_stock, new.modules()))):
         make = "type(model)" if builder.make is type(old) else script.constant("BUILD", builder.make, "your builder")
         # An argument that has no default is given even where it is as in the baseline.
         given = builder.sizes | {k: v for k, v in builder.arguments.items() if k not in builder.free} | arguments
@@ -114,7 +114,8 @@ def _edits(script: Script, old: nn.Module, new: nn.Module, place: str) -> Iterat
     if type(new) is nn.Sequential and (type(old) is not nn.Sequential or _layout(old) != _layout(new)):
         # Layers were added or removed. Those that stay keep their weights.
         spare = {reach(old, name): child for name, child in old.named_children()}
-        spare, parts, inner = spare if type(old) is nn.Sequential else {"model": old}, {}, []
+        spare, parts = spare if type(old) is nn.Sequential else {"model": old}, {}
+        inner: list[str] = []
         for name, child in new._modules.items():
             assert child is not None
             if kept := next((path for path, each in spare.items() if _may_become(each, child)), None):
@@ -122,21 +123,26 @@ def _edits(script: Script, old: nn.Module, new: nn.Module, place: str) -> Iterat
             parts[name] = place + kept.removeprefix("model") if kept else _layer(script, child)
         yield f"{place} = {_sequence(script, parts)}"
         yield from inner
-    elif type(old) is type(new) and new._modules:
+    elif _kind(old) == _kind(new) and new._modules:
         for name, child in new.named_children():
             yield from _edits(script, old.get_submodule(name), child, place + reach(new, name).removeprefix("model"))
     else:
         yield f"{place} = {_layer(script, new)}"
 
 
-def _layout(module: nn.Module) -> list[tuple[str, type]]:
-    return [(name, type(child)) for name, child in module._modules.items()]
+def _kind(module: nn.Module | None) -> str:
+    """By name, since a builder may define its classes anew in each call."""
+    return type(module).__qualname__
+
+
+def _layout(module: nn.Module) -> list[tuple[str, str]]:
+    return [(name, _kind(child)) for name, child in module._modules.items()]
 
 
 def _may_become(old: nn.Module, new: nn.Module) -> bool:
     if _is_stock(new) and not new._modules:
         return repr(old) == repr(new) and bool(list(new.parameters()))
-    return type(old) is type(new)
+    return _kind(old) == _kind(new)
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -155,8 +161,10 @@ def _layer(script: Script, layer: Any) -> str:
     """A fresh layer like this one."""
     if type(layer) is nn.Sequential:
         return _sequence(script, {name: _layer(script, child) for name, child in layer._modules.items()})
+    if not _is_stock(layer):
+        raise UnwritableError(f"the layer {_kind(layer)} changes size, and is not one of torch.nn's")
     arguments = constructor_arguments(layer, nn.RNNBase if isinstance(layer, nn.RNNBase) else None)
-    arguments.pop("mode", None) if isinstance(layer, nn.RNNBase) else None
+    arguments = {name: value for name, value in arguments.items() if name != "mode"}  # an RNN's class says it
     if isinstance(layer, nn.RNN):
         arguments["nonlinearity"] = layer.nonlinearity
     if "bias" in arguments and type(arguments["bias"]) is not bool:  # the attribute is the parameter, or None

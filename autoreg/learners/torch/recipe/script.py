@@ -67,6 +67,9 @@ def _train(batches: Batches, member: Member, *, calibrates: bool) -> list[str]:
     size = settings.batch_size * (settings.accumulation_steps if updates.takes_closure else 1)
     own = batches.task.loader if member.plain else None
     least = size if own and own.drop_last else 1 + member.engine.has_batch_norm if member.plain else max(2, size // 2)
+    count = "len(batches)"
+    if batches.task.feed.streams:
+        count = f"sum(1 for _ in batches) if isinstance(batches.dataset, data.IterableDataset) else {count}"
     step = _step(batches, member, updates)
     epochs = (
         math.ceil(spec.anneal[1]) if spec.anneal else max(member.optimization.training.max_epochs, member.run.epochs)
@@ -89,6 +92,7 @@ def _train(batches: Batches, member: Member, *, calibrates: bool) -> list[str]:
         f"first_layers = {first_layers}" * ("first_layers" in str(step)),
         *updates.setup(),
         f"batches = loader(train_rows, {size}, shuffle={own.shuffle if own else True}, least={least})",
+        f"n_batches = {count}" * ("n_batches" in str(step)),
         "steps, best_loss, last_gain = 0, math.inf, 0",
         "mark = math.inf" * bool(spec.min_delta),
         block(f"for epoch in range({epochs}):", epoch),
@@ -119,7 +123,7 @@ def _step(batches: Batches, member: Member, updates: Updates) -> list[str]:
         closure = ["model.zero_grad()", *forward, updates.backward("loss"), *gradients, "return loss"]
         forward = [block(f"def closure({'y=y' * (batches.task.training.step is None)}):", closure)]
     else:
-        wait = block(f"if done % {together} and done < len(batches):", ["continue"]) * (together > 1)
+        wait = block(f"if done % {together} and done < n_batches:", ["continue"]) * (together > 1)
         forward += [updates.backward(f"(loss / {together})" if together > 1 else "loss"), wait, *gradients]
     weight = f"{AVERAGE_POWER + 1} / (steps + {AVERAGE_POWER})"
     average = block(

@@ -81,7 +81,7 @@ class Updates:
         pace = [f"min(1, steps / {WARM_UP_STEPS})"] * (not spec.plain)
         if spec.anneal:
             start, end = spec.anneal
-            pace.append(f"max(0.01, min(1, ({end} - epoch - done / len(batches)) / {end - start!r}))")
+            pace.append(f"max(0.01, min(1, ({end} - epoch - done / n_batches) / {end - start!r}))")
         warm_up = "  # with a warm-up" * (not spec.plain)
         if optimization.is_default:
             rate = f'group["lr"] = {" * ".join([repr(settings.lr), *pace])}{warm_up}'
@@ -95,7 +95,7 @@ class Updates:
             restore = block("for group, rate in zip(groups, rates):", ['group["lr"] = rate'])
             lines = ['rates = [group["lr"] for group in groups]', scale, *lines, restore]
         if (schedule := optimization.schedule) and not schedule.watches:
-            epochs = f"min(epoch + done / len(batches), {optimization.training.max_epochs} - 1e-3)"
+            epochs = f"min(epoch + done / n_batches, {optimization.training.max_epochs} - 1e-3)"
             advance = ["calls += 1", block("for scheduler in schedulers:", ["scheduler.step()"])]
             lines.append(block(f"while calls + 1 <= {epochs} * {schedule.calls_per_epoch!r} + 1e-6:", advance))
         return lines

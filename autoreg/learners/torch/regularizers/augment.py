@@ -28,7 +28,7 @@ class Augment(Regularizer):
 
     def objections(self) -> list[Objection]:
         probe = self.network.probe
-        shape = getattr(probe.example.inputs, "shape", ())
+        shape: tuple[int, ...] = getattr(probe.example.inputs, "shape", ())
         is_image = len(shape) == 4 and shape[1] == probe.trace.image_channels and min(shape[2:]) >= 8
         return [
             self.network.own_step,

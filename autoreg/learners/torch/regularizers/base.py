@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -67,7 +67,7 @@ class Examples(NamedTuple):
 class Gradients(NamedTuple):
     tensors: list[Tensor]
     """One for each parameter, or else one vector of them all, which in a stack has a row for each run."""
-    first_layers: list[tuple[Tensor, Tensor]]
+    first_layers: Sequence[tuple[Tensor, Tensor]]
     """The weights that read the inputs, each with its gradient."""
     flat: bool
 
