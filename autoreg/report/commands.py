@@ -10,6 +10,7 @@ _COMMANDS = {
     r"result\.data_needs\(\)|\bdata_needs(?= says)": "`autoreg needs`",
     r"autoreg\.(diagnose|tune)\(model, data\)": r"`autoreg \1`",
     r"autoreg\.sweep": "a sweep from Python",
+    r"result\.recipe\(\)": "autoreg.load(FOLDER).recipe() in Python",
     r"result\.findings": "the output of --json",
     r"result\.predict\(\.\.\.\)": "`autoreg predict`",
     r"result\.export\(path\)": "`autoreg export`",

@@ -44,8 +44,8 @@ def _lead(result: Tuned, timed: bool) -> list[str]:
 def _findings(result: Tuned) -> list[Block]:
     if findings := findings_to_show(result):
         return list(findings)
-    checks = getattr(result.findings, "checks", ())
-    return [f"None. Checked: {'; '.join(checks)}."] if checks else []
+    checks = [code.replace("_", " ") for code in getattr(result.findings, "checks", ()) if code != "no_gain"]
+    return [f"None. It was checked for: {', '.join(checks)}."] if checks else []
 
 
 def _scores(result: Tuned) -> list[Block]:
@@ -105,4 +105,5 @@ def _changes(result: Tuned) -> list[Block]:
         else [f"the positive class is predicted from probability {threshold:.3g}"]
     )
     also = [*record.techniques, *cut]
-    return blocks + [f"Also: {'; '.join(also)}."] * bool(also)
+    blocks += [f"Also: {'; '.join(also)}."] * bool(also)
+    return blocks + ["A script that trains this way without autoreg comes from result.recipe()."] * bool(record.recipe)
