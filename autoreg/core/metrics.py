@@ -16,6 +16,8 @@ from autoreg.core.target import LOSS, SHARE, Target
 from autoreg.core.thresholds import Cuts, Requirements
 
 _TINY = 1e-12
+_ROWS, _POSITIVES = 200, 10
+"""Of the made-up rows that show what a scorer cares about."""
 _MOST_LABELS = 200_000
 """Of a multilabel target, to choose its one threshold by."""
 _ALIASES = {"rmse": "root_mean_squared_error", "mse": "mean_squared_error", "mae": "mean_absolute_error"}
@@ -104,20 +106,23 @@ class Metric:
     @cached_property
     def ignored_mistake(self) -> str | None:
         """The kind of mistake that costs nothing, as a false positive does under recall."""
-        target = self.target
         if not (self.has_threshold and self.on_labels and self.scorer):
             return None
-        truth = np.arange(8) % 2
+        perfect = self._on_made_up_rows(flagged=_POSITIVES)
+        extremes = {"false_positive": _ROWS - 1, "false_negative": 1}
+        return next((name for name, flagged in extremes.items() if self._on_made_up_rows(flagged) == perfect), None)
+
+    def _on_made_up_rows(self, flagged: int, threshold: float | None = None) -> float:
+        """The score for being sure that so many of the first rows are positive, where `_POSITIVES` of them are."""
+        target = _PIXEL if self.target.is_mask else self.target
         if target.positive is None:
-            rows = np.stack([np.zeros(target.shape, int), np.ones(target.shape, int)])
-            y, outputs = rows[truth], rows.astype(float)
+            y = np.stack([np.zeros(target.shape, int), np.ones(target.shape, int)])
+            outputs = y.astype(float)
         else:
-            pair = np.array([int(target.positive == 0), target.positive])
-            y, outputs = pair[truth], np.eye(target.n_outputs)[pair]
-        score = replace(self, nested=False).score
-        perfect = score(y, outputs[truth])
-        mistakes = {"false_positive": np.r_[1, truth[1:]], "false_negative": np.r_[truth[:-1], 0]}
-        return next((name for name, said in mistakes.items() if score(y, outputs[said]) == perfect), None)
+            y = np.array([int(target.positive == 0), target.positive])
+            outputs = np.eye(target.n_outputs)[y]
+        truth, said = ((np.arange(_ROWS) < count).astype(int) for count in (_POSITIVES, flagged))
+        return replace(self, target=target, nested=False).score(y[truth], outputs[said], threshold=threshold)
 
     @property
     def rules_out_refit(self) -> bool:
@@ -125,7 +130,10 @@ class Metric:
 
         A refit moves the probabilities a little. That hardly changes accuracy or F1, but it can break a floor.
         """
-        return self.has_threshold and bool(self.required or self.ignored_mistake or not self.is_stock)
+        if not self.has_threshold or self.required or self.ignored_mistake:
+            return self.has_threshold
+        # A plain function of (model, x, y) may ask only for probabilities, and then no threshold moves it.
+        return not self.is_stock and self._on_made_up_rows(_POSITIVES, 0.0) != self._on_made_up_rows(_POSITIVES)
 
     @cached_property
     def aim(self) -> "Metric":

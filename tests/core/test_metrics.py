@@ -209,3 +209,24 @@ def test_no_other_threshold_scores_higher(name):
     metric, weight = resolve_metric(name, BINARY), np.random.default_rng(0).random(120)
     best = max(metric.score(y, chances, weight, cut) for cut in chances[y == 0, 0])
     assert metric.score(y, chances, weight, metric.best_threshold(y, chances, weight)) == pytest.approx(best)
+
+
+def recall_if_precise(truth, said):
+    return metrics.recall_score(truth, said, pos_label="ill") * (
+        metrics.precision_score(truth, said, pos_label="ill") > 0.3
+    )
+
+
+@pytest.mark.parametrize(
+    ("metric", "ignored", "refits"),
+    [
+        ("recall", "false_positive", False),
+        ("precision", "false_negative", False),
+        ("f1", None, True),
+        (metrics.make_scorer(recall_if_precise), None, False),
+        (lambda model, x, y: -metrics.log_loss(y, model.predict_proba(x)), None, True),
+    ],
+)
+def test_what_a_scorer_cares_about_is_found_by_trying_it(metric, ignored, refits):
+    metric = resolve_metric(metric, BINARY)
+    assert (metric.ignored_mistake, not metric.rules_out_refit) == (ignored, refits)

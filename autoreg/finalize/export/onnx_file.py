@@ -47,7 +47,8 @@ def _add_model(graph: Graph, predictor: Predictor, sample: Any) -> tuple[str, di
     if isinstance(model, Network):
         from autoreg.finalize.export.onnx_network import add_network
 
-        outputs, own = add_network(graph, model, predictor.fitted.call_spec, sample, matrix)
+        fitted: Any = predictor.fitted
+        outputs, own = add_network(graph, model, fitted.call_spec, sample, matrix)
         return outputs, feed | own
 
     from autoreg.finalize.export.onnx_estimator import add_estimator

@@ -67,7 +67,7 @@ def is_made_of_trees(estimator: Any) -> bool:
 def built_in_space(estimator: Any, facts: Facts, fixed: Mapping[str, Any]) -> BuiltInSpace:
     """Empty for an estimator that is not known. Values that `space` has `fixed` decide which others can act."""
     kind, own = kind_of(estimator, _FAMILIES), settings_of(estimator)
-    family = _FAMILIES[kind](own | fixed, facts) if kind else Family()
+    family = _FAMILIES[kind]({**own, **fixed}, facts) if kind else Family()
     aliases = {name: alias for name, alias in aliases_of(estimator).items() if name in family.ladders}
     parameters, left_out = {}, {name: f"your {alias} overrides it" for name, alias in aliases.items()} | family.left_out
     for name, ladder in family.ladders.items():

@@ -21,7 +21,7 @@ def test_it_is_tuned_quietly_on_its_own_categories(tmp_path, monkeypatch, capfd)
     assert result.preprocessor is None and (result.predict(X) == labels).mean() > 0.8
     assert model.get_params() == {"iterations": 15, "cat_features": ["town"]}
     assert not capfd.readouterr().out and not list(tmp_path.iterdir())
-    np.testing.assert_array_equal(autoreg.load(result.save("saved"), model).predict_proba(X), result.predict_proba(X))
+    np.testing.assert_array_equal(autoreg.load(result.save("saved")).predict_proba(X), result.predict_proba(X))
 
 
 def test_the_baseline_is_the_users_own_and_space_takes_any_setting():
