@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from autoreg.core.errors import InputError, did_you_mean
+from autoreg.core.scorers import QUICK, TINY, replay_class, weighted_mean
 from autoreg.core.target import LOSS, SHARE, Target
 from autoreg.core.thresholds import Cuts, Requirements
 
-_TINY = 1e-12
 _ROWS, _POSITIVES = 200, 10
 """Of the made-up rows that show what a scorer cares about."""
 _MOST_LABELS = 200_000
@@ -28,31 +28,6 @@ _SHARES = ("accuracy", "precision", "recall", "f1", "fbeta", "jaccard", "auc")
 _AT_MOST_ONE = ("r2", "d2_", "explained_variance", "matthews", "kappa")
 _PIXEL = Target("classes", np.arange(2), positive=1)
 _FOR_REGRESSION = ("error", "r2", "deviance", "explained_variance", "pinball", "tweedie")
-
-
-def _mean(values: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
-    return values.mean(0) if weight is None else np.tensordot(weight, values, 1) / max(weight.sum(), _TINY)
-
-
-def _log_loss(y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> Any:
-    hit = outputs[np.arange(len(y)), y] if y.ndim == 1 else np.where(y == 1, outputs, 1 - outputs)
-    return -_mean(np.log(np.maximum(hit, _TINY), dtype=np.float64), weight).mean()
-
-
-def _r2(y: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> Any:
-    spread = _mean((y - _mean(y, weight)) ** 2, weight)
-    return np.where(spread > 0, 1 - _mean((y - outputs) ** 2, weight) / np.where(spread > 0, spread, 1), 0).mean()
-
-
-# scikit-learn spends about a millisecond checking its arguments, and these are computed after every epoch.
-_QUICK: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray | None], Any]] = {
-    "log_loss": _log_loss,
-    "accuracy": lambda y, said, weight: _mean((y == said).reshape(len(y), -1).all(1), weight),
-    "mean_squared_error": lambda y, said, weight: _mean((y - said) ** 2, weight).mean(),
-    "root_mean_squared_error": lambda y, said, weight: np.sqrt(_mean((y - said) ** 2, weight)).mean(),
-    "mean_absolute_error": lambda y, said, weight: _mean(np.abs(y - said), weight).mean(),
-    "r2": _r2,
-}
 
 
 @dataclass(frozen=True)
@@ -171,7 +146,7 @@ class Metric:
             return math.nan
         if self.scorer is None:
             return float(
-                _QUICK[self.name](y, self.target.decide(outputs, threshold) if self.on_labels else outputs, weight)
+                QUICK[self.name](y, self.target.decide(outputs, threshold) if self.on_labels else outputs, weight)
             )
         try:
             return self._call_scorer(y, outputs, weight, threshold)
@@ -257,11 +232,11 @@ class Metric:
                     scorer = copy.copy(scorer)
                     scorer._kwargs = {"labels": classes} | scorer._kwargs
                 elif len(classes) > 2:
-                    kept = outputs[:, seen] + _TINY
+                    kept = outputs[:, seen] + TINY
                     outputs, classes = kept / kept.sum(1, keepdims=True), classes[seen]
         extra = {} if weight is None else {"sample_weight": weight}
         with warnings.catch_warnings(action="ignore"):
-            value = scorer(_replay_class()(said, outputs, classes), np.arange(len(y))[:, None], y, **extra)
+            value = scorer(replay_class()(said, outputs, classes), np.arange(len(y))[:, None], y, **extra)
         return -self.sign * float(value)
 
     def _is_about_one_class(self) -> bool:
@@ -274,30 +249,6 @@ class Metric:
         return "pos_label" in inspect.signature(function).parameters or function.__name__ == "roc_auc_score"
 
 
-@cache
-def _replay_class() -> type:
-    from sklearn.base import BaseEstimator
-
-    class Replay(BaseEstimator):
-        """Stands in for the model before a scorer, and gives back outputs that were already computed."""
-
-        def __init__(self, said: np.ndarray, outputs: np.ndarray, classes: np.ndarray | None) -> None:
-            self.said, self.outputs, self.classes_ = said, outputs, classes
-
-        def predict(self, _: Any) -> np.ndarray:
-            return self.said
-
-        def predict_proba(self, _: Any) -> np.ndarray:
-            return self.outputs
-
-        def __sklearn_tags__(self) -> Any:
-            tags = super().__sklearn_tags__()
-            tags.estimator_type = "regressor" if self.classes_ is None else "classifier"
-            return tags
-
-    return Replay
-
-
 def loss_metric(target: Target, own_loss: Callable[..., float] | None) -> Metric:
     """What training minimises."""
     if not (target.by_loss or own_loss):
@@ -308,7 +259,7 @@ def loss_metric(target: Target, own_loss: Callable[..., float] | None) -> Metric
 
 def _mean_loss(_: np.ndarray, outputs: np.ndarray, weight: np.ndarray | None) -> float:
     shares = outputs[:, SHARE] * (1.0 if weight is None else weight)
-    return float(_mean(outputs[:, LOSS].astype(np.float64), shares)) if shares.any() else math.nan
+    return float(weighted_mean(outputs[:, LOSS].astype(np.float64), shares)) if shares.any() else math.nan
 
 
 def default_metric(target: Target) -> Metric:
@@ -334,7 +285,7 @@ def resolve_metric(metric: Any, target: Target) -> Metric:
     if isinstance(metric, str):
         name = metric.strip().lower().removeprefix("neg_")
         name = _ALIASES.get(name, name)
-        scorer = None if name in _QUICK else _named_scorer(name)
+        scorer = None if name in QUICK else _named_scorer(name)
         higher = name in ("accuracy", "r2") if scorer is None else scorer._sign > 0
         if any(word in name for word in _FOR_REGRESSION) == target.is_classification:
             usual = "accuracy or log_loss" if target.is_classification else "rmse or r2"
