@@ -157,7 +157,8 @@ def promote_run(job: Job, run: int) -> CommandOutput:
 
 def show_history(job: Job) -> CommandOutput:
     history = History(job.out)
-    rows = [[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in history.rows()]
+    cells = [["not measured" if cell is None else cell for cell in row] for row in history.rows()]
+    rows = [[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return CommandOutput("\n".join(lines) if history.entries else "The job has not run yet.", {"runs": history.entries})
