@@ -183,7 +183,8 @@ def test_report_needs_neither_torch_nor_scikit_learn(home):
     )
     printed = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
     with advising_commands():
-        assert printed.split()[:-2] == str(autoreg.load(home / "run")).split()  # the width may differ
+        shown = str(autoreg.load(home / "run"))
+    assert "".join(printed.split()).startswith("".join(shown.split()))  # the lines may differ in width
 
 
 def test_diagnose_fails_on_a_leak(call, home):
