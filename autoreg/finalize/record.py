@@ -177,7 +177,7 @@ def _notes(context: Context, search: Search, final: list[Run] | None) -> list[st
     elif context.options.refit and final is None:
         notes.append("The refit did not finish, so the model has not learned from the held-out rows.")
     notes += study_notes(study)
-    if context.options.goal is not None and context.options.metric is None and target.is_classification:
+    if context.options.goal is not None and context.options.metric is None and context.metric.name == "log_loss":
         notes.append('The goal is in log loss, the default metric. For a goal in accuracy, pass metric="accuracy".')
     if context.executor.trouble:
         notes.append(f"Not every core could be used ({context.executor.trouble[:200]}).")
