@@ -108,7 +108,7 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(InputError, match="as a command"):
         runner_of(devices=2)
     with pytest.raises(InputError, match=r"^Nothing was validated"):
-        runner_of(Rows().train_dataloader()).run(None, go_on)
+        runner_of(limit_val_batches=0).run(None, go_on)
 
 
 def test_tune_takes_arrays_datasets_and_loaders():
@@ -120,5 +120,8 @@ def test_tune_takes_arrays_datasets_and_loaders():
     assert given.score.value == pytest.approx(F.cross_entropy(given.model.eval().network(X[64:]), Y[64:]).item())
     assert baseline((DataLoader(train, 64, shuffle=True), DataLoader(val, 64))).score.value == given.score.value
     assert "20% of the rows" in baseline((X, Y)).record.notes[0]
+    split = LightningRunner(Classifier(), DataLoader(TensorDataset(X[:80], Y[:80]), 8, shuffle=True)).data
+    assert [len(loader) for loader in split] == [8, 2]
+    assert sorted(split[0].dataset.indices + split[1].dataset.indices) == list(range(80))
     with pytest.raises(InputError, match="no validation rows"):
-        baseline(DataLoader(train))
+        baseline(DataLoader(train, sampler=[1, 2, 3]))
