@@ -16,7 +16,6 @@ from autoreg.learners.torch.inspect.probe import Probe
 from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.base import POSITIVE, Network
 from autoreg.learners.torch.regularizers.dropout import KINDS
-from autoreg.learners.torch.regularizers.dropout import dropout_values as dropout_values
 from autoreg.learners.torch.regularizers.registry import REGULARIZERS
 from autoreg.learners.torch.train.optimization import Optimization
 
