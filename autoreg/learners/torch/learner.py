@@ -274,8 +274,9 @@ class TorchLearner:
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.spec.plain,
             "weights averaged over training": not run.spec.plain,
             f"distilled from {run.spec.distillation_set}": run.spec.distillation_set is not None,
-            f"trained on past max_epochs, to epoch {run.best_epoch}": run.best_epoch > self.traits.max_epochs
-            and not run.spec.distillation_set,
+            f"{'' if len(run.spec.fold.val) else 'the refit '}trained on past max_epochs, to epoch {run.best_epoch}": (
+                run.best_epoch > self.traits.max_epochs and not run.spec.distillation_set
+            ),
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run, self.plan)),
             f"the last layer scaled by {run.best_inverse_temperature:.2f} for calibration": run.best_inverse_temperature
             != 1,

@@ -1,5 +1,6 @@
 """The lines that turn the user's model into the tuned one: its shape, frozen layers and dropout."""
 
+import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from autoreg.learners.source import Script, UnwritableError, block, can_write, constructor_arguments, listed
+from autoreg.learners.torch.inspect.init import CONVOLUTIONS
 from autoreg.learners.torch.models.factory import UNCHANGED
 from autoreg.learners.torch.models.mlp import Mlp
 from autoreg.learners.torch.recipe.member import Member, reach
@@ -163,10 +165,15 @@ def _layer(script: Script, layer: Any) -> str:
         return _sequence(script, {name: _layer(script, child) for name, child in layer._modules.items()})
     if not _is_stock(layer):
         raise UnwritableError(f"the layer {_kind(layer)} changes size, and is not one of torch.nn's")
-    arguments = constructor_arguments(layer, nn.RNNBase if isinstance(layer, nn.RNNBase) else None)
-    arguments = {name: value for name, value in arguments.items() if name != "mode"}  # an RNN's class says it
+    kind = nn.RNNBase if isinstance(layer, nn.RNNBase) else type(layer)
+    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+    arguments = {name: value for name, value in constructor_arguments(layer, kind).items() if name != "mode"}
     if isinstance(layer, nn.RNN):
         arguments["nonlinearity"] = layer.nonlinearity
     if "bias" in arguments and type(arguments["bias"]) is not bool:  # the attribute is the parameter, or None
-        arguments |= {"bias": False} if arguments.pop("bias") is None else {}
-    return script.call(type(layer), **arguments)
+        arguments["bias"] = arguments["bias"] is not None
+    for name, value in arguments.items() if isinstance(layer, CONVOLUTIONS) else ():
+        arguments[name] = value[0] if type(value) is tuple and len(set(value)) == 1 else value
+    sizes = [arguments.pop(name) for name in list(arguments) if defaults.get(name) is inspect.Parameter.empty]
+    options = {name: value for name, value in arguments.items() if value != defaults.get(name)}
+    return script.call(type(layer), *sizes, **options)

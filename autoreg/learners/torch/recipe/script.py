@@ -28,6 +28,7 @@ Train the tuned model with plain PyTorch: model = train(model, train_rows, val_r
 
 Give it your untrained model, which is left unchanged. It returns the best epoch by validation loss, in eval mode.
 """
+_PATIENCE = "# The winner's own patience. The result prints the least that would have sufficed on its curve."
 _OWN_NAMES = ("train", "loader", "moved", "unpack", "encode", "criterion", "validate", "add_dropout", "Blend")
 _MODULES = {"copy": copy, "math": math, "torch": torch, "nn": nn, "F": nn.functional, "data": torch.utils.data}
 _BLEND = """\
@@ -142,6 +143,7 @@ def _early_stopping(member: Member, kept: str, *, calibrates: bool) -> list[str]
             gains = np.unique(np.fmin.accumulate(run.val_objective), return_index=True)[1]
             patience = max(patience, int(np.diff([*sorted(gains), run.epochs - 1]).max()))
         lines.append(block(f"if val_loss < mark - {delta!r}:", ["mark, last_gain = val_loss, epoch"]) * bool(delta))
+        lines.append(_PATIENCE)
         lines.append(block(f"if epoch - last_gain >= {patience}:", ["break"]))
     return lines
 
