@@ -56,6 +56,7 @@ def choose(asked: Any, *, home: Device = CPU, most: int | None = None) -> list[s
     import torch
 
     if asked is not None:
+        asked = asked.replace(" ", "").split(",") if isinstance(asked, str) else asked  # from a command line
         given = list(asked) if isinstance(asked, list | tuple) else [asked]
         if not given:
             raise InputError("device is an empty list. Name at least one device, or leave it out.")

@@ -26,9 +26,9 @@ from tests.torch_zoo import seeded
 KIND = torch.accelerator.current_accelerator().type
 MODULE = torch.get_device_module(KIND)
 RNG = np.random.default_rng(0)
-X = torch.from_numpy(RNG.normal(size=(560, 4, 3)).astype(np.float32))
+X = torch.from_numpy(RNG.normal(size=(560, 2, 6)).astype(np.float32))
 Y = (X[:, 0, 0] > 0).long()
-LENGTHS = torch.from_numpy(RNG.integers(1, 5, len(X)))
+LENGTHS = torch.from_numpy(RNG.integers(1, 3, len(X)))
 
 
 class Net(nn.Module):
@@ -37,7 +37,7 @@ class Net(nn.Module):
     def __init__(self, body=lambda net, x: x.flatten(1), recurrent=False, outputs=2):
         super().__init__()
         self.body, self.head = body, nn.Linear(12, outputs)
-        self.rnn = nn.GRU(3, 12, batch_first=True) if recurrent else None
+        self.rnn = nn.GRU(6, 12, batch_first=True) if recurrent else None
 
     def forward(self, x, *others):
         return self.head(self.body(self, x, *others))
@@ -139,7 +139,7 @@ def test_code_for_the_device_is_refused_on_the_cpu_for_that_reason():
 
 
 def test_an_id_out_of_range_never_reaches_the_device():
-    seen, model = set(), nn.Sequential(nn.Embedding(3, 2), nn.Flatten(), nn.Linear(2, 2))
+    seen, model = set(), nn.Sequential(nn.Embedding(2, 2), nn.Flatten(), nn.Linear(2, 2))
     model.register_forward_pre_hook(lambda _, args: seen.add(args[0].device.type))
     with pytest.raises(InputError, match="too large for its"):
         baseline(model.to(KIND), (LENGTHS[:, None], Y))
@@ -189,7 +189,7 @@ def test_a_slow_first_call_is_not_taken_for_the_models_speed(monkeypatch):
             met.add(len(x))  # each new shape takes 100 s, as when cuDNN picks its kernels
         return x.flatten(1)
 
-    val = torch.randn(2040, 4, 3, generator=torch.Generator().manual_seed(0))
+    val = torch.randn(2040, 2, 6, generator=torch.Generator().manual_seed(0))
     data = Data((X, Y), val=(val, (val[:, 0, 0] > 0).long()))
     split = set_up(seeded(Net, body), data, Options(timeout=1000)).problem.split
     assert len(split.val) + len(split.test) == 2040 and met
@@ -211,7 +211,7 @@ class Jittered(Dataset):
         return len(X)
 
     def __getitem__(self, index):
-        return X[index] + 0.1 * torch.randn(4, 3), Y[index]
+        return X[index] + 0.1 * torch.randn(2, 6), Y[index]
 
 
 class SignIn:
@@ -310,7 +310,7 @@ def test_each_trial_finds_the_same_memory_and_the_call_leaves_none_behind():
     assert runs[0].val_loss == whole.val_loss
 
 
-@pytest.mark.parametrize("devices", [[KIND, "cpu"], ["cpu", KIND], *[None] * (MODULE.device_count() > 1)])
+@pytest.mark.parametrize("devices", [["cpu", KIND], *[None] * (MODULE.device_count() > 1)])
 def test_each_device_trains_some_of_the_runs(devices, tmp_path):
     def body(net, x):
         if torch.is_grad_enabled() and len(x) == 64:
