@@ -15,7 +15,7 @@ from autoreg.data.inputs import Rows
 from autoreg.diagnosis.curves import Curves, curves_of
 from autoreg.diagnosis.data_rules import Columns, Predictions
 from autoreg.diagnosis.fit_rules import Fit
-from autoreg.learners.inspector import ModelInfo
+from autoreg.learners.inspector import Inspector, ModelInfo
 from autoreg.learners.runs import Run
 from autoreg.training.context import Context
 
@@ -32,8 +32,12 @@ class Evidence:
         self, context: Context, runs: Sequence[Run], loss: Metric, most_rows: float, deadline: float = math.inf
     ) -> None:
         self.context, self.runs, self.loss, self.most_rows, self.deadline = context, runs, loss, most_rows, deadline
-        self.problem, self.target, self.inspector = context.problem, context.problem.target, context.inspector()
+        self.problem, self.target = context.problem, context.problem.target
         self.is_network = context.learner.traits.has_epochs
+
+    @cached_property
+    def inspector(self) -> Inspector:
+        return self.context.inspector()
 
     @property
     def _has_time(self) -> bool:
@@ -82,7 +86,7 @@ class Evidence:
         return train, new
 
     def _quantities(self, rows: Rows, inputs: np.ndarray | None) -> dict[str, np.ndarray]:
-        problem, found = self.problem, {}
+        problem, found = self.problem, dict[str, np.ndarray]()
         if (columns := self._table(rows, inputs)) is not None:
             dtypes = () if problem.table is None else problem.table.dtypes.items()
             text = {str(name) for name, dtype in dtypes if dtype.kind not in "biuf"}

@@ -97,15 +97,20 @@ class TrainingEvidence(Evidence):
         new = self.inspector.inputs(self.trials.rows)
         if new is None or new.shape[1:] != inputs.shape[1:]:
             return {}
-        linear = is_linear(self.target, inputs, self.context.learner.outputs(self.runs[0], self.rows))
-        return reference_outputs(self.target, inputs, self.y, new, with_trees=linear)
+        return reference_outputs(self.target, inputs, self.y, new, with_trees=self._is_linear)
+
+    @cached_property
+    def _is_linear(self) -> bool:
+        if self.inputs is None or self.target.kind in ("tokens", "custom"):
+            return False
+        return is_linear(self.target, self.inputs, self.context.learner.outputs(self.runs[0], self.rows))
 
     @cached_property
     def _cross_predicted_references(self) -> dict[str, np.ndarray]:
         """For `rows`. The validation rows may be too few to show a gain, so the training rows predict one another."""
         if not self._reference_outputs or len(self.rows) < 40:
             return {}
-        x, with_trees = np.asarray(self.inputs), TREES in self._reference_outputs
+        x, with_trees = np.asarray(self.inputs), self._is_linear
         parts = [
             reference_outputs(
                 self.target, np.delete(x, new, 0), np.delete(self.y, new, 0), x[new], with_trees=with_trees
@@ -117,9 +122,9 @@ class TrainingEvidence(Evidence):
     @property
     def trees(self) -> RemedyEffect | None:
         """What trees gain over a linear model, if they also beat its remedies and a ridge regression."""
-        trials, references = self.trials, self._reference_outputs
-        if TREES not in references:
+        if not self._is_linear or not (references := self._reference_outputs):
             return None
+        trials = self.trials
         every = references[TREES], references[LINEAR], self.validated[1], *trials.outputs
         loss, *others = (self.context.evaluator.score(self.loss, trials.rows, each) for each in every)
         if loss > 0.95 * min(others) or not (crossed := self._cross_predicted_references):

@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsRegressor
 from autoreg.core.target import Target
 
 LINEAR, TREES = "a linear model", "a forest"
-_MOST_COLUMNS = 400
+_MOST_COLUMNS, _MOST_OUTPUTS = 400, 30
 
 
 def reference_outputs(
@@ -66,7 +66,8 @@ def _trees(target: Target, x: np.ndarray, wanted: np.ndarray, new: np.ndarray) -
 def is_linear(target: Target, x: np.ndarray, outputs: np.ndarray) -> bool:
     """Whether a model's outputs for the rows `x`, or their log-odds, are a linear function of those rows."""
     x, outputs = (np.nan_to_num(part.reshape(len(part), -1).astype(float)) for part in (x, outputs))
-    if x.shape[1] > min(_MOST_COLUMNS, len(x) / 2):  # with so many columns, a plane fits anything
+    # With many columns a plane fits anything, and with many outputs the trees that would follow are slow.
+    if x.shape[1] > min(_MOST_COLUMNS, len(x) / 2) or outputs.shape[1] > _MOST_OUTPUTS:
         return False
     if target.kind == "multilabel":
         outputs = logit(outputs.clip(1e-7, 1 - 1e-7))

@@ -54,8 +54,10 @@ def test_training_far_past_the_best_epoch_overfits_even_where_losses_are_small(p
     assert (found and found.severity) == severity
 
 
-@pytest.mark.parametrize(("factor", "expected"), [(1, False), (8, True), (40, True)])
-def test_sharpened_logits_in_trained_weights_are_overconfident(factor, expected):
+@pytest.mark.parametrize(
+    ("factor", "loss", "expected"), [(1, None, False), (8, nn.CrossEntropyLoss(), True), (40, None, True)]
+)
+def test_sharpened_logits_in_trained_weights_are_overconfident(factor, loss, expected):
     torch.manual_seed(0)
     y = (POINTS[:, 0] + NOISE > 0).astype(int)
     model = nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 2)).eval()
@@ -66,7 +68,7 @@ def test_sharpened_logits_in_trained_weights_are_overconfident(factor, expected)
         optimizer.step()
     for weights in model[2].parameters():
         weights.data *= factor
-    assert ("overconfident" in alarms(diagnose(model, (POINTS, y), lr=0.02, max_epochs=5))) == expected
+    assert ("overconfident" in alarms(diagnose(model, (POINTS, y), lr=0.02, max_epochs=5, loss=loss))) == expected
 
 
 def test_few_rows_are_a_fault_only_on_a_steep_curve():
@@ -122,3 +124,11 @@ def test_of_two_findings_with_opposite_advice_only_the_stronger_stays():
         [("underfitting", Hypothesis("a", severity="info")), ("overfitting", Hypothesis("b", severity="warning"))]
     )
     assert [each.code for each in found] == ["overfitting"]
+
+
+@pytest.mark.parametrize("as_labels", [False, True])
+def test_a_linear_model_with_several_outputs_underfits_a_curve_too(as_labels):
+    torch.manual_seed(0)
+    y = POINTS[:, :2] ** 2 * POINTS[:, 2:3] ** 2
+    y = (y > 0.3).astype(int) if as_labels else np.sqrt(y)
+    assert alarms(diagnose(nn.Linear(4, 2), (POINTS[:, :4], y), lr=0.03, max_epochs=8)) == ["underfitting"]

@@ -64,6 +64,11 @@ def test_faults_of_the_loop_come_first(habit, code):
     assert [each.code for each in autoreg.diagnose(loop(habit, epochs=3))] == [code]
 
 
+def test_tune_reports_a_fault_of_the_loop_too():
+    findings = autoreg.tune(loop("never clears", epochs=3), n_trials=2, n_jobs=1, progress=False).findings
+    assert findings[0].code == "stale_gradients" and "zero_grad" in findings._repr_html_()
+
+
 def test_the_curves_are_judged_too():
     assert autoreg.diagnose(loop(lr=1e-6))[0].code in ("underfitting", "undertrained")
     [finding] = autoreg.diagnose(loop(lr=1e30))
