@@ -10,7 +10,7 @@ from autoreg.core.estimate import Estimate
 from autoreg.finalize.record import Curves
 from autoreg.report.display import Displayable
 from autoreg.report.document import Document, Section, Table, show
-from autoreg.report.look import distinct_colors
+from autoreg.report.look import Json, distinct_colors
 from autoreg.report.plot import PANEL_HEIGHT, Plot, line, padded
 from autoreg.report.plots.training import loss_axis
 
@@ -81,7 +81,8 @@ class ExperimentResult(Displayable):
     def _plot_curves(self, *, gap: bool) -> Plot:
         """The first seed's: curves that stop at different epochs have no mean."""
         title = "Validation less training loss" if gap else "Validation loss (solid) and training loss (dotted)"
-        traces, colors = [], distinct_colors(len(self.curves))
+        traces: list[Json] = []
+        colors = distinct_colors(len(self.curves))
         for number, (label, seeds) in enumerate(zip(self._labels, self.curves, strict=True)):
             for run in seeds[:1]:
                 epochs, color, group = (

@@ -11,18 +11,7 @@ from autoreg.report.figures import PLOTS
 from autoreg.report.markup import notebook_fragment, write_page
 from autoreg.report.summary import summarize
 
-_SEARCH_OPTIONS = (
-    "timeout",
-    "n_trials",
-    "space",
-    "sampler",
-    "pruner",
-    "study_name",
-    "ensemble",
-    "trainings",
-    "prefer",
-    "within",
-)
+_SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble", "trainings")
 _USING = "with autoreg.using(result):  # for a script, set AUTOREG_SETTINGS to the saved folder\n    train()"
 
 
@@ -34,6 +23,7 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
     searched = plots("history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
     sections = [
         *summary.sections,
+        Section("Checks that found nothing", _passed_checks(result)),
         Section("How much data is needed", needs),
         Section("The model", plots("curves", "errors", "columns", "patience")),
         Section("The search", searched),
@@ -44,6 +34,13 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
 
 def notebook_html(result: Tuned) -> str:
     return notebook_fragment(summarize(result))
+
+
+def _passed_checks(result: Tuned) -> list[Block]:
+    """A loaded result no longer knows them."""
+    found = {code for finding in result.findings for code in (finding.code, *finding.explains)}
+    passed = [code.replace("_", " ") for code in getattr(result.findings, "checks", ()) if code not in found]
+    return [f"{', '.join(passed).capitalize()}."] if passed else []
 
 
 def _repeating(result: Tuned) -> list[Block]:

@@ -23,7 +23,7 @@ def summarize(result: Tuned, *, timed: bool = False) -> Document:
         Section("The decision", _decision(result.scores.decision) if result.scores.decision else []),
         Section("What changed", _changes(result)),
         Section("What to do next", [next_step(result)]),
-        Section("Findings", _findings(result)),
+        Section("Findings", findings_to_show(result)),
         Section("Notes", [notes] if notes else []),
     ]
     return Document(f"{record.model}: {record.task}", _lead(result, timed), sections)
@@ -39,13 +39,6 @@ def _lead(result: Tuned, timed: bool) -> list[str]:
             f"It is {'' if comparison.improved else 'not '}an improvement on the incumbent: {comparison.reason}."
         )
     return lines
-
-
-def _findings(result: Tuned) -> list[Block]:
-    if findings := findings_to_show(result):
-        return list(findings)
-    checks = [code.replace("_", " ") for code in getattr(result.findings, "checks", ()) if code != "no_gain"]
-    return [f"None. It was checked for: {', '.join(checks)}."] if checks else []
 
 
 def _scores(result: Tuned) -> list[Block]:

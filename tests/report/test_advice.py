@@ -97,8 +97,9 @@ def test_the_sources_of_the_gain_and_the_returned_models_score_are_printed(resul
     assert "Returned (refitted) 0.75 (0.5 to 1)" in said(measured) and "Returned" not in said(result)
 
 
-def test_a_result_with_no_findings_lists_its_checks(result):
-    assert "leakage" in result.findings.checks and "None. It was checked for: " in said(result)
+def test_the_page_lists_the_checks_that_found_nothing(result, tmp_path):
+    page = result.report(tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "leakage" in page.split("Checks that found nothing")[1].split("</section>")[0].lower()
 
 
 def test_own_training_code_says_what_its_score_rests_on(tmp_path):
