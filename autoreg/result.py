@@ -34,6 +34,8 @@ class Result(Tuned):
 
     needs: "DataNeeds | None" = None
     """The latest answer of `data_needs`, which the report then shows."""
+    checks: list[str] | None = None
+    """What the findings looked for. A saved result holds them as a plain list, and this beside it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.findings, Findings):
@@ -88,7 +90,7 @@ class Result(Tuned):
         """Write this result to a folder, atomically. `autoreg.load` reads it."""
         self.importances = self.importances or importances_within(self, seconds=0.5)
         saved = copy.copy(self)  # without what `__getstate__` leaves out
-        saved.findings = list(self.findings)
+        saved.findings, saved.checks = list(self.findings), self.findings.checks  # type: ignore[attr-defined]
         return write_value(saved, path)
 
     def _needs_blocks(self) -> list[Block]:
@@ -174,7 +176,7 @@ def load_without_models(path: str | os.PathLike[str]) -> Result:
 
 def _read(path: str | os.PathLike[str], unpacker: Any) -> Result:
     result: Result = read_value(path, unpacker)
-    result.findings = Findings(result.findings)
+    result.findings = Findings(result.findings, checks=result.checks or ())
     return result
 
 
