@@ -85,10 +85,12 @@ def _plan(context: Context) -> Plan:
         error.add_note(run.traceback or "")
         raise error
     epoch = run.seconds / run.epochs if not run.cut else max(run.seconds, learner.traits.seconds_per_epoch)
-    trials = context.options.n_trials or (math.inf if context.options.timeout else 3 * BRACKET)
+    options = context.options
+    trials = options.n_trials or (math.inf if options.timeout or options.trainings else 3 * BRACKET)
     # With halving, a trial trains for about a third of the usual epochs. The baseline and the refit train for all.
     training = epoch * budget.usual_epochs if budget.has_epochs else epoch
-    seconds = training * (budget.folds * (1 + trials / 3) / context.cores + 1)
+    trainings = min(1 + trials / 3, options.trainings or math.inf)
+    seconds = training * (budget.folds * trainings / context.cores + 1)
     replayed = {"patience": "3 to 50, replayed on the winner's curve"} if budget.has_epochs else {}
     return Plan(
         str(context.problem.target),

@@ -173,18 +173,17 @@ def _closing_seconds(context: Context) -> float:
 
 
 def _show(bar: Progress, search: Search) -> None:
-    if bar.shown:
-        options, objective, count = search.options, search.context.evaluator.objective, search.study.count
-        by_time = (time.monotonic() - search.context.started) / (options.timeout or math.inf)
-        by_trials = (
-            (search.study.told + count)
-            / 2
-            / (options.n_trials or (math.inf if options.timeout else count + MOST_ONE_BY_ONE))
-        )
-        best = f", best {objective.label} {objective.sign * search.leading_objective:.4g}" * math.isfinite(
-            search.leading_objective
-        )
-        bar.update(max(by_time, by_trials), f"{count} trials{best}")
+    if not bar.shown:
+        return
+    options, budget, count = search.options, search.budget, search.study.count
+    shares = [(time.monotonic() - search.context.started) / (options.timeout or math.inf)]
+    if options.trainings and budget.baseline_epochs:
+        shares.append(1 - budget.epochs_left / (options.trainings * budget.baseline_epochs))
+    unlimited = math.inf if options.timeout or options.trainings else count + MOST_ONE_BY_ONE
+    shares.append((search.study.told + count) / 2 / (budget.n_trials or unlimited))
+    objective, leading = search.context.evaluator.objective, search.leading_objective
+    best = f", best {objective.label} {objective.sign * leading:.4g}" if math.isfinite(leading) else ""
+    bar.update(max(shares), f"{count} trials{best}")
 
 
 def open_incumbent(context: Context, model: Any = None) -> Incumbent | None:

@@ -173,7 +173,8 @@ class OwnSearch:
     def _ask(self) -> list[tuple[Proposal, Forecast | None]]:
         """Only trials that can finish, since no other can win."""
         asked: list[tuple[Proposal, Forecast | None]] = []
-        if not self._has_model and (self.best or math.isfinite(self.baseline.objective)):  # it needs one good run
+        has_good_run = self.best or math.isfinite(self.baseline.objective)
+        if not self._has_model and has_good_run and self.study.space.axes:
             self.study.start_model(self._symptoms, timed=self._is_timed)
             self._has_model = True
         while len(asked) < self.executor.cores and self.study.count < (self.options.n_trials or math.inf):
@@ -194,7 +195,7 @@ class OwnSearch:
         study, length = self.study, round(self._in_points(self.length))
         rule: Callable[[list[float]], bool]
         if forecast is None:
-            others = list(study.curves.values())
+            others = list(study.curves.values()) if self.best else []  # until one can win, none is behind
             rule = partial(schedule.should_stop, others=others, length=length, annealed=self._symptoms.annealed)
         elif self._is_timed:
             rule = partial(_stops_in_time, forecast, time.time() + self._search_deadline - time.monotonic())

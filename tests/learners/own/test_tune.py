@@ -68,6 +68,7 @@ def test_the_baseline_is_the_users_run_and_the_winner_repeats_from_a_result_or_i
         mlp()
     assert "no test score" in " ".join(str(loaded).split()) and "interval" not in str(loaded)
     assert "no test score" in loaded.report(tmp_path / "report.html").read_text()
+    assert str(loaded) == str(result)
     assert list(loaded.plot("curves").data)
     for method in (result.predict, result.data_needs, result.export):
         with pytest.raises(InputError, match=r"autoreg\.using"):
@@ -230,3 +231,8 @@ def test_plan_shows_the_space_after_one_run():
 def test_what_cannot_work_is_refused(code, options, message):
     with pytest.raises(InputError, match=message):
         tune(code, **options)
+
+
+def test_settings_that_are_fixed_train_to_the_end_even_if_they_are_worse():
+    result = tune(bowl, trainings=3, sampler="random", space={"x": -5.0})
+    assert result.score.value == pytest.approx(5.8**2 + 0.1) and result.gain.value < 0
