@@ -30,7 +30,8 @@ class LoaderWorkers:
     @contextmanager
     def serving(self, batches: Any) -> Iterator[None]:
         """Within this, `read` gives `batches[key]`. The processes start at the first read, and end with this."""
-        settings = self.settings | {"pin_memory": self.settings["pin_memory"] and device.can_pin_memory()}
+        settings: dict[str, Any] = dict(self.settings)
+        settings["pin_memory"] = settings["pin_memory"] and device.can_pin_memory()
         if multiprocessing.current_process().daemon:  # as Dask's workers are: they may have no children
             settings = {"num_workers": 0, "pin_memory": settings["pin_memory"]}
         if self._loader is not None or not (settings["num_workers"] or settings["pin_memory"]):

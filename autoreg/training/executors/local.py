@@ -106,6 +106,7 @@ class LocalExecutor:
             self.trouble = f"{type(error).__name__}: {error}"
             return
         # A worker's device takes the name of this process's where it can, and then its learner need not move.
+        others: list[tuple[dict[str, str], str | None]]
         others = [device.in_place_of(each, self.devices[0]) for each in self.devices[1:]]
         environments, names = zip(*others or [({}, None)] * (self.cores - 1), strict=True)
         for worker, name in zip(_workers_for(environments), names, strict=True):
