@@ -29,6 +29,8 @@ TRAIN_ON, TRAIN_ON_TIMED = (2, 4), (2, 4, 8)
 """A leader that still improves at the last epoch trains on to these multiples of it."""
 TRAIN_ON_SHARE = 0.5
 """Of the time left, for each of those."""
+CHOOSING_SECONDS, CHOOSING_SHARE = 0.025, 0.015
+"""About what a model takes to choose a bracket, and the most of the time that may go on that."""
 CHECK_GROWTH = 1.25
 """Trials that are judged one by one pause whenever their epochs have grown so much, to spare round trips."""
 

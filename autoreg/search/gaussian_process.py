@@ -96,9 +96,10 @@ class Posterior:
         prior = _Kernel(at, at, self.scales).total + np.diag(_noise(at.progress, self.scales))
         return at.expected + cross @ self.weights, prior - cross @ self.inverse @ cross.T
 
-    def likeness(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """From 0 to 1, for each pair of settings."""
-        return _matern(_distance(a, b, self.scales))
+
+def likeness(a: np.ndarray, b: np.ndarray, scales: Scales) -> np.ndarray:
+    """From 0 to 1, for each pair of settings."""
+    return _matern(_distance(a, b, scales))
 
 
 def fit_scales(points: Points, values: np.ndarray, *, start: Scales, prior: Scales, doubt: Scales) -> Scales:

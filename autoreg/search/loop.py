@@ -36,6 +36,7 @@ class Search:
         """What went wrong after the search without losing the model."""
         self._bracket: list[Candidate] = []
         self._revived: list[Candidate] = []
+        self._modelled = 0
         self._epochs_timed = self._seconds_timed = 0.0
 
     def run(self) -> None:
@@ -119,7 +120,7 @@ class Search:
             size = 0 if done else schedule.bracket_size(self.budget, self._left(), is_first=is_first)
             if is_first and not self._revived and not study.admits_baseline:
                 size = max(1, size)  # the user's settings lie outside their space, so one trial must lie within it
-            self._bracket = [*self._bracket, *map(self._candidate, study.ask(size))]
+            self._bracket = [*self._bracket, *map(self._candidate, self._ask(size))]
             if not is_first and study.count == count:
                 break
             self._run_bracket(is_first=is_first)
@@ -127,6 +128,15 @@ class Search:
             done = done or (open_ended and schedule.has_converged(self.budget, best_objectives)) or self._must_end()
         if open_ended:
             study.optuna_study.set_user_attr("converged", True)
+
+    def _ask(self, size: int) -> list[Proposal]:
+        """Under a timeout, a model of the trials chooses only as often as that takes a small share of the time."""
+        passed = self._budget.seconds - (self.deadline - time.monotonic())
+        hurried = (
+            self._budget.timed and (self._modelled + 1) * constants.CHOOSING_SECONDS > constants.CHOOSING_SHARE * passed
+        )
+        self._modelled += not hurried
+        return self.study.ask(size, hurried=hurried)
 
     def _must_end(self) -> bool:
         if not self.finalists:

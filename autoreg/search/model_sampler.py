@@ -4,21 +4,28 @@ Each trial is either a short look, which is chosen for what it will teach, or a 
 model's trust in early points decides which, and the last of the budget always goes on a full run.
 """
 
+import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autoreg.learners.parameters import Params
-from autoreg.search.priors import Prior, Symptoms, is_ordered
+from autoreg.search.gaussian_process import likeness
+from autoreg.search.neighbours import Neighbours
+from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.space import Space
 from autoreg.search.stopping import Forecast, expected_gain, gain_for_cost
-from autoreg.search.surrogate import Observation, Surrogate, prior_scales
+from autoreg.search.surrogate import Curves, Observation, Surrogate, prior_scales
 
 _CANDIDATES, _ROUNDS, _PARENTS = 100, 4, 5
-_VALUES_OF_A_RANGE = 24
+_BATCH_CANDIDATES = (150, 0.5), (200, 0.3)
+"""How many, at each boldness."""
+_HURRIED_PARENTS = 2
+_SHORTEST_LOOK = 0.4
+"""In seconds, under a timeout: fifty times what choosing a trial takes."""
 _REFIT_GROWTH = 1.2
 """The model's scales are fitted again when the trials have grown so much."""
 _CURIOSITY, _CAUTION = 2.0, 0.75
@@ -57,64 +64,96 @@ class _Verdict(NamedTuple):
 
 
 class ModelSampler:
-    """Tell it the user's own run first, and then every trial that ends, in this call or an earlier one."""
-
     def __init__(
         self,
         space: Space,
-        symptoms: Symptoms,
+        symptoms: Symptoms | None,
         *,
         seed: int,
-        timed: bool,
+        timed: bool = False,
         fits: Callable[[Params], bool] = lambda params: True,
     ) -> None:
-        """If `timed`, the budget and what trials spend are in seconds. Otherwise they are in points of a curve."""
+        """With `symptoms`, it starts from the user's own run, which must be the first that it learns.
+
+        If `timed`, a budget is in seconds. Otherwise it is in points of a curve.
+        """
         self.space, self.timed, self.fits, self.rng = space, timed, fits, np.random.default_rng(seed)
         self.prior = Prior(space, symptoms)
         self.trials: list[Observation] = []
-        self._x = np.zeros((0, len(self.prior.beliefs)))
+        self._rows = np.zeros((0, len(self.prior.beliefs)))
         self._scales, self._fitted_at = prior_scales(self.prior)[0], 1
         self._done: set[str] = set()
-        self._looked: set[str] = set()
+        self._tried: set[str] = set()
 
     def learn(self, trial: Observation) -> None:
-        self._x = np.vstack([self._x, self.prior.row(trial.params)])
         self.trials.append(trial)
         key = self._key(trial.params)
-        if trial.finished or key in self._looked or not math.isfinite(trial.best):
+        if trial.end is not None or key in self._tried:  # a short look may be run once more, to its end
             self._done.add(key)
-        self._looked.add(key)
+        self._tried.add(key)
+
+    def is_new(self, params: Params, running: Sequence[Params]) -> bool:
+        return (key := self._key(params)) not in self._tried and key not in map(self._key, running)
+
+    def propose_many(
+        self, count: int, running: Sequence[Params] = (), *, hurried: bool = False
+    ) -> list[dict[str, Any]]:
+        """Up to so many untried settings that differ from each other, for trials that start together.
+
+        If `hurried`, no model is fitted, and they are drawn at random near the best so far.
+        """
+        if not self.space.axes:
+            return []
+        model = None if hurried else self._model()
+        near = self._neighbours(model, running)
+        rows = np.vstack([near.near(near.parents, size, boldness) for size, boldness in _BATCH_CANDIDATES])
+        order = self._spread_out(model, self.prior.columns(near.values, rows), running) if model else range(len(rows))
+        taken, chosen = self._tried | set(map(self._key, running)), list[dict[str, Any]]()
+        for index in order:
+            if self._key(params := near.params(rows[index])) not in taken and self.fits(params):
+                taken.add(self._key(params))
+                chosen.append(params)
+            if len(chosen) >= count:
+                break
+        return chosen
+
+    def _spread_out(self, model: Surrogate, x: np.ndarray, running: Sequence[Params]) -> Iterator[int]:
+        """The candidates by their expected gain, less for being like one that runs or that came before."""
+        mean, moves = model.outlook(x, np.array([-1]))
+        gains = expected_gain(mean, _CAUTION * moves[-1], min(0.0, mean.min()))
+        crowding, unseen = likeness(x, self.prior.rows(running), self._scales).max(1, initial=0), np.ones(len(x), bool)
+        while unseen.any():
+            yield (index := int(np.where(unseen, gains * np.sqrt(np.maximum(1 - crowding, 0)), -1).argmax()))
+            unseen[index] = False
+            crowding = np.maximum(crowding, likeness(x, x[index, None], self._scales)[:, 0])
 
     def propose(self, left: float = math.inf, running: Sequence[Params] = ()) -> Plan | None:
         """The next trial, or None if no untried one can finish in what is `left`.
 
         Under no budget, or one of trials, a look would save nothing, so every trial is meant to finish.
         """
-        if not self.space.axes or not any(math.isfinite(each.best) for each in self.trials):
+        if not self.space.axes or (model := self._model()) is None:
             return None
-        model = self._model()
         last = len(model.curves.checks) - 1
         trusted = model.trust() >= _LEAST_TRUST
         looks = np.flatnonzero(trusted & (model.curves.checks <= _LONGEST_LOOK * model.curves.checks[-1]))
         depths = np.array([*looks[::2], last])
-        ranked = model.outlook(self._x, depths[-1:])[0].argsort()[:_PARENTS]
-        values, parents = self._values([self.trials[number].params for number in ranked])
-        sizes, pools = np.array([len(each) for each in values.values()]), []
-        busy = np.array([self.prior.row(each) for each in running]).reshape(-1, self._x.shape[1])
+        near, pools, busy = self._neighbours(model, running), [], self.prior.rows(running)
+        parents = near.parents
         for number in range(_ROUNDS):
-            choices = np.vstack([parents, self._varied(parents, sizes, boldness=1 / (number + 1))])
-            x = self.prior.columns(values, choices)
+            choices = np.vstack([parents, near.near(parents, _CANDIDATES, boldness=1 / (number + 1))])
+            x = self.prior.columns(near.values, choices)
             costs = self._costs(x, model.curves.checks[depths])
             pools.append(_Pool(choices.T, x.T, *model.outlook(x, depths), costs))
             pool = _Pool(*(np.concatenate(parts, axis=-1) for parts in zip(*pools, strict=True)))
             verdict = self._judge(pool, left)
-            scores = verdict.scores * (1 - model.posterior.likeness(pool.x.T, busy)).prod(1)
+            scores = verdict.scores * (1 - likeness(pool.x.T, busy, self._scales)).prod(1)
             order = np.argsort(-scores, kind="stable")
             parents = pool.choices.T[order[:_PARENTS]]
         taken = self._done | {self._key(each) for each in running}
-        taken |= self._looked if verdict.look_rate is not None else set()
+        taken |= self._tried if verdict.look_rate is not None else set()
         for index in order[pool.costs[-1, order] <= left]:
-            params = {name: values[name][each] for name, each in zip(values, pool.choices[:, index], strict=True)}
+            params = near.params(pool.choices[:, index])
             if self._key(params) not in taken and self.fits(params):
                 return Plan(params, self._forecast(model, pool.x[:, index], verdict))
         return None
@@ -124,15 +163,38 @@ class ModelSampler:
         return float(self._costs(self._x[:1], np.array([self._length()]))[0, 0])
 
     def _length(self) -> int:
-        """The points in a full curve. A loop that stops by itself may run longer with better settings."""
-        return max(1, *(len(each.curve) for each in self.trials if each.finished or each is self.trials[0]))
+        """The points in a full curve. A loop that stops by itself runs for longer with some settings."""
+        finished = [len(each.curve) for each in self.trials if each.finished]
+        return max(1, round(np.mean(finished or [max(len(each.curve) for each in self.trials)])))
 
-    def _model(self) -> Surrogate:
+    @property
+    def _x(self) -> np.ndarray:
+        """The trials' columns. They are made when first needed, so that a call with one bracket never pays for them."""
+        if new := self.trials[len(self._rows) :]:
+            self._rows = np.vstack([self._rows, self.prior.rows([each.params for each in new])])
+        return self._rows
+
+    def _model(self) -> Surrogate | None:
+        if not any(math.isfinite(each.best) for each in self.trials):
+            return None
         refit = len(self.trials) >= _REFIT_GROWTH * self._fitted_at
-        model = Surrogate(self.prior, self.trials, self._x, self._length(), self._scales, refit=refit)
+        earliest = min(_LONGEST_LOOK, _SHORTEST_LOOK / self.full_cost()) if self.timed else 0.0
+        curves = Curves(self.trials, self._length(), earliest)
+        model = Surrogate(self.prior, self.trials, self._x, curves, self._scales, refit=refit)
         if refit:
             self._scales, self._fitted_at = model.posterior.scales, len(self.trials)
         return model
+
+    def _neighbours(self, model: Surrogate | None, running: Sequence[Params]) -> Neighbours:
+        if model:
+            numbers = np.unique(model.posterior.points.trial)
+            best = numbers[model.outlook(self._x[numbers], np.array([-1]))[0].argsort()[:_PARENTS]]
+            parents = [self.trials[number].params for number in best]
+        else:
+            parents = [
+                each.params for each in heapq.nsmallest(_HURRIED_PARENTS, self.trials, key=lambda each: each.best)
+            ]
+        return Neighbours(self.space, parents or running or [self.space.own], self.rng)
 
     def _judge(self, pool: _Pool, left: float) -> _Verdict:
         """Choose between a look and a full run, and score the candidates for it."""
@@ -153,7 +215,8 @@ class ModelSampler:
 
         look_rate = float(look_rates(1).max())
         full_rate = gain_for_cost(expected_gain(pool.mean, pool.moves[-1], bar), full_cost).max()
-        looking = sum(each.spent for each in takewhile(lambda each: not each.finished, reversed(self.trials)))
+        looks = takewhile(lambda each: not each.finished, reversed(self.trials))
+        looking = sum(each.seconds if self.timed else len(each.curve) for each in looks)
         # With room for just one more full run, what it leaves over can only go on looks.
         if left >= 2 * reserve and (full_rate >= look_rate or looking >= _MOST_LOOKING * reserve):
             return full_run
@@ -174,36 +237,13 @@ class ModelSampler:
 
     def _costs(self, x: np.ndarray, checks: np.ndarray) -> np.ndarray:
         """What these settings would spend until each check, with the shape (len(checks), len(x))."""
-        lengths = [len(each.curve) for each in self.trials if each.finished and each.curve] or checks[-1:]
-        points = np.minimum(checks, np.mean(lengths))
         if not self.timed:
-            return np.tile(points[:, None], len(x))
-        timed = [number for number, each in enumerate(self.trials) if each.curve and each.spent > 0]
-        logs = np.log([(len(self.trials[number].curve), self.trials[number].spent) for number in timed]).reshape(-1, 2)
-        return _TIME_MARGIN * predict_seconds(self._x[timed], logs, self.prior.by_column("costs"), x, points)
-
-    def _values(self, parents: Sequence[Params]) -> tuple[dict[str, list[Any]], np.ndarray]:
-        """For each axis, the values to choose from this time; and where each parent's lie among them."""
-        values, places = {}, []
-        for name, axis in self.space.axes.items():
-            shares = (np.arange(-1, _VALUES_OF_A_RANGE + 1) + self.rng.random()) / _VALUES_OF_A_RANGE
-            listed = axis.ladder or [axis.value(share) for share in shares.tolist()]
-            theirs = [
-                each[name] if axis.holds(each[name]) else axis.value(axis.place(each[name]) or 0) for each in parents
-            ]
-            distinct = {repr(value): value for value in (*theirs, *listed)}
-            keys = (
-                sorted(distinct, key=lambda key: axis.place(distinct[key]) or 0) if is_ordered(axis) else list(distinct)
-            )
-            values[name] = [distinct[key] for key in keys]
-            places.append([keys.index(repr(value)) for value in theirs])
-        return values, np.array(places).T
-
-    def _varied(self, parents: np.ndarray, sizes: np.ndarray, boldness: float) -> np.ndarray:
-        chosen = parents[self.rng.integers(len(parents), size=_CANDIDATES)]
-        moves = self.rng.normal(0, 0.4 * boldness * sizes + 0.5, chosen.shape)
-        moves *= self.rng.random(chosen.shape) < max(0.8 * boldness, 1 / len(sizes))
-        return np.clip(chosen + np.round(moves).astype(int), 0, sizes - 1)
+            return np.tile(checks[:, None].astype(float), len(x))
+        timed = [number for number, each in enumerate(self.trials) if each.curve and each.seconds > 0]
+        logs = np.log([(len(self.trials[number].curve), self.trials[number].seconds) for number in timed]).reshape(
+            -1, 2
+        )
+        return _TIME_MARGIN * predict_seconds(self._x[timed], logs, self.prior.by_column("costs"), x, checks)
 
     def _key(self, params: Params) -> str:
         return repr([params[name] for name in self.space.axes])

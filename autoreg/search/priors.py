@@ -7,7 +7,7 @@ bowl in those columns, whose bottom lies in the direction that the baseline's cu
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -102,42 +102,46 @@ _CATEGORY = 0.5
 """How far a choice lies from no choice."""
 
 
-@dataclass
 class Prior:
-    space: Space
-    symptoms: Symptoms
-    beliefs: list[Belief] = field(init=False)
-    """One for each column."""
-
-    def __post_init__(self) -> None:
-        self.beliefs, self._first_column = [], {}
-        for name, axis in self.space.axes.items():
+    def __init__(self, space: Space, symptoms: Symptoms | None) -> None:
+        """Without `symptoms` nothing is expected of any setting, as where a learner's guesses are the start."""
+        self.space, self.symptoms = space, symptoms
+        self.beliefs: list[Belief] = []
+        """One for each column."""
+        self._first_column = {}
+        for name, axis in space.axes.items():
             belief = next((each for each in _BELIEFS if re.search(each.names, name.lower())), _UNKNOWN)
-            if axis.given:  # the user thinks that any value in the range may be the best
+            if symptoms is None:
+                belief = _UNKNOWN._replace(relevance=belief.relevance, curvature=0)
+            elif axis.given:  # the user thinks that any value in the range may be the best
                 belief = _UNKNOWN._replace(move=belief.move, costs=belief.costs)
             self._first_column[name] = len(self.beliefs)
             self.beliefs += [belief] if is_ordered(axis) else [_UNKNOWN] * len(axis.ladder or ())
         self._own = np.zeros(len(self.beliefs))
-        self._own = self.row(self.space.own)
-        overfit = _USUAL_OVERFIT if self.symptoms.overfit is None else self.symptoms.overfit
-        move, least, most = (self.by_column(name) @ (1 - overfit, overfit) for name in ("move", "least", "most"))
+        self._own = self.rows([space.own])[0]
+        symptoms = symptoms or Symptoms()
+        overfit = _USUAL_OVERFIT if symptoms.overfit is None else symptoms.overfit
+        pairs = (self.by_column(name).reshape(-1, 2) for name in ("move", "least", "most"))
+        move, least, most = (each @ (1 - overfit, overfit) for each in pairs)
         self._bottom = np.clip(move, least - self._own, most - self._own)
-        self._bottom *= _PRETRAINED_MOVE if self.symptoms.pretrained else 1
+        self._bottom *= _PRETRAINED_MOVE if symptoms.pretrained else 1
         self._curvature, self._overshoot, self._slows = map(self.by_column, ("curvature", "overshoot", "slows"))
 
     def by_column(self, field_of_belief: str) -> np.ndarray:
         return np.array([getattr(each, field_of_belief) for each in self.beliefs])
 
-    def row(self, params: Mapping[str, Any]) -> np.ndarray:
-        values = {name: [params[name]] for name in self.space.axes}
-        return self.columns(values, np.zeros((1, len(values)), int))[0]
+    def rows(self, settings: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        if not settings or not self.beliefs:
+            return np.zeros((len(settings), len(self.beliefs)))
+        values = {name: [each[name] for each in settings] for name in self.space.axes}
+        return self.columns(values, np.tile(np.arange(len(settings))[:, None], len(values)))
 
     def columns(self, values: Mapping[str, Sequence[Any]], choices: np.ndarray) -> np.ndarray:
         """Encode settings. Each row of `choices` has, for each axis, an index into that axis's `values`."""
         picked = dict(zip(values, choices.T, strict=True))
         axes = self.space.axes
         x = np.hstack([np.array([_encode(axes[name], v) for v in values[name]])[picked[name]] for name in axes])
-        if self.symptoms.shrinkage and "weight_decay" in axes:
+        if self.symptoms and self.symptoms.shrinkage and "weight_decay" in axes:
             numbers = {
                 name: np.array(values[name], float)[picked[name]] if name in axes else 1.0
                 for name in ("weight_decay", "lr_scale")

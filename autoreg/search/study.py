@@ -4,13 +4,14 @@ It knows nothing of models or rows. Settings go out, and curves of objectives co
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import optuna
 from optuna.pruners import NopPruner
 from optuna.samplers import BaseSampler, GridSampler, RandomSampler
@@ -20,7 +21,7 @@ from autoreg.core.options import Options
 from autoreg.core.randomness import derive
 from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Params
-from autoreg.search.default_sampler import DefaultSampler
+from autoreg.search.first_trials import fitted
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.model_sampler import ModelSampler
 from autoreg.search.priors import Symptoms
@@ -102,17 +103,20 @@ class SearchStudy:
         self.failures: Counter[str] = Counter()
         self.admits_baseline = space.admits_own() and self.fits({})
         self.sampler_ends = isinstance(sampler, GRIDS)
-        self._model: ModelSampler | None
         self._running: dict[int, _Running] = {}
         self._distributions, self._traceback, self._exhausted = space.distributions, "", False
         self._points = math.inf if space.axes else 1
         if isinstance(sampler, GridSampler):
             self._points = math.prod(map(len, values_of(sampler).values()))
         self._seed = derive(seed, len(trials))
-        self._default_sampler, self._model = DefaultSampler(space, self._seed, self.fits), None
-        for trial in (trial for trial in (*self.earlier, *self.orphans) if not _is_baseline(trial)):
-            objective = math.inf if trial.value is None else sign * trial.value
-            self._default_sampler.learn(space.from_study(trial.params), objective)
+        self._waiting: deque[dict[str, Any]] = deque()
+        """For autoreg's own sampler to try next."""
+        self._model = ModelSampler(space, None, seed=self._seed, fits=self.fits)
+        self._ended: dict[int, Observation] = {}
+        self._baseline = -1
+        """Its number, once it has ended."""
+        for trial in self.earlier:
+            self._observe(trial, trial.state, trial.value)
         if sampler and trials:
             sampler.reseed_rng()  # a seeded sampler would repeat its first trials
 
@@ -141,8 +145,9 @@ class SearchStudy:
 
     def queue(self, guesses: Iterable[Params]) -> None:
         """Have autoreg's own sampler try the inherited settings first, and then these."""
-        self._default_sampler.queue(self.inherited, guesses=False)
-        self._default_sampler.queue(guesses, guesses=True)
+        rng = np.random.default_rng(self._seed)
+        self._waiting += fitted(self.space, self.inherited, rng, guesses=False)
+        self._waiting += fitted(self.space, guesses, rng, guesses=True)
 
     def revive(self, most: int) -> list[Proposal]:
         """The best trials of earlier calls. A study keeps no weights, so they must be trained again."""
@@ -153,14 +158,14 @@ class SearchStudy:
         best.sort(key=lambda trial: chosen.index(trial.number) if trial.number in chosen else len(chosen))
         return list(islice((each for each in map(self._proposal, best) if self.fits(each.params)), most))
 
-    def ask(self, most: int) -> list[Proposal]:
-        """Up to `most` new trials: first any that a killed process left unfinished."""
+    def ask(self, most: int, *, hurried: bool = False) -> list[Proposal]:
+        """Up to `most` new trials: first any that a killed process left unfinished. `hurried` fits no model."""
         asked: list[Proposal] = []
         only_retries = bool(self.orphans and self.sampler)
         if isinstance(self.sampler, RefiningGrid) and not self.orphans:
             most = min(most, len(self.sampler.remaining(self.optuna_study, self._distributions)))
         while len(asked) < most and not self._exhausted and (self.orphans or not only_retries):
-            if (trial := self._next_trial()) is None:
+            if (trial := self._next_trial(most - len(asked), hurried)) is None:
                 self._exhausted = True
             elif self.fits((proposal := self._proposal(trial)).params):
                 self._running[trial.number] = _Running(trial, proposal.params)
@@ -174,19 +179,17 @@ class SearchStudy:
     def start_model(self, symptoms: Symptoms, *, timed: bool) -> None:
         """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
         self._model = ModelSampler(self.space, symptoms, seed=self._seed, timed=timed, fits=self.fits)
-        for trial in sorted(self._ended(), key=lambda trial: not _is_baseline(trial)):
-            self._model.learn(self._observation(trial, timed=timed))
+        for number in sorted(self._ended, key=lambda number: number != self._baseline):
+            self._model.learn(self._ended[number])
 
     def ask_within(self, left: float) -> tuple[Proposal, Forecast | None] | None:
         """One trial that can finish in so many seconds or points, and what `stopping.should_stop` needs to judge it.
 
         There is no forecast for a retry, for inherited settings, or for the choice of a user's sampler.
         """
-        if self._model is None or self.sampler or self.orphans or self._default_sampler.waiting:
-            room = self._model is None or self._model.full_cost() <= left
-            return next(((proposal, None) for proposal in self.ask(room)), None)
-        running = [each.params for each in self._running.values() if each.params]
-        if (plan := self._model.propose(left, running)) is None:
+        if self.sampler or self.orphans or self._has_waiting():
+            return next(((proposal, None) for proposal in self.ask(self._model.full_cost() <= left)), None)
+        if (plan := self._model.propose(left, self._running_params())) is None:
             return None
         proposal = self._proposal(trial := self._ask(plan.params, {}))
         self._running[trial.number] = _Running(trial, proposal.params)
@@ -194,12 +197,13 @@ class SearchStudy:
 
     def winner(self) -> int | None:
         """The best complete trial. That is the baseline, if the space admits it, unless one beats it beyond noise."""
-        complete = [trial for trial in self._ended() if trial.state == TrialState.COMPLETE and not trial.constraints]
-        observed = {trial.number: self._observation(trial, timed=False) for trial in complete}
-        if baseline := next(filter(_is_baseline, complete), None):
-            own = observed[baseline.number]
-            observed = {number: each for number, each in observed.items() if each is own or beats(each, own)}
-        return min(observed, key=lambda number: observed[number].best, default=None)
+        rivals = {number: each for number, each in self._ended.items() if each.finished}
+        if not self.admits_baseline:
+            rivals.pop(self._baseline, None)
+        elif self._baseline in rivals:
+            own = rivals[self._baseline]
+            rivals = {number: each for number, each in rivals.items() if each is own or beats(each, own)}
+        return min(rivals, key=lambda number: rivals[number].best, default=None)
 
     def report(self, number: int, curve: Sequence[float]) -> None:
         """Record the points of a trial's curve that are new."""
@@ -254,11 +258,6 @@ class SearchStudy:
             self._end(trial, None, TrialState.PRUNED)
         else:
             self._end(trial, self.sign * objective, TrialState.COMPLETE)
-        if running.params:
-            self._default_sampler.learn(running.params, math.inf if diverged else objective)
-        if self._model:
-            ended = self.optuna_study.get_trials(deepcopy=False)[number]
-            self._model.learn(self._observation(ended, timed=self._model.timed))
 
     def failure(self) -> SearchError:
         """The error for a search that has no model to return."""
@@ -269,29 +268,40 @@ class SearchStudy:
             error.add_note(f"The first failure:\n{self._traceback}")
         return error
 
-    def _ended(self) -> list[optuna.trial.FrozenTrial]:
-        return [trial for trial in self.optuna_study.get_trials(deepcopy=False) if trial.number in self.curves]
-
-    def _observation(self, trial: optuna.trial.FrozenTrial, *, timed: bool) -> Observation:
-        curve, complete = self.curves[trial.number], trial.state == TrialState.COMPLETE
-        failed = "error" in trial.user_attrs
-        return Observation(
-            params=self.space.own_params if _is_baseline(trial) else self._proposal(trial).params,
-            curve=curve,
+    def _observe(self, trial: optuna.trial.BaseTrial, state: TrialState, value: float | None) -> None:
+        """Note a trial that has ended, in this call or an earlier one."""
+        attributes, complete = trial.user_attrs, state == TrialState.COMPLETE
+        is_baseline, objective = attributes.get("baseline"), None if value is None else self.sign * value
+        self._ended[trial.number] = observed = Observation(
+            params=self.space.own_params if is_baseline else self._proposal(trial).params,
+            curve=self.curves.get(trial.number, ()),
             finished=complete,
-            spent=trial.user_attrs.get("seconds", 0.0) if timed else len(curve),
-            value=math.inf if failed else self.sign * trial.value if complete and trial.value is not None else None,
+            seconds=attributes.get("seconds", 0.0),
+            value=math.inf if "error" in attributes else objective if complete else None,
         )
+        self._baseline = trial.number if is_baseline else self._baseline
+        if not is_baseline:  # in autoreg's loop it trains in another way than the rest
+            self._model.learn(observed)
 
-    def _next_trial(self) -> optuna.Trial | None:
+    def _running_params(self) -> list[Params]:
+        return [each.params for each in self._running.values() if each.params]
+
+    def _has_waiting(self) -> bool:
+        waiting, running = self._waiting, self._running_params()
+        while waiting and not (self._model.is_new(waiting[0], running) and self.fits(waiting[0])):
+            waiting.popleft()
+        return bool(waiting)
+
+    def _next_trial(self, wanted: int, hurried: bool) -> optuna.Trial | None:
         space = self.space
         if self.orphans:
             orphan = self.orphans.pop(0)
             attributes = {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1}
             return self._ask(space.from_study(orphan.params), attributes)
         if self.sampler is None:
-            params = self._default_sampler.propose()
-            return None if params is None else self._ask(params, {})
+            if not self._has_waiting():
+                self._waiting += self._model.propose_many(wanted, self._running_params(), hurried=hurried)
+            return self._ask(self._waiting.popleft(), {}) if self._waiting else None
         if self.inherited and not self.earlier and not isinstance(self.sampler, RefiningGrid):
             given = self.inherited.pop(0).items()
             return self._ask({name: v for name, v in given if name in space.axes and space.holds(name, v)}, {})
@@ -305,6 +315,7 @@ class SearchStudy:
 
     def _end(self, trial: optuna.Trial, value: float | None, state: TrialState) -> None:
         self.told += 1
+        self._observe(trial, state, value)
         try:
             self.optuna_study.tell(trial, value, state)
         except RuntimeError as error:

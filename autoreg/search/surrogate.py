@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autoreg.search.gaussian_process import Points, Posterior, Scales, fit_scales
-from autoreg.search.priors import Prior
+from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.schedule import best_of
 
 MOST_POINTS = 160
@@ -37,8 +37,7 @@ class Observation:
     """Objectives, where lower is better. Empty if it failed."""
     finished: bool
     """Whether it ended by itself. Otherwise it was stopped, and might have gone lower."""
-    spent: float = 0.0
-    """What it took from the budget, in seconds or in points."""
+    seconds: float = 0.0
 
     value: float | None = None
     """What a finished trial scored, if that is not the best point of its curve."""
@@ -56,9 +55,9 @@ class Observation:
 class Curves:
     """Puts curves on one scale: the log of the best objective so far over the leader's, at a few checks."""
 
-    def __init__(self, trials: Sequence[Observation], length: int) -> None:
-        """`length` is the number of points in the user's own training."""
-        first = max(1, round(_EARLIEST * length))
+    def __init__(self, trials: Sequence[Observation], length: int, earliest: float = 0.0) -> None:
+        """`length` is the points in a full training. No check comes before the share `earliest`."""
+        first = max(1, round(max(_EARLIEST, earliest) * length))
         early, late = np.geomspace(first, length, _CHECKS // 2), np.linspace(first, length, _CHECKS // 2 + 2)
         self.checks = np.unique(np.round([*early, *late]).astype(int))
         """How many points a trial has logged at each moment when it is judged. The last stands for its end."""
@@ -100,7 +99,7 @@ def _floor(objectives: Sequence[float]) -> float:
 
 def prior_scales(prior: Prior) -> tuple[Scales, Scales]:
     """The most probable scales before any trial, and by what factor each is in doubt."""
-    relevance, symptoms = prior.by_column("relevance"), prior.symptoms
+    relevance, symptoms = prior.by_column("relevance"), prior.symptoms or Symptoms()
     drift = _DRIFT_ANNEALED if symptoms.annealed else _DRIFT + _DRIFT_OVERFIT * (symptoms.overfit or 0)
     return (
         Scales(signal=0.1, luck=0.02, noise=0.01, early_spread=1, drift=drift, relevance=relevance),
@@ -110,10 +109,10 @@ def prior_scales(prior: Prior) -> tuple[Scales, Scales]:
 
 class Surrogate:
     def __init__(
-        self, prior: Prior, trials: Sequence[Observation], x: np.ndarray, length: int, scales: Scales, *, refit: bool
+        self, prior: Prior, trials: Sequence[Observation], x: np.ndarray, curves: Curves, scales: Scales, *, refit: bool
     ) -> None:
         """`x` has each trial's columns. At least one trial must have a finite objective."""
-        self.prior, self.trials, self.curves = prior, trials, Curves(trials, length)
+        self.prior, self.trials, self.curves = prior, trials, curves
         rows: list[tuple[int, int, float]] = []
         for number in _most_telling(trials):
             values = self.curves.scaled(trials[number].curve, trials[number].end)

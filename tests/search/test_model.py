@@ -102,7 +102,7 @@ def test_it_learns_that_early_points_mislead():
 def test_a_hopeless_trial_stops_unless_nothing_else_could_use_its_budget():
     sampler = ModelSampler(PLANE, Symptoms(annealed=True), seed=0, timed=False)
     own = honest(PLANE.own)
-    sampler.learn(Observation(params=PLANE.own, curve=own, finished=True, spent=EPOCHS))
+    sampler.learn(Observation(params=PLANE.own, curve=own, finished=True))
     forecast = sampler.propose(4 * EPOCHS).forecast
 
     def stops(curve, left):
@@ -117,7 +117,7 @@ def first_choice(train_loss, steps=1000):
     val_loss = np.linspace(2, 1, EPOCHS).tolist()
     training = {"optimizer": "AdamW", "decoupled": True, "peak_lr": 1e-3, "last_lr": 0.0, "steps": steps}
     sampler = ModelSampler(NETWORK, Symptoms.of(val_loss, [train_loss], training), seed=0, timed=False)
-    sampler.learn(Observation(params=NETWORK.own, curve=val_loss, finished=True, spent=EPOCHS))
+    sampler.learn(Observation(params=NETWORK.own, curve=val_loss, finished=True))
     return sampler.propose(4 * EPOCHS).params
 
 
@@ -160,7 +160,7 @@ def test_scores_that_rise_choices_and_failures_are_modelled_too(shift):
 def test_trials_that_run_at_once_differ_and_a_small_space_ends():
     space = build_space({"a": Parameter(1, (1, 2, 3))}, {}, {})
     sampler, running = ModelSampler(space, Symptoms(), seed=0, timed=False), []
-    sampler.learn(Observation(params=space.own, curve=[2, 1], finished=True, spent=2))
+    sampler.learn(Observation(params=space.own, curve=[2, 1], finished=True))
     while plan := sampler.propose(running=running):
         running.append(plan.params)
     assert sorted(each["a"] for each in running) == [2, 3]
