@@ -58,10 +58,10 @@ MOST_FAILURES = 2 * BRACKET
 """Any search ends if so many trials fail before one gives a model."""
 
 # The baseline under a timeout. It is never pruned, but it proves nothing unless it finishes.
-BASELINE_SHARE = 0.2
-"""Of all workers' time in a rung."""
-BASELINE_LIMIT = 0.3
-"""It is put aside if it needs more than this share of all workers' time until the deadline."""
+BASELINE_SHARE, BASELINE_MARGIN = 0.2, 1.2
+"""It gets this share of all workers' time in a rung, or else so many times what it needs to end with the bracket."""
+BASELINE_LIMIT = 0.36
+"""It is put aside if it needs more than this share of all workers' time, so three trainings' time is enough."""
 BASELINE_GLANCE, BASELINE_GLANCE_LIMIT = 0.02, 0.1
 """Even then it gets one epoch, so that it has a model: these shares of a rung are allowed for it, and end it."""
 BASELINE_LEAD = 3

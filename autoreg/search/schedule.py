@@ -158,8 +158,10 @@ def baseline_allowance(
     """The baseline's part in a rung of so many seconds. It is `alone` if no trial is left in the bracket."""
     if alone or not budget.timed:
         return Allowance(c.BASELINE_LEAD * rung.epochs, seconds)
-    if baseline_needs(budget, baseline, likely=True) <= c.BASELINE_LIMIT * until_deadline * budget.workers:
-        return Allowance(budget.max_epochs, min(1, c.BASELINE_SHARE * budget.workers) * seconds)
+    needs = baseline_needs(budget, baseline, likely=True)
+    if baseline.seconds + needs <= c.BASELINE_LIMIT * budget.seconds * budget.workers and needs < until_deadline:
+        share = max(min(1, c.BASELINE_SHARE * budget.workers) * seconds, c.BASELINE_MARGIN * needs * rung.share)
+        return Allowance(budget.max_epochs, min(share, seconds))
     return Allowance(0 if baseline.epochs else 1, c.BASELINE_GLANCE * seconds, c.BASELINE_GLANCE_LIMIT * seconds)
 
 
