@@ -85,8 +85,11 @@ class ModelSampler:
         self._done: set[str] = set()
         self._tried: set[str] = set()
 
-    def learn(self, trial: Observation) -> None:
+    def learn(self, trial: Observation, *, in_space: bool = True) -> None:
+        """A trial that is not `in_space`, as the user's own may not be, leaves its searched values to be tried."""
         self.trials.append(trial)
+        if not in_space:
+            return
         key = self._key(trial.params)
         if trial.end is not None or key in self._tried:  # a short look may be run once more, to its end
             self._done.add(key)
@@ -151,7 +154,7 @@ class ModelSampler:
             order = np.argsort(-scores, kind="stable")
             parents = pool.choices.T[order[:_PARENTS]]
         taken = self._done | {self._key(each) for each in running}
-        taken |= self._tried if verdict.look_rate is not None else set()
+        taken |= self._tried if verdict.look_rate is not None or math.isinf(left) else set()
         for index in order[pool.costs[-1, order] <= left]:
             params = near.params(pool.choices[:, index])
             if self._key(params) not in taken and self.fits(params):
@@ -191,9 +194,8 @@ class ModelSampler:
             best = numbers[model.outlook(self._x[numbers], np.array([-1]))[0].argsort()[:_PARENTS]]
             parents = [self.trials[number].params for number in best]
         else:
-            parents = [
-                each.params for each in heapq.nsmallest(_HURRIED_PARENTS, self.trials, key=lambda each: each.best)
-            ]
+            leaders = heapq.nsmallest(_HURRIED_PARENTS, self.trials, key=lambda each: each.best)
+            parents = [each.params for each in leaders]
         return Neighbours(self.space, parents or running or [self.space.own], self.rng)
 
     def _judge(self, pool: _Pool, left: float) -> _Verdict:
@@ -240,9 +242,7 @@ class ModelSampler:
         if not self.timed:
             return np.tile(checks[:, None].astype(float), len(x))
         timed = [number for number, each in enumerate(self.trials) if each.curve and each.seconds > 0]
-        logs = np.log([(len(self.trials[number].curve), self.trials[number].seconds) for number in timed]).reshape(
-            -1, 2
-        )
+        logs = np.log([(len(self.trials[n].curve), self.trials[n].seconds) for n in timed]).reshape(-1, 2)
         return _TIME_MARGIN * predict_seconds(self._x[timed], logs, self.prior.by_column("costs"), x, checks)
 
     def _key(self, params: Params) -> str:

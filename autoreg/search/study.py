@@ -7,7 +7,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -180,7 +180,9 @@ class SearchStudy:
         """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
         self._model = ModelSampler(self.space, symptoms, seed=self._seed, timed=timed, fits=self.fits)
         for number in sorted(self._ended, key=lambda number: number != self._baseline):
-            self._model.learn(self._ended[number])
+            self._model.learn(self._ended[number], in_space=number != self._baseline or self.admits_baseline)
+        if not self.space.axes:
+            self._waiting.append({})  # the values that `space` fixes
 
     def ask_within(self, left: float) -> tuple[Proposal, Forecast | None] | None:
         """One trial that can finish in so many seconds or points, and what `stopping.should_stop` needs to judge it.
@@ -193,7 +195,8 @@ class SearchStudy:
             return None
         proposal = self._proposal(trial := self._ask(plan.params, {}))
         self._running[trial.number] = _Running(trial, proposal.params)
-        return proposal, plan.forecast
+        # Until there is a model to return, no trial is stopped for being behind.
+        return proposal, replace(plan.forecast, reserve=math.inf) if self.winner() is None else plan.forecast
 
     def winner(self) -> int | None:
         """The best complete trial. That is the baseline, if the space admits it, unless one beats it beyond noise."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 
+import autoreg
 from autoreg.core.options import Options
 from autoreg.learners.parameters import Parameter
 from autoreg.search import gaussian_process as gp
@@ -164,3 +165,14 @@ def test_trials_that_run_at_once_differ_and_a_small_space_ends():
     while plan := sampler.propose(running=running):
         running.append(plan.params)
     assert sorted(each["a"] for each in running) == [2, 3]
+
+
+@pytest.mark.parametrize("searched", [FloatDistribution(0, 0.1), 0.05])
+def test_a_space_that_excludes_the_user_s_better_settings_still_gives_a_winner(searched):
+    def train():
+        a, b = (autoreg.suggest(name, 0.9, FloatDistribution(0, 1)) for name in "ab")
+        for loss in honest({"a": a, "b": b}):
+            autoreg.log(val_loss=loss)
+
+    result = autoreg.tune(train, n_trials=3, space={"a": searched, "b": 1.0}, progress=False)
+    assert result.best_params["a"] <= 0.1 and result.best_params["b"] == 1.0
