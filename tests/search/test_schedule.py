@@ -78,11 +78,13 @@ def test_a_bracket_is_as_large_as_trials_time_and_memory_allow(budget, seconds, 
 
 
 def test_the_baseline_shares_the_time_only_while_it_can_finish():
-    def allowance(budget, baseline, alone=False):
-        return schedule.baseline_allowance(budget, baseline, Rung(5, 1, "halve"), 10, until_deadline=100, alone=alone)
+    def allowance(budget, baseline, alone=False, share=0.1):
+        rung = Rung(5, share, "halve")
+        return schedule.baseline_allowance(budget, baseline, rung, 10, until_deadline=100, alone=alone)
 
     quick, slow = Baseline(10, 10, 1.0, 10), Baseline(10, 10, 10.0, 10)
     assert allowance(TIMED, quick) == Allowance(100, 2)
+    assert allowance(TIMED, quick, share=1).seconds == pytest.approx(1.2 * 6)  # all it needs, in the last rung
     assert allowance(TIMED, slow).epochs == 0
     assert allowance(TIMED, slow._replace(best_epoch=4)) == Allowance(100, 2)
     assert allowance(TIMED, slow, alone=True) == Allowance(15, 10)
