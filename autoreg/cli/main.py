@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
+from autoreg import __version__
 from autoreg.cli import commands
 from autoreg.cli.output import CommandOutput, as_json
 from autoreg.cli.settings import GATES, SETTINGS, check_command_settings, check_gates, flag_of, parse_pair, with_flags
@@ -93,14 +94,6 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}\nSee: {self.prog} --help")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
-        from importlib.metadata import version
-
-        print("autoreg", version("autoreg"))
-        parser.exit()
-
-
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if "--" in words and words[0] in _TAKE_A_SCRIPT else len(words)
@@ -147,7 +140,7 @@ def _check_source(args: argparse.Namespace, rest: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     description = "Tune the regularisation of a PyTorch or scikit-learn model, with a score you can trust."
     root = _Parser(prog="autoreg", description=description, epilog=_EPILOG, allow_abbrev=False)
-    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    root.add_argument("--version", action="version", version=f"autoreg {__version__}")
     root.set_defaults(json=False)
     subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import autoreg
 from autoreg.cli.imports import find_model, find_object
 from autoreg.core.errors import InputError, did_you_mean
 
@@ -92,8 +93,6 @@ class Call:
 
 
 def data_of(given: Mapping[str, Any]) -> Any:
-    from autoreg.core.data_spec import Data
-
     columns = _of_groups(given, "data")
     if len(columns["target"]) == 1:
         columns["target"] = columns["target"][0]
@@ -101,7 +100,7 @@ def data_of(given: Mapping[str, Any]) -> Any:
         columns["time"] = False
     if columns.get("gap", "").isdecimal():
         columns["gap"] = int(columns["gap"])
-    return Data(given["data"], **columns)
+    return autoreg.Data(given["data"], **columns)
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,13 +179,11 @@ def parse_pair(setting: str, text: str) -> tuple[str, Any]:
 def _range(name: str, value: Any) -> Any:
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-    from autoreg.core.options import OFF
-
     try:
         if isinstance(value, dict):
             whole = all(type(value.get(end)) is int for end in ("low", "high"))
             return (IntDistribution if whole else FloatDistribution)(**value)
-        return CategoricalDistribution(value) if isinstance(value, list) else OFF if value == "off" else value
+        return CategoricalDistribution(value) if isinstance(value, list) else autoreg.OFF if value == "off" else value
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The space of {name} cannot be {value} ({error}). Give a value, a list, or low, high and log."
@@ -194,14 +191,10 @@ def _range(name: str, value: Any) -> Any:
 
 
 def find_training(name: str) -> Any:
-    from autoreg.core.options import Training
-
-    if not isinstance(training := find_object(name), Training):
+    if not isinstance(training := find_object(name), autoreg.Training):
         raise InputError(f"{name} is a {type(training).__name__}. training must name an autoreg.Training(...).")
     return training
 
 
 def _training(given: dict[str, Any]) -> Any:
-    from autoreg.core.options import Training
-
-    return replace(find_training(given.pop("training")) if "training" in given else Training(), **given)
+    return replace(find_training(given.pop("training")) if "training" in given else autoreg.Training(), **given)

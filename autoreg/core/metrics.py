@@ -42,7 +42,7 @@ class Metric:
     loss: Callable[[np.ndarray, np.ndarray, np.ndarray | None], float] | None = None
     """The user's own loss of (y, outputs, weight), where that is the metric."""
     on_labels: bool = False
-    """Whether it judges predicted labels, and not probabilities or values."""
+    """Whether it scores predicted labels, and not probabilities or values."""
     nested: bool = False
     """Whether `target` is the inner task of one that is scored by its loss, whose outputs hold more."""
     required: Requirements | None = None
@@ -112,7 +112,7 @@ class Metric:
 
     @cached_property
     def aim(self) -> "Metric":
-        """What the threshold is chosen by: this metric, unless there are costs, or it cannot judge a threshold."""
+        """What the threshold is chosen by: this metric, unless there are costs, or it cannot rank thresholds."""
         if self.required is None or (self.on_labels and not self.required.costs and not self.ignored_mistake):
             return self
         return replace(resolve_metric(self.required.aim, self.target), nested=self.nested)

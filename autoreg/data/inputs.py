@@ -119,7 +119,7 @@ def densify(array: Any) -> np.ndarray:
     return array.astype(np.float32).toarray()
 
 
-def check_finite(inputs: Any, name: str = "x", *, allow_nan: bool = False) -> None:
+def check_finite(inputs: Any, *, allow_nan: bool = False) -> None:
     """Refuse NaN and infinity, naming the first such cell."""
     for array in leaves(inputs):
         if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or array.size == 0:
@@ -135,4 +135,4 @@ def check_finite(inputs: Any, name: str = "x", *, allow_nan: bool = False) -> No
                 found, remedy = "NaN", "Fill or drop those cells, or pass a DataFrame, whose empty cells are filled in."
             else:
                 found, remedy = "an infinite value", "Replace those cells or drop their rows."
-            raise InputError(f"{name} has {found} at row {place[0]}{column} ({bad.sum():,} such cells). {remedy}")
+            raise InputError(f"x has {found} at row {place[0]}{column} ({bad.sum():,} such cells). {remedy}")

@@ -153,7 +153,6 @@ def _look_past_ids(gathered: Gathered) -> None:
         from autoreg.data.tables.ids import find_ids
 
         train = gathered.rows("train")
-
         if 0 < len(ids := find_ids(table, train, train, in_order=False)) < table.shape[1]:
             gathered.content = row_keys(table.drop(columns=ids))
 

@@ -44,7 +44,7 @@ def best_constant(context: Context) -> Scored | None:
     return context.scored(rows, context.guess(rows), threshold=_constant(context) if metric.has_threshold else None)
 
 
-def judge_decision(context: Context, outputs: np.ndarray, threshold: float | None) -> Decision | None:
+def measure_decision(context: Context, outputs: np.ndarray, threshold: float | None) -> Decision | None:
     """For `outputs` on the test rows. None unless the call is about deciding for one class."""
     metric, problem, rows = context.metric, context.problem, context.problem.split.test
     target, aim = metric.target, metric.aim

@@ -11,7 +11,7 @@ from autoreg.core.estimate import UNKNOWN, Estimate
 from autoreg.core.intervals import Scored
 from autoreg.core.metrics import companion_metric
 from autoreg.data.inputs import Rows
-from autoreg.finalize.decision import Decision, best_constant, judge_decision
+from autoreg.finalize.decision import Decision, best_constant, measure_decision
 from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.tails import POWERS, Errors, allowing_for_tails
 from autoreg.learners.runs import Run
@@ -151,7 +151,7 @@ def score(
         companion_baseline=None,
         rows=len(rows),
         returned=_estimate(context, returned, replace(tested, outputs=outputs), members) if returned else None,
-        decision=judge_decision(context, tested.outputs, tested.threshold),
+        decision=measure_decision(context, tested.outputs, tested.threshold),
     )
     if not baseline.run.best_epoch or baseline.error:
         return scores

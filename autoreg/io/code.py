@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
+import cloudpickle
+
 from autoreg.core.errors import InputError
 from autoreg.io.folder import Saved
 
@@ -22,8 +24,6 @@ class KeptCode:
 
     def keep(self, value: Any) -> int | None:
         """The number of its pickle, or None if it has none."""
-        import cloudpickle
-
         if id(value) not in self._numbers:
             try:
                 self.pickles.append(cloudpickle.dumps(value))

@@ -1,4 +1,4 @@
-"""A result as plain data. autoreg's own classes go field by field, and each model to its learner's `storing`."""
+"""A result as plain data. autoreg's own classes go field by field, and models to `networks` or `estimators`."""
 
 import dataclasses
 import os
@@ -77,10 +77,10 @@ class ResultPacker(Packer):
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         if tag == "FittedNetwork":
             members, step = fields.pop("members"), fields.pop("step")
-            node["networks"] = self.networks.members(members)
+            node["networks"] = self.networks.pack(list(members))
             node["step"] = None if step is None else {"code": self.code.keep(step)}
         if tag == "Trained" and hasattr(value.model, "named_modules"):
-            node["network"] = self.networks.members([fields.pop("model")])
+            node["network"] = self.networks.pack([fields.pop("model")])
         # Estimators are kept whole where they predict. Elsewhere they are settings, and become text.
         pack = self._with_estimators if tag in ("Predictor", "FittedEstimator", "Trained") else self.pack
         return node | {"fields": {name: pack(field) for name, field in fields.items()}}

@@ -5,9 +5,11 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -102,13 +104,9 @@ def read_folder(path: str | os.PathLike[str]) -> Iterator[Saved]:
 
 def copy_result(source: Path, destination: Path) -> None:
     """Atomically, and without loading the model."""
-    from shutil import copyfileobj
-
-    def copier(original: IO[bytes]) -> Writer:
-        return lambda file: copyfileobj(original, file)
-
     with read_folder(source) as saved:
-        write_folder(destination, saved.packed, {suffix: copier(file) for suffix, file in saved.files.items()})
+        writers = {suffix: partial(shutil.copyfileobj, file) for suffix, file in saved.files.items()}
+        write_folder(destination, saved.packed, writers)
 
 
 def remove_result(folder: Path) -> None:

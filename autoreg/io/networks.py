@@ -98,9 +98,6 @@ class NetworkPacker(Packer):
         self.tensors: list[Tensor] = []
         self._names = {id(each): name for name, each in _constants().items()}
 
-    def members(self, members: Sequence[nn.Module]) -> list[Any]:
-        return [self.pack(member) for member in members]
-
     def write(self, file: IO[bytes]) -> None:
         try:
             torch.save(self.tensors, file)

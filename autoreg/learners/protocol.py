@@ -87,7 +87,7 @@ class Distiller(Protocol):
         """Outputs (see `Target`) at the run's best epoch."""
 
     def student(self, run: Run, distillation_set: DistillationSet, fold: Fold, passes: int) -> Run:
-        """A run that starts from this one's best weights, and learns the distillation's rows in `fold`."""
+        """A run that starts from this one's best weights, and learns the `fold` of `distillation_set`."""
 
 
 class Tunables(Protocol):

@@ -164,13 +164,9 @@ def constructor_arguments(value: Any, kind: type | None = None) -> dict[str, Any
     return {name: each for name, each in found.items() if repr(each) != repr(arguments[name].default)}
 
 
-def indented(lines: list[str]) -> list[str]:
-    return [textwrap.indent(line, "    ") for line in lines if line]
-
-
 def block(head: str, lines: list[str]) -> str:
     """A statement with a body. Empty strings are left out, so a line can be made conditional by `* bool`."""
-    return "\n".join([head, *indented(lines)])
+    return "\n".join([head, *(textwrap.indent(line, "    ") for line in lines if line)])
 
 
 def listed(items: list[str], opening: str = "[", closing: str = "]") -> str:

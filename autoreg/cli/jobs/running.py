@@ -150,9 +150,8 @@ def promote_run(job: Job, run: int) -> CommandOutput:
             about = {name: earlier[name] for name in ("rows", "metric", "score")}
             note = earlier.get("export") and earlier["export"] | {"suspect": False, "sightings": {}}
             history.add(_entry(run, "promoted", "chosen with --promote") | about | {"export": note})
-        return CommandOutput(
-            f"Run {run} is promoted.", {"status": "promoted", "run": run, "current": _current(history)}
-        )
+        facts = {"status": "promoted", "run": run, "current": _current(history)}
+        return CommandOutput(f"Run {run} is promoted.", facts)
 
 
 def show_history(job: Job) -> CommandOutput:

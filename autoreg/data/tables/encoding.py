@@ -1,7 +1,6 @@
 """Turn a table's columns into the numbers that a model takes, with a stock scikit-learn transformer."""
 
 import copy
-import os
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import psutil
 import sklearn
 from scipy import sparse
 from sklearn.base import TransformerMixin
@@ -307,8 +307,8 @@ def _outlier_notes(transformer: ColumnTransformer, sample: pd.DataFrame, ids: Co
 
 
 def _memory_bytes() -> float:
-    """The machine's memory, or its container's if that is less; unlimited where the system does not say."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    """The machine's memory, or its container's if that is less."""
+    total = int(psutil.virtual_memory().total)
     limit_file = Path("/sys/fs/cgroup/memory.max")
     limit = limit_file.read_text().strip() if limit_file.exists() else ""
     return min(total, int(limit)) if limit.isdigit() else total

@@ -128,7 +128,7 @@ class _Pair:
     """Two exports, whose rows are matched by the columns that both have."""
 
     def __init__(self, old: Snapshot, new: Snapshot, shared: list[str]) -> None:
-        self.old, self.new, self.shared = old, new, shared
+        self.old, self.new = old, new
         self.old_keys, self.new_keys = row_keys(old.table[shared]), row_keys(new.table[shared])
         all_old_keys = old.all_keys if len(shared) == len(old.outline.columns) else self.old_keys
         added = np.flatnonzero(~np.isin(self.new_keys, all_old_keys))

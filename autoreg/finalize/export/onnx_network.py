@@ -55,15 +55,10 @@ def add_network(
     assert program is not None
     model, feed = program.model_proto, {}
     if given is None:
-        names = list(inputs) if isinstance(inputs, dict) else [f"input_{number}" for number in range(len(tensors))]
-        for name, tensor, taken in zip(
-            names if len(tensors) > 1 or isinstance(inputs, dict) else ["input"],
-            tensors,
-            model.graph.input,
-            strict=True,
-        ):
+        numbered = [f"input_{number}" for number in range(len(tensors))] if len(tensors) > 1 else ["input"]
+        names = list(inputs) if isinstance(inputs, dict) else numbered
+        for name, tensor, taken in zip(names, tensors, model.graph.input, strict=True):
             feed[name] = tensor.numpy()
-            graph.input(
-                name, feed[name].dtype, [axis.dim_value or None for axis in taken.type.tensor_type.shape.dim[1:]]
-            )
+            row_shape = [axis.dim_value or None for axis in taken.type.tensor_type.shape.dim[1:]]
+            graph.input(name, feed[name].dtype, row_shape)
     return graph.call(model, [given] if given else list(feed))[0], feed

@@ -1,7 +1,6 @@
 """Meet the user's estimator: copy it, find out what form of table it takes, and check that it fits the data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -55,10 +54,8 @@ class SklearnAdapter:
             core.set_params(verbose=-1)  # it would print several lines for every fit
         _check_space(self.estimator, options)
 
-    @contextmanager
-    def scope(self, cores: int) -> Iterator[None]:
-        with threadpool_limits(cores):
-            yield
+    def scope(self, cores: int) -> AbstractContextManager[Any]:
+        return threadpool_limits(cores)
 
     def fit_preprocessor(self, frame: Any, rows: Rows, supervision: Supervision) -> Any:
         from autoreg.data.tables.encoding import encode, fit_encoder
@@ -107,7 +104,6 @@ class SklearnAdapter:
 
     def _probe(self, examples: Examples, train: Rows) -> TrialFit:
         inputs, target, timeout = examples.inputs, examples.target, self.options.timeout
-
         classes = examples.y if target.kind == "classes" else None
 
         def on(size: int, among: Rows) -> TrialFit:

@@ -1,4 +1,4 @@
-"""What XGBoost and LightGBM add to scikit-learn's call specs: other names for settings, and early stopping."""
+"""What XGBoost and LightGBM add to scikit-learn's conventions: other names for settings, and early stopping."""
 
 from typing import Any
 

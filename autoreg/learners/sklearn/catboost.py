@@ -6,10 +6,10 @@ from typing import Any
 
 from joblib import cpu_count
 
+from autoreg.learners.sklearn.boosters import aliases_of
 from autoreg.learners.sklearn.structure import innermost, kind_of
 
 _VERBOSITY = {"verbose", "silent", "logging_level"}
-_COUNTS = ("n_estimators", "num_boost_round", "num_trees", "iterations")
 _PROBE_TREES = 10
 
 
@@ -40,6 +40,6 @@ def settings_of(estimator: Any) -> dict[str, Any]:
 def shorten(estimator: Any) -> int:
     """Give an unfitted CatBoost a few trees. Returns about how many times as many it had."""
     own = estimator.get_params()
-    name = next((each for each in _COUNTS if each in own), "iterations")
+    name = aliases_of(estimator).get("iterations", "iterations")
     estimator.set_params(**{name: _PROBE_TREES})
     return max(1, own.get(name, 1000) // _PROBE_TREES)

@@ -146,7 +146,7 @@ class SklearnLearner:
             params[count] = int(min(wanted, affordable))
         elif state.pace.seconds_for(len(rows)) > seconds:
             return None
-        # It has been judged to end in time, so it gets a pace at which the session makes one fit of it.
+        # It is expected to end in time, so it gets a pace at which the session makes one fit of it.
         planned = State(pace=Pace(1, 0.0), inverse_temperature=best.inverse_temperature, smoothing=best.smoothing)
         return Run(RunSpec(params=params, fold=Fold(rows, rows[:0]), repeat=repeat, plain=True), planned), 1
 

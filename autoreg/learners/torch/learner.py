@@ -1,4 +1,4 @@
-"""The PyTorch learner: turns a configuration into a model and a recipe, and a finished run into a plain model."""
+"""The PyTorch learner: turns a configuration into a model and its training, and a finished run into a plain model."""
 
 import hashlib
 import math
@@ -104,11 +104,8 @@ class TorchLearner:
         """`given` is the user's own model, of which the probe has a copy. It is never changed."""
         self.probe, self.devices, self.home, self.training = probe, devices, home, options.training
         self.device, self._repeats = torch.device(devices[0]), options.timeout is None
-        self._data, self._train, self.seed = (
-            (problem.inputs, problem.y, problem.weight),
-            problem.split.train,
-            options.seed,
-        )
+        self._data = problem.inputs, problem.y, problem.weight
+        self._train, self.seed = problem.split.train, options.seed
         self._loading = problem.loader, problem.places
         unused_code = _check_lightning(probe.model, self.training)
         self.optimization = Optimization.of(options, probe.model, given, problem, self.task)
@@ -145,7 +142,7 @@ class TorchLearner:
         return Extensions(
             stacker=TorchStacker.of(self, problem),
             distiller=TorchDistiller(self) if distils else None,
-            inspector=self._inspector,
+            inspector=partial(TorchInspector, self),
             make_room=self._make_room,
             recipe=self._recipe,
             unaveraged=self._unaveraged,
@@ -205,13 +202,13 @@ class TorchLearner:
             self.probe, self.device, self.engines.device = self.probe.sized_for(other), other, other
 
     def open(self, run: Run) -> Session:
-        state, engine = self.engines.state_to_train(run), self.engines.of(run.spec.params)
-        if (taught := run.spec.distillation_set) is None:
+        (state,), engine = self.engines.states_to_train([run]), self.engines.of(run.spec.params)
+        if (answers := run.spec.distillation_set) is None:
             return Session(engine, self.task, self.optimization, self.step_settings(run, engine), run, state)
         own, growth = self._values(run), self.tunables.n_parameters(run.spec.params) / self.tunables.n_parameters({})
         rate = central_lr(self.probe, self.optimization, math.sqrt(growth))
         values = distillation_values(own, len(run.spec.fold.train), rate, brisk=self.is_dense)
-        values |= {name: own.get(name, 0.0) for name in taught.kept & KEPT_IF_FIXED}
+        values |= {name: own.get(name, 0.0) for name in answers.kept & KEPT_IF_FIXED}
         settings = StepSettings(
             **{name: values[name] for name in ("lr", "weight_decay", "batch_size")},
             regularizers=tuple(
@@ -221,7 +218,7 @@ class TorchLearner:
             ),
             precision=choose_precision(self.probe, engine, values["batch_size"], self.device.type),
         )
-        task = self.task.on(taught.inputs, taught.outputs, taught.weight)
+        task = self.task.on(answers.inputs, answers.outputs, answers.weight)
         return Session(engine, task, self.optimization, settings, run, state)
 
     def _make_room(self, error: Exception) -> bool:
@@ -266,10 +263,9 @@ class TorchLearner:
         return write_recipe(self.probe, self.task, members, calibrates=self.traits.calibrates)
 
     def _techniques(self, run: Run) -> list[str]:
-        own_optimizer, outputs_dropped = (
-            self.training.optimizer is not None,
-            any(s.kind == "output" for s in self.plan.sites),
-        )
+        own_optimizer, factor = self.training.optimizer is not None, run.best_inverse_temperature
+        outputs_dropped = any(site.kind == "output" for site in self.plan.sites)
+        is_standardised = bool(self.probe.loss.call_spec.scale)
         facts = {
             f"{WARM_UP_STEPS} warm-up steps{'' if own_optimizer else f', betas={TUNED_BETAS}'}": not run.spec.plain,
             "weights averaged over training": not run.spec.plain,
@@ -278,16 +274,10 @@ class TorchLearner:
                 run.best_epoch > self.traits.max_epochs and not run.spec.distillation_set
             ),
             "dropout on the outputs set to 0": outputs_dropped and bool(self._dropout(run, self.plan)),
-            f"the last layer scaled by {run.best_inverse_temperature:.2f} for calibration": run.best_inverse_temperature
-            != 1,
-            "the target standardised in training, and its units folded into the last layer": bool(
-                self.probe.loss.call_spec.scale
-            ),
+            f"the last layer scaled by {factor:.2f} for calibration": factor != 1,
+            "the target standardised in training, and its units folded into the last layer": is_standardised,
         }
         return [text for text, holds in facts.items() if holds]
-
-    def _inspector(self, problem: Problem, options: Options) -> TorchInspector:
-        return TorchInspector(self, problem, options)
 
     def identity(self) -> dict[str, str]:
         model, builder = self.probe.model, self.factory.builder
@@ -352,11 +342,6 @@ class TorchLearner:
 
     def _plain_model(self, run: Run) -> nn.Module:
         engine, model = self.engines.at_best(run), self.factory.build(run.spec.params)
-        write_into(
-            model,
-            engine,
-            self._dropout(run, engine.plan),
-            self.probe.loss.call_spec,
-            run.best_inverse_temperature,
-        )
+        rates = self._dropout(run, engine.plan)
+        write_into(model, engine, rates, self.probe.loss.call_spec, run.best_inverse_temperature)
         return model.to(self.home[0], self.home[1] if self.home[1].itemsize < 4 else None).eval()

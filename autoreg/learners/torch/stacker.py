@@ -56,11 +56,8 @@ class TorchStacker:
         regularizers = self.learner.regularizers(run, self.learner.plan)
         if run.spec.params.get("batch_norm") or not all(each.stacks for each in regularizers):
             return None
-        return (
-            self.learner.engines.shape_of(run.spec.params),
-            self._batch_size(run),
-            run.state.steps if run.state else 0,
-        )
+        steps = run.state.steps if run.state else 0
+        return self.learner.engines.shape_of(run.spec.params), self._batch_size(run), steps
 
     def most(self, run: Run) -> int:
         try:
@@ -77,9 +74,9 @@ class TorchStacker:
         learner, engine = self.learner, self.learner.engines.of(runs[0].spec.params, for_stacks=True)
         if list(engine.model.buffers()):
             raise ValueError("a stack's members would share their buffers")
-        recipes = [learner.step_settings(run, engine) for run in runs]
+        all_settings = [learner.step_settings(run, engine) for run in runs]
         states = learner.engines.states_to_train(runs)
-        return StackedSession(engine, learner.task, recipes, runs, states)
+        return StackedSession(engine, learner.task, all_settings, runs, states)
 
     def lacks_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError)

@@ -77,18 +77,14 @@ class Batches:
     def weighted(self) -> bool:
         return self.task.weight is not None
 
-    def lines(self, on_targets: list[str], on_batch: list[str], model: str = "model") -> tuple[list[str], list[str]]:
+    def lines(self, on_targets: list[str], on_batch: list[str]) -> tuple[list[str], list[str]]:
         """From `batch` to `output`: what comes before the call of the model, and the call with what follows it."""
         before = [f"{self._parts} = unpack(batch, device)"]
         if not self._has_step:
-            return [*before, *on_targets, *on_batch], [f"output = {self._call(model)}{self.key}"]
+            return [*before, *on_targets, *on_batch], [f"output = {self._call()}{self.key}"]
         encode = "y = encode(y, device)" * bool(self._encoding())
-        return before, [
-            f"output, y = STEP({model}, x)",
-            f"output = output{self.key}" * bool(self.key),
-            encode,
-            *on_targets,
-        ]
+        pick = f"output = output{self.key}" * bool(self.key)
+        return before, ["output, y = STEP(model, x)", pick, encode, *on_targets]
 
     def loss(self, output: str = "output", **options: Any) -> str:
         keywords = "".join(f", {name}={value!r}" for name, value in options.items())
@@ -139,15 +135,15 @@ class Batches:
             call_spec.integers, f"torch.{call_spec.dtype}"
         )
 
-    def _call(self, model: str) -> str:
+    def _call(self) -> str:
         call_spec, inputs = self.probe.loss.call_spec, self._inputs
         labels = f", {call_spec.target_name}=labels" * self._takes_labels
         if isinstance(inputs, Mapping) and not call_spec.apart:
-            return f"{model}(dict(x{labels}))" if labels else f"{model}(x)"
+            return f"model(dict(x{labels}))" if labels else "model(x)"
         if isinstance(inputs, Mapping):
             named = ", ".join(f"{key}=" * (not call_spec.by_place) + f"x[{key!r}]" for key in call_spec.keys)
-            return f"{model}({named or '**x'}{labels})"
-        return f"{model}({'x' if type(inputs) is not tuple else '*x' if call_spec.apart else 'tuple(x)'}{labels})"
+            return f"model({named or '**x'}{labels})"
+        return f"model({'x' if type(inputs) is not tuple else '*x' if call_spec.apart else 'tuple(x)'}{labels})"
 
     def _unpack(self) -> str:
         call_spec, inputs, by_loss = self.probe.loss.call_spec, self._inputs, self.probe.loss.target.by_loss
@@ -162,12 +158,10 @@ class Batches:
             key = f"next(key for key in {LABEL_KEYS} if key in batch)"
             lines += [f'if hasattr(batch, "items"):\n    batch = dict(batch)\n    batch = batch, batch.pop({key})']
             lines.append("x, y = batch")
+        elif type(inputs) is tuple:
+            lines.append("x, y = batch if len(batch) == 2 else (batch[:-1], batch[-1])")
         else:
-            lines.append(
-                "x, y = batch if len(batch) == 2 else (batch[:-1], batch[-1])"
-                if type(inputs) is tuple
-                else "x, y = batch"
-            )
+            lines.append("x, y = batch")
         if call_spec.n_inputs:
             lines.append(f"x, y = x[:{call_spec.n_inputs}], [*x[{call_spec.n_inputs}:], y]")
         lines.append(f"x = x.to(device, {inputs.dtype})" if isinstance(inputs, Tensor) else "x = moved(x, device)")
@@ -227,9 +221,8 @@ class Batches:
         link = {"softmax": ".clamp_min(1e-30).log()", "sigmoid": ".logit(1e-7)"}.get(call_spec.link, "")
         if target.kind == "tokens":
             logits = f"logits = output{'.movedim(1, -1)' * call_spec.classes_first}{link}.flatten(0, -2)"
-            return [
-                logits
-            ], f"F.cross_entropy(logits, y.flatten(), ignore_index={target.ignore_index}{reduction}, **options)"
+            value = f"F.cross_entropy(logits, y.flatten(), ignore_index={target.ignore_index}{reduction}, **options)"
+            return [logits], value
         if target.kind == "multilabel" or loss.n_logits == 1:
             return [], f"F.binary_cross_entropy_with_logits(output{link}.reshape(y.shape), y{reduction})"
         return [], f"F.cross_entropy(output{link}.reshape(len(y), -1), y{reduction})"

@@ -12,13 +12,7 @@ from autoreg.learners.source import Script, block, listed
 from autoreg.learners.torch.inspect.probe import Probe, head_of
 from autoreg.learners.torch.recipe.batches import Batches
 from autoreg.learners.torch.recipe.member import Member
-from autoreg.learners.torch.recipe.model import (
-    added_dropout_lines,
-    call_rates,
-    frozen_lines,
-    rate_lines,
-    shape_lines,
-)
+from autoreg.learners.torch.recipe.model import added_dropout_lines, call_rates, frozen_lines, rate_lines, shape_lines
 from autoreg.learners.torch.recipe.updates import Updates
 from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.step import AVERAGE_POWER
@@ -115,10 +109,9 @@ def _step(batches: Batches, member: Member, updates: Updates) -> list[str]:
     options = {name: value for each in settings.regularizers for name, value in each.loss_options.items()}
     forward = [*call, f"loss = {batches.loss(**options)}", *code("penalty")]
     mixed = member.optimization.training.mixed_precision
-    if contexts := [
-        *filter(None, [mixed and f"torch.autocast(device.type, torch.{mixed})", call_rates(batches.script, member)])
-    ]:
-        forward = [block(f"with {', '.join(contexts)}:", forward)]
+    autocast = mixed and f"torch.autocast(device.type, torch.{mixed})"
+    if contexts := ", ".join(filter(None, [autocast, call_rates(batches.script, member)])):
+        forward = [block(f"with {contexts}:", forward)]
     gradients, together = [*updates.before_gradients(), *code("on_gradients")], settings.accumulation_steps
     if updates.takes_closure:
         closure = ["model.zero_grad()", *forward, updates.backward("loss"), *gradients, "return loss"]

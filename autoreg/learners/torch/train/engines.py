@@ -64,9 +64,6 @@ class Engines:
         engine.weights.load(run.state.vectors[BEST], run.state.best_buffers)
         return engine
 
-    def state_to_train(self, run: Run) -> State:
-        return self.states_to_train([run])[0]
-
     def states_to_train(self, runs: list[Run]) -> list[State]:
         """Each run's own, or else its first."""
         if self._holds_one:
