@@ -95,6 +95,10 @@ class ModelSampler:
             self._done.add(key)
         self._tried.add(key)
 
+    @property
+    def can_forecast(self) -> bool:
+        return bool(self.space.axes) and any(math.isfinite(each.best) for each in self.trials)
+
     def is_new(self, params: Params, running: Sequence[Params]) -> bool:
         return (key := self._key(params)) not in self._tried and key not in map(self._key, running)
 
@@ -106,7 +110,7 @@ class ModelSampler:
         If `hurried`, no model is fitted, and they are drawn at random near the best so far.
         """
         if not self.space.axes:
-            return []
+            return [{}] * self.is_new({}, running)  # what the space fixes
         model = None if hurried else self._model()
         near = self._neighbours(model, running)
         rows = np.vstack([near.near(near.parents, size, boldness) for size, boldness in _BATCH_CANDIDATES])
@@ -135,7 +139,7 @@ class ModelSampler:
 
         Under no budget, or one of trials, a look would save nothing, so every trial is meant to finish.
         """
-        if not self.space.axes or (model := self._model()) is None:
+        if (model := self._model()) is None:
             return None
         last = len(model.curves.checks) - 1
         trusted = model.trust() >= _LEAST_TRUST
@@ -162,7 +166,9 @@ class ModelSampler:
         return None
 
     def full_cost(self) -> float:
-        """Of a run like the user's own."""
+        """Of a run like the user's own, or 0 if none is known."""
+        if not self.trials:
+            return 0.0
         return float(self._costs(self._x[:1], np.array([self._length()]))[0, 0])
 
     def _length(self) -> int:
@@ -178,7 +184,7 @@ class ModelSampler:
         return self._rows
 
     def _model(self) -> Surrogate | None:
-        if not any(math.isfinite(each.best) for each in self.trials):
+        if not self.can_forecast:
             return None
         refit = len(self.trials) >= _REFIT_GROWTH * self._fitted_at
         earliest = min(_LONGEST_LOOK, _SHORTEST_LOOK / self.full_cost()) if self.timed else 0.0

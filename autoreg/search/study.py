@@ -181,15 +181,13 @@ class SearchStudy:
         self._model = ModelSampler(self.space, symptoms, seed=self._seed, timed=timed, fits=self.fits)
         for number in sorted(self._ended, key=lambda number: number != self._baseline):
             self._model.learn(self._ended[number], in_space=number != self._baseline or self.admits_baseline)
-        if not self.space.axes:
-            self._waiting.append({})  # the values that `space` fixes
 
     def ask_within(self, left: float) -> tuple[Proposal, Forecast | None] | None:
         """One trial that can finish in so many seconds or points, and what `stopping.should_stop` needs to judge it.
 
-        There is no forecast for a retry, for inherited settings, or for the choice of a user's sampler.
+        There is no forecast for a retry, inherited settings or a user's sampler, nor until some run has a score.
         """
-        if self.sampler or self.orphans or self._has_waiting():
+        if self.sampler or self.orphans or self._has_waiting() or not self._model.can_forecast:
             return next(((proposal, None) for proposal in self.ask(self._model.full_cost() <= left)), None)
         if (plan := self._model.propose(left, self._running_params())) is None:
             return None
