@@ -217,7 +217,7 @@ def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
     return np.array_split((outputs > outputs[np.arange(len(y)), y, None]).sum(1)[order], 3)
 
 
-def label_noise(problem: Problem, predictions: Predictions) -> Hypothesis | None:
+def label_noise(problem: Problem, predictions: Predictions, fit: Fit | None = None) -> Hypothesis | None:
     """Where classes only overlap, mistakes fade as the model grows sure, and go to the class next door. Wrong labels
     leave a floor under the mistakes, and go anywhere."""
     target, y, outputs = problem.target, problem.y[predictions.rows], predictions.outputs
@@ -249,4 +249,5 @@ def label_noise(problem: Problem, predictions: Predictions) -> Hypothesis | None
         Remedy("Check the labels of the rows in finding.rows, from the first."),
         Remedy("Until then, stop early and use label smoothing."),
     ]
-    return Hypothesis(evidence, remedies, "warning", rows=rows[suspects].tolist())
+    cause = "needs_more_data" if fit and fit.has_few_rows else None  # such a model is often sure and wrong
+    return Hypothesis(evidence, remedies, "warning", rows=rows[suspects].tolist(), symptom_of=cause)

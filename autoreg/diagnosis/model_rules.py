@@ -162,9 +162,9 @@ def supplied_statistics(supplied: SuppliedWeights) -> Hypothesis | None:
 
 
 def supplied_confidence(supplied: SuppliedWeights) -> Hypothesis | None:
-    """Training on would mend the confidence, and so hide it."""
+    """Training on would mend the confidence and hide it, or pass it off as overfitting."""
     found = supplied.calibration and overconfident(supplied.calibration)
-    return replace(found, evidence=f"{found.evidence} That is with the supplied weights.") if found else None
+    return replace(found, evidence=f"{found.evidence} That is as supplied.", stands_alone=True) if found else None
 
 
 def trained_statistics(model_info: ModelInfo, recomputed: RemedyEffect) -> Hypothesis | None:

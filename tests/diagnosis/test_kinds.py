@@ -132,3 +132,12 @@ def test_a_linear_model_with_several_outputs_underfits_a_curve_too(as_labels):
     y = POINTS[:, :2] ** 2 * POINTS[:, 2:3] ** 2
     y = (y > 0.3).astype(int) if as_labels else np.sqrt(y)
     assert alarms(diagnose(nn.Linear(4, 2), (POINTS[:, :4], y), lr=0.03, max_epochs=8)) == ["underfitting"]
+
+
+@pytest.mark.parametrize(
+    ("stands_alone", "codes"), [(False, ["overfitting"]), (True, ["overfitting", "overconfident"])]
+)
+def test_a_fault_of_the_supplied_weights_is_no_symptom_of_further_training(stands_alone, codes):
+    confidence = Hypothesis("a", severity="warning", stands_alone=stands_alone)
+    found = rank([("overconfident", confidence), ("overfitting", Hypothesis("b", severity="warning"))])
+    assert [each.code for each in found] == codes
