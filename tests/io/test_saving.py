@@ -50,6 +50,9 @@ def assert_same(one, other):
         assert type(one) is type(other)
         for field in dataclasses.fields(one):
             assert_same(getattr(one, field.name), getattr(other, field.name))
+    elif isinstance(one, dict):
+        assert list(one) == list(other)
+        assert_same(list(one.values()), list(other.values()))
     elif isinstance(one, list | tuple):
         for pair in zip(one, other, strict=True):
             assert_same(*pair)
