@@ -83,8 +83,8 @@ class Hypothesis:
     """Of the first remedy, where a probe has measured it already."""
     symptom_of: str | None = None
     """A code that explains this one where it is found, though as a rule it does not."""
-    stands_alone: bool = False
-    """Whether no other code explains this one, though as a rule some do."""
+    never_symptom_of: Sequence[str] = ()
+    """Codes that do not explain this one, though as a rule they do."""
 
 
 AUGMENT = Remedy("Augment the data, or collect more.")

@@ -163,8 +163,10 @@ def supplied_statistics(supplied: SuppliedWeights) -> Hypothesis | None:
 
 def supplied_confidence(supplied: SuppliedWeights) -> Hypothesis | None:
     """Training on would mend the confidence and hide it, or pass it off as overfitting."""
-    found = supplied.calibration and overconfident(supplied.calibration)
-    return replace(found, evidence=f"{found.evidence} That is as supplied.", stands_alone=True) if found else None
+    if not (found := supplied.calibration and overconfident(supplied.calibration)):
+        return None
+    of_training = "overfitting", "unstable", "over_regularized", "undertrained", "underfitting"
+    return replace(found, evidence=f"{found.evidence} That is as supplied.", never_symptom_of=of_training)
 
 
 def trained_statistics(model_info: ModelInfo, recomputed: RemedyEffect) -> Hypothesis | None:

@@ -27,7 +27,8 @@ def rank(checked: Iterable[Checked], outcomes: Mapping[str, RemedyEffect] = {}) 
             for each in explained
             if finding.code in DIAGNOSES[each.code].explains or hypothesis.symptom_of == each.code
         ]
-        if not causes or hypothesis.stands_alone or causes[0].severity == "info":
+        causes = [each for each in causes if each.code not in hypothesis.never_symptom_of]
+        if not causes or causes[0].severity == "info":
             if not any({finding.code, each.code} in OPPOSITES for each in explained):
                 explained[finding] = []
         elif finding.severity != "info" and finding.code not in (causes[0].code, *explained[causes[0]]):

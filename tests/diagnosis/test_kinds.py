@@ -135,9 +135,9 @@ def test_a_linear_model_with_several_outputs_underfits_a_curve_too(as_labels):
 
 
 @pytest.mark.parametrize(
-    ("stands_alone", "codes"), [(False, ["overfitting"]), (True, ["overfitting", "overconfident"])]
+    ("never", "codes"), [((), ["overfitting"]), (["overfitting"], ["overfitting", "overconfident"])]
 )
-def test_a_fault_of_the_supplied_weights_is_no_symptom_of_further_training(stands_alone, codes):
-    confidence = Hypothesis("a", severity="warning", stands_alone=stands_alone)
+def test_a_fault_of_the_supplied_weights_is_no_symptom_of_further_training(never, codes):
+    confidence = Hypothesis("a", severity="warning", never_symptom_of=never)
     found = rank([("overconfident", confidence), ("overfitting", Hypothesis("b", severity="warning"))])
     assert [each.code for each in found] == codes
