@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from autoreg.search.surrogate import Curves, Observation
+from autoreg.search.surrogate import Curves, Observation, floor_of
 
 _COST_POWER = 0.7
 """Below 1, since gains from many short looks overlap, and so do not add up as their costs do."""
@@ -19,6 +19,8 @@ _STAYS_AHEAD = 0.5
 """The chance that a trial which takes the lead keeps it. Finishing it now then saves running it again at the end."""
 _HOPELESS = 0.2
 """A trial that is meant to finish stops if it promises less than this share of a new one's gain for its cost."""
+_LUCK_OF_OVERFIT = 0.05
+"""Runs that overfit end apart by luck, however smooth their curves: by about this share of the loss that is overfit."""
 
 
 def expected_gain(mean: np.ndarray, deviation: np.ndarray, bar: float) -> np.ndarray:
@@ -90,7 +92,9 @@ def noise_of(curve: Sequence[float]) -> float:
     return float(np.median(np.abs(np.diff(late, 2)))) / 1.65 if len(late) > 2 else 0.0
 
 
-def beats(trial: Observation, baseline: Observation) -> bool:
+def beats(trial: Observation, baseline: Observation, overfit: float) -> bool:
     """Whether a trial is better than the user's own settings by more than noise."""
     # A rate that falls late leaves a rough curve and still a steady end, so the smoother curve is the better guide.
-    return trial.best < baseline.best - math.sqrt(2) * min(noise_of(trial.curve), noise_of(baseline.curve))
+    wavering = math.sqrt(2) * min(noise_of(trial.curve), noise_of(baseline.curve))
+    luck = _LUCK_OF_OVERFIT * overfit * (baseline.best - floor_of([trial.best, baseline.best]))
+    return trial.best < baseline.best - max(wavering, luck)

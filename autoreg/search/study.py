@@ -202,8 +202,8 @@ class SearchStudy:
         if not self.admits_baseline:
             rivals.pop(self._baseline, None)
         elif self._baseline in rivals:
-            own = rivals[self._baseline]
-            rivals = {number: each for number, each in rivals.items() if each is own or beats(each, own)}
+            own, overfit = rivals[self._baseline], (self._model.prior.symptoms or Symptoms()).overfit or 0.0
+            rivals = {number: each for number, each in rivals.items() if each is own or beats(each, own, overfit)}
         return min(rivals, key=lambda number: rivals[number].best, default=None)
 
     def report(self, number: int, curve: Sequence[float]) -> None:

@@ -66,7 +66,7 @@ class Curves:
             by_log = np.log(self.checks / first) / math.log(length / first)
             self.progress = (by_log + (self.checks - first) / (length - first)) / 2
         usable = [each for each in trials if math.isfinite(each.best)]
-        self.floor = _floor([each.best for each in usable])
+        self.floor = floor_of([each.best for each in usable])
         self.leader = min(usable, key=lambda each: (not each.finished, each.best))
         reference = self._logs(self.leader.curve, self.leader.best)
         self._reference = np.fmin(reference, reference[np.isfinite(reference)].max())
@@ -85,7 +85,7 @@ class Curves:
         return np.log(np.maximum(at_checks - self.floor, 1e-300))[(self.checks <= len(curve)) | (end is not None)]
 
 
-def _floor(objectives: Sequence[float]) -> float:
+def floor_of(objectives: Sequence[float]) -> float:
     """An objective that no trial can beat: 0 for a loss, -1 for a score such as accuracy, or else a guess."""
     low = min(objectives)
     return (

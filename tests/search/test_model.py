@@ -14,7 +14,7 @@ from autoreg.search import gaussian_process as gp
 from autoreg.search.model_sampler import ModelSampler
 from autoreg.search.priors import Symptoms
 from autoreg.search.space import build_space
-from autoreg.search.stopping import should_stop
+from autoreg.search.stopping import beats, should_stop
 from autoreg.search.study import open_search_study
 from autoreg.search.surrogate import Observation
 
@@ -137,6 +137,12 @@ def test_the_user_s_settings_win_where_nothing_but_noise_differs():
     noise = 0.02 * rng.standard_normal(EPOCHS)
     trials, winner, _ = search(lambda _: (1 + noise + 0.003 * rng.standard_normal()).tolist(), 6)
     assert winner.number == 0 and min(trial.value for trial in trials) < winner.value
+
+
+@pytest.mark.parametrize(("own", "other"), [(0.3, 0.294), (-0.9, -0.902)])
+def test_a_small_gain_counts_only_where_the_baseline_does_not_overfit(own, other):
+    baseline, trial = (Observation(params={}, curve=[each] * 9, finished=True) for each in (own, other))
+    assert beats(trial, baseline, overfit=0.1) and not beats(trial, baseline, overfit=0.9)
 
 
 def test_dear_settings_are_not_started_without_the_time_to_finish():
