@@ -1,4 +1,4 @@
-"""All that differs from one kind of device to another. No other module names an accelerator.
+"""What differs from one kind of accelerator to another. No other module names an accelerator.
 
 `torch.accelerator` says which kind the machine has. What it does not offer yet comes from that kind's own module, such
 as `torch.cuda`. Torch is imported on use, so that a call for scikit-learn never loads it.

@@ -1,7 +1,7 @@
 """Read a `Dataset` or `DataLoader` once, for its labels. A small, fixed one becomes arrays; others stay streams."""
 
 import time
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -20,7 +20,6 @@ from autoreg.data.streams import (
     Indexed,
     Iterated,
     Source,
-    Stream,
     chunks,
     fetch,
     item_key,
@@ -199,10 +198,6 @@ def _stand_in_labels(items: list[Any]) -> np.ndarray:
     return np.array([item_key((split_batch(item)[1], None)) % 2**24 / 2**24 for item in items])
 
 
-def stream_of(scans: list[Scan]) -> Stream:
-    return Stream(tuple(scan.source for scan in scans), tuple(len(scan.keys) for scan in scans))
-
-
 def _shapes(inputs: Any) -> list[Any]:
     return [leaf.shape[1:] for leaf in leaves(inputs)]
 
@@ -253,13 +248,7 @@ def _indexed(loader: loading.DataLoader[Any]) -> Indexed:
     random = any(item_key(fetch(dataset, i)) != item_key(fetch(dataset, i)) for i in tried)
     workers = LoaderWorkers(loader) if loader.num_workers or loader.pin_memory else None
     return Indexed(
-        dataset,
-        loader.collate_fn,
-        random,
-        index=index,
-        sampler=sampler,
-        samples_batches=batched,
-        workers=workers,
+        dataset, loader.collate_fn, random, index=index, sampler=sampler, samples_batches=batched, workers=workers
     )
 
 
@@ -313,15 +302,10 @@ def join_labels(batches: list[np.ndarray], pad: int) -> np.ndarray:
     return np.concatenate([padded(batch) for batch in batches])
 
 
-def loader_settings_of(parts: Mapping[str, Any]) -> LoaderSettings | None:
-    loader = parts["train"]
+def loader_settings_of(loader: Any) -> LoaderSettings | None:
     if not isinstance(loader, loading.DataLoader):
         return None
     keeps_order = isinstance(loader.dataset, loading.IterableDataset) or (
         loader.batch_size is not None and type(loader.sampler) is loading.SequentialSampler
     )
     return LoaderSettings(shuffle=not keeps_order, drop_last=loader.drop_last)
-
-
-def batch_size_of(parts: Mapping[str, Any]) -> int | None:
-    return parts["train"].batch_size if isinstance(parts["train"], loading.DataLoader) else None

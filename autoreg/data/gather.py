@@ -103,16 +103,17 @@ def _without_zero_weights(gathered: Gathered) -> Gathered:
 
 
 def _read_datasets(given: dict[str, Any], data: Data, deadline: float, own_step: bool, pad: int) -> Gathered:
-    from autoreg.data import datasets
+    from autoreg.data import datasets, streams
 
     tensors = {name: None if own_step else datasets.plain_tensors(part) for name, part in given.items()}
     if all(tensors.values()):
         gathered = _join([_read(name, part, data) for name, part in tensors.items()])
     else:
         scans = [datasets.scan(name, part, deadline=deadline, own_step=own_step) for name, part in given.items()]
+        stream = streams.Stream(tuple(scan.source for scan in scans), tuple(len(scan.keys) for scan in scans))
         in_memory = all(scan.arrays is not None for scan in scans)
         gathered = Gathered(
-            each(_stack, *(scan.arrays for scan in scans)) if in_memory else datasets.stream_of(scans),
+            each(_stack, *(scan.arrays for scan in scans)) if in_memory else stream,
             _labels(datasets.join_labels([batch for scan in scans for batch in scan.labels], pad)),
             np.concatenate([scan.keys for scan in scans]),
             sizes={name: len(scan.keys) for name, scan in zip(given, scans, strict=True)},
@@ -125,8 +126,8 @@ def _read_datasets(given: dict[str, Any], data: Data, deadline: float, own_step:
                 "The dataset has random transforms, so held-out rows were scored on one fixed draw of them. "
                 "For a score on clean rows, pass Data(train, val=...)."
             )
-    gathered.batch_size = datasets.batch_size_of(given)
-    gathered.loader = datasets.loader_settings_of(given)
+    gathered.loader = datasets.loader_settings_of(given["train"])
+    gathered.batch_size = given["train"].batch_size if gathered.loader else None
     return gathered
 
 

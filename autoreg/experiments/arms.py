@@ -25,9 +25,8 @@ from autoreg.search.full_runs import distinct_sample, has_model, is_finished, ne
 from autoreg.training.context import Context
 from autoreg.training.requests import TrainRequest
 
-_VERDICTS = {"overfitting": "overfits", "unstable": "unstable"} | dict.fromkeys(
-    ("underfitting", "undertrained"), "underfits"
-)
+_VERDICTS = {"overfitting": "overfits", "unstable": "unstable"}
+_VERDICTS |= {"underfitting": "underfits", "undertrained": "underfits"}
 _FAR_BEHIND, _DIVERGED = 0.25, 4
 """How far an arm is behind the best, over the best's error."""
 _FEW_ROWS, _MANY_ROWS = 500, 2000

@@ -59,10 +59,8 @@ class Ranking(ExperimentResult):
 
     def _conclusions(self) -> list[str]:
         table = self.table
-        helping, hurting = (
-            table.regularizer[table.gain_low > 0],
-            table.regularizer[(table.gain_high < 0) | table.diverged],
-        )
+        helping = table.regularizer[table.gain_low > 0]
+        hurting = table.regularizer[(table.gain_high < 0) | table.diverged]
         return [
             f"The best is {self.best}, with {self.metric} {estimate_in(table.iloc[0].to_dict(), 'score')}.",
             f"Clearly better than none: {', '.join(helping)}." if len(helping) else "Nothing clearly beats none.",

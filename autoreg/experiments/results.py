@@ -83,13 +83,9 @@ class ExperimentResult(Displayable):
         title = "Validation less training loss" if gap else "Validation loss (solid) and training loss (dotted)"
         traces: list[Json] = []
         colors = distinct_colors(len(self.curves))
-        for number, (label, seeds) in enumerate(zip(self._labels, self.curves, strict=True)):
+        for label, seeds, color in zip(self._labels, self.curves, colors, strict=True):
             for run in seeds[:1]:
-                epochs, color, group = (
-                    range(1, len(run.val_loss) + 1),
-                    colors[number],
-                    {"legendgroup": label},
-                )
+                epochs, group = range(1, len(run.val_loss) + 1), {"legendgroup": label}
                 gaps = [val - train for val, train in zip(run.val_loss, run.train_loss, strict=False)]
                 traces.append(line(label, epochs, gaps if gap else run.val_loss, color) | group)
                 traces += [] if gap else [line("", epochs, run.train_loss, color, dash="dot") | group]

@@ -92,11 +92,8 @@ def _changes(result: Tuned) -> list[Block]:
         for name, how in record.changes.items()
     ]
     blocks: list[Block] = [Table(["Setting", "Change", "In your code"], rows) if rows else "No setting changed."]
-    cut = (
-        []
-        if threshold is None or result.scores.decision
-        else [f"the positive class is predicted from probability {threshold:.3g}"]
-    )
-    also = [*record.techniques, *cut]
+    also = list(record.techniques)
+    if threshold is not None and not result.scores.decision:
+        also.append(f"the positive class is predicted from probability {threshold:.3g}")
     blocks += [f"Also: {'; '.join(also)}."] * bool(also)
     return blocks + ["A script that trains this way without autoreg comes from result.recipe()."] * bool(record.recipe)

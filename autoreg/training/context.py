@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -62,7 +62,7 @@ class Context:
     started: float
     """On `time.monotonic`."""
     executor: Executor = field(init=False, repr=False)
-    """Set while `workers`."""
+    """Set within `workers`."""
 
     @property
     def deadline(self) -> float:
@@ -123,13 +123,9 @@ class Context:
         """A run of the user's model as they train it, or with some `params` changed."""
         training = self.options.training
         patience = training.patience if self.learner.traits.has_epochs else None
-        fields: dict[str, Any] = {
-            "params": {},
-            "plain": True,
-            "patience": patience,
-            "min_delta": training.min_delta,
-        } | changes
-        return Run(RunSpec(fold=fold or self.problem.split.folds[0], **fields))
+        fold = fold or self.problem.split.folds[0]
+        spec = RunSpec(params={}, fold=fold, plain=True, patience=patience, min_delta=training.min_delta)
+        return Run(replace(spec, **changes))
 
     def scored(
         self, rows: Rows, outputs: np.ndarray, metric: Metric | None = None, threshold: float | None = None
@@ -163,9 +159,7 @@ def set_up(model: Any, data: Any, options: Options) -> Context:
     """Check the call and prepare the data. Nothing is trained yet."""
     started = time.monotonic()
     adapter = open_adapter(model, options)
-    with ExitStack() as stack:
-        stack.enter_context(private_randomness(options.seed))
-        stack.enter_context(adapter.scope(1))
+    with private_randomness(options.seed), adapter.scope(1):
         problem = prepare(data, adapter, deadline=started + _READING_SHARE * (options.timeout or math.inf))
         learner = adapter.learner(problem)
     problem, target = _affordable(problem, learner, options), problem.target

@@ -11,8 +11,6 @@ from autoreg.data.inputs import Rows
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores outputs against the targets."""
-
     y: np.ndarray
     weight: np.ndarray | None
     objective: Metric

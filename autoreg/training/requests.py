@@ -48,9 +48,8 @@ def grouped(requests: list[TrainRequest], stacker: Stacker | None, cores: int) -
         most = min(most, max(1, stacker.most(similar[0].run))) if most >= _FEWEST_STACKED else 1
         count = math.ceil(len(similar) / most)
         for part in (similar[start::count] for start in range(count)):
-            pays = len(part) >= _FEWEST_STACKED and stacker.relative_seconds(
-                part[0].run, len(part)
-            ) < _WORTH_STACKING * len(part)
+            size = len(part)
+            pays = size >= _FEWEST_STACKED and stacker.relative_seconds(part[0].run, size) < _WORTH_STACKING * size
             groups += [part] if pays else [[request] for request in part]
     place = {id(request): number for number, request in enumerate(requests)}
     return sorted(groups, key=lambda group: (-len(group), place[id(group[0])]))

@@ -113,7 +113,7 @@ class Trainer:
             for done in itertools.count(1):
                 train_losses = session.train_epoch(runs[0].epochs, hurry)
                 late, rows = hurry() >= 1, runs[0].spec.fold.val
-                # All are judged before any is changed, so that a fault in one leaves the others' curves whole.
+                # All are scored before any is changed, so that a fault in one leaves the others' curves whole.
                 checks = (
                     [self._check(*pair) for pair in zip(runs, session.outputs(rows), strict=True)] if len(rows) else []
                 )
@@ -154,14 +154,10 @@ class Trainer:
             ]
             # Two epochs err mostly on the same rows, so their difference is steadier than either loss.
             run.noise = 0.6 * float(np.std(parts, ddof=1)) / math.sqrt(_PARTS)
-        still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(
-            run.train_loss[max(0, 2 * run.epochs // 3 - 2) :][:3]
-        )
-        return bool(
-            still_learning
-            and min(run.val_loss[-3:]) < run.val_loss[best] + run.noise
-            and run.epochs < 4 * run.best_epoch
-        )
+        earlier = run.train_loss[max(0, 2 * run.epochs // 3 - 2) :][:3]
+        still_learning = np.mean(run.train_loss[-3:]) < 0.9 * np.mean(earlier)
+        is_near_best = min(run.val_loss[-3:]) < run.val_loss[best] + run.noise
+        return bool(still_learning and is_near_best and run.epochs < 4 * run.best_epoch)
 
     def _check(self, run: Run, outputs: np.ndarray) -> _Check:
         rows, evaluator = run.spec.fold.val, self.evaluator

@@ -98,7 +98,7 @@ def measure(path: Path, regression: bool, seed: int) -> Iterator[dict]:
                     yield about | {"size": size, "error": error, "train_error": train_errors[metric]}
 
 
-def evaluator_tables(runs: pd.DataFrame) -> pd.DataFrame:
+def score_tables(runs: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for (_, _, model, metric), each in runs.groupby(["table", "seed", "model", "metric"]):
         n = each["size"].max()
@@ -110,7 +110,7 @@ def evaluator_tables(runs: pd.DataFrame) -> pd.DataFrame:
     return both.mean().assign(ratio=lambda means: means.miss / means.no_change, curves=both.size())
 
 
-def evaluator_scaling(path: Path) -> pd.DataFrame:
+def score_scaling(path: Path) -> pd.DataFrame:
     rows = []
     for _, each in pd.read_csv(path).groupby("curve_id"):
         last = each.loc[each.n_train.idxmax()]
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--scaling", type=Path)
     args = parser.parse_args()
     if args.scaling:
-        print(evaluator_scaling(args.scaling).round(4).to_string())
+        print(score_scaling(args.scaling).round(4).to_string())
     if args.tables:
         runs = [
             run
@@ -137,7 +137,7 @@ def main() -> None:
             for seed in range(args.seeds)
             for run in measure(path, path.name.split(".")[0] in args.regression, seed)
         ]
-        print(evaluator_tables(pd.DataFrame(runs)).round(3).to_string())
+        print(score_tables(pd.DataFrame(runs)).round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -295,11 +295,7 @@ class TorchAdapter:
                 raise InputError(
                     "Your step makes other targets each time, so no score would repeat. Draw them in the Dataset."
                 )
-            if (
-                torch.is_tensor(own)
-                and own.numel() == made.size
-                and np.array_equal(as_array(own).ravel(), made.ravel())
-            ):
+            if torch.is_tensor(own) and np.array_equal(as_array(own).ravel(), made.ravel()):
                 return labels
             every = np.arange(len(labels))
             pieces = [(block.rows, self._step_target(block.inputs)) for block in feed.blocks(every, 64)]

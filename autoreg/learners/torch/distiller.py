@@ -32,9 +32,8 @@ class TorchDistiller:
 
     def outputs(self, run: Run, inputs: np.ndarray) -> np.ndarray:
         task = self.learner.task.on(inputs, np.zeros(0), None)
-        return with_temperature(
-            self.learner.engines.at_best(run).outputs(task, np.arange(len(inputs))), run.best_inverse_temperature
-        )
+        outputs = self.learner.engines.at_best(run).outputs(task, np.arange(len(inputs)))
+        return with_temperature(outputs, run.best_inverse_temperature)
 
     def student(self, run: Run, distillation_set: DistillationSet, fold: Fold, passes: int) -> Run:
         engine = self.learner.engines.at_best(run)

@@ -20,7 +20,6 @@ from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream
 from autoreg.learners.calibration import with_temperature
 from autoreg.learners.identity import describe_code
-from autoreg.learners.parameters import Params
 from autoreg.learners.protocol import Description, Extensions, Traits
 from autoreg.learners.runs import Run, RunSpec
 from autoreg.learners.torch.advice import advise
@@ -113,7 +112,7 @@ class TorchLearner:
         self.factory = Factory(probe.model, builder, probe.example, options.seed, readers)
         self.plan = DropoutPlan.of(probe.model, probe.trace, float_inputs=probe.float_inputs)
         self.stages = stages(probe.model, probe.trace)
-        named = tuple(name for name in self._builder_arguments if name in options.space)
+        named = tuple(name for name in self.factory.arguments if name in options.space)
         self.network = Network(probe, self.training, self.plan, named, weighted=problem.weight is not None)
         self.tunables = self._tunables(problem, options)
         self.engines = Engines(probe, self.factory, self.plan, len(self.stages), self.device)
@@ -127,14 +126,10 @@ class TorchLearner:
     def _tunables(self, problem: Problem, options: Options) -> TorchTunables:
         parts, n_stages = (self.factory, self.optimization), len(self.stages)
         found, augment = find_parameters(self.network, *parts, problem, options.space, n_stages=n_stages), False
-        if "augment" in found.parameters and "augment" not in self._builder_arguments:
+        if "augment" in found.parameters and "augment" not in self.factory.arguments:
             sample = self.task.feed.sample(thinned(self._train, 256))
             augment = likely_augment(sample.inputs.cpu(), self.task.y[sample.rows])
         return TorchTunables(found.parameters, found.left_out, self.probe, *parts, n_stages, len(self._train), augment)
-
-    @property
-    def _builder_arguments(self) -> Params:
-        return self.factory.builder.arguments if self.factory.builder else {}
 
     def _extensions(self, problem: Problem) -> Extensions:
         plain_rows = isinstance(problem.inputs, np.ndarray) and self.probe.loss.takes_soft_targets
@@ -312,7 +307,7 @@ class TorchLearner:
 
     def _values(self, run: Run) -> dict[str, Any]:
         """The run's settings for training. The builder's arguments only make the model."""
-        offered = self.tunables.parameters.keys() - self._builder_arguments.keys()
+        offered = self.tunables.parameters.keys() - self.factory.arguments.keys()
         own = {name: self.tunables.parameters[name].own for name in offered if not name.startswith("dropout_")}
         values = own | {name: value for name, value in run.spec.params.items() if name in offered}
         lr, batch_size = float(values.get("lr") or self.optimization.lr or 0), int(values.get("batch_size", 64))

@@ -95,7 +95,7 @@ def find_parameters(
 
 
 def _offer_builder_arguments(found: Catalogue, probe: Probe, factory: Factory, space: Mapping[str, Any]) -> None:
-    for name, own in factory.builder.arguments.items() if factory.builder else ():
+    for name, own in factory.arguments.items():
         sized = name in ("width", "depth") and isinstance(own, Real) and not probe.pretrained
         values = _around(name, own) if sized else (own,)
         searched = {name: CategoricalDistribution(values)} if sized else {}
@@ -168,8 +168,7 @@ def _offer_batch_size(found: Catalogue, network: Network, problem: Problem) -> N
 
 
 def _check_fixed_shapes(found: Catalogue, factory: Factory, space: Mapping[str, Any]) -> None:
-    arguments = factory.builder.arguments if factory.builder else {}
-    for name in {"width", "depth", *arguments} & space.keys() & found.parameters.keys():
+    for name in {"width", "depth", *factory.arguments} & space.keys() & found.parameters.keys():
         if isinstance(given := space[name], Real) and given != found.parameters[name].own:
             try:
                 factory.build({name: given})

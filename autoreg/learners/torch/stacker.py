@@ -44,8 +44,8 @@ class TorchStacker:
         dense = trace.kinds <= {"linear", "residual"} and not trace.moves_weights and not list(model.buffers())
         stock_dropout = all(type(model.get_submodule(site.path or "")) is nn.Dropout for site in trace.sites)
         untied = len(list(model.parameters())) == len(list(model.named_parameters(remove_duplicate=False)))
-        findings = learner.engines.findings
-        ordinary = findings.agrees and not (findings.misses_parameters or findings.counters)
+        path_check = learner.engines.path_check
+        ordinary = path_check.agrees and not (path_check.misses_parameters or path_check.counters)
         ordinary &= not (learner.engines.of({}).own_modes or any(map(gradient_hooks, model.parameters())))
         usual = learner.optimization.is_default and training.accumulation_steps == 1 and not training.step
         usual &= learner.probe.loss.takes_soft_targets

@@ -14,7 +14,7 @@ from autoreg.core.errors import InputError
 from autoreg.core.randomness import private_randomness
 from autoreg.data.inputs import Rows
 from autoreg.learners.torch.inspect.alignment import NoBroadcasting
-from autoreg.learners.torch.inspect.call_spec import CallSpec, Labelled, copied
+from autoreg.learners.torch.inspect.call_spec import CallSpec, Labelled, copied, unlabelled
 from autoreg.learners.torch.inspect.init import in_mode
 from autoreg.learners.torch.inspect.returned import find_output
 
@@ -70,9 +70,8 @@ class Trial:
         finally:
             for buffer, values in buffers:
                 buffer.data.copy_(values)  # unseen by autograd, which may have saved the buffer
-        inputs = inputs.inputs if isinstance(inputs, Labelled) else inputs
         has_rows = output is not None and call_spec.predicts
-        return Pass(inputs, returned, made if self.step else target, output if has_rows else None)
+        return Pass(unlabelled(inputs), returned, made if self.step else target, output if has_rows else None)
 
     def loss(
         self, call_spec: CallSpec, function: LossFunction, *, training: bool = False, strict: bool = False

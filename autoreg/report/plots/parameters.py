@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
+from autoreg.data.vetting import measures
 from autoreg.finalize.record import Record
 from autoreg.report.document import show
 from autoreg.report.look import BLUE, INK, ORANGE, Json, as_text
@@ -108,9 +109,7 @@ def explained_share(groups: np.ndarray, costs: np.ndarray) -> float:
 
     This is epsilon squared. Ranks keep one diverged trial from deciding it.
     """
-    ordered = np.sort(costs)
-    ranks = (np.searchsorted(ordered, costs) + np.searchsorted(ordered, costs, side="right")) / 2
-    sizes = np.bincount(groups)
+    ranks, sizes = measures.ranks(costs), np.bincount(groups)
     if ranks.var() == 0 or len(sizes) >= len(costs):
         return 0.0
     within = ranks - (np.bincount(groups, ranks) / sizes)[groups]

@@ -38,8 +38,8 @@ class ClusterExecutor:
         self._delivered, self._closed, self._stack = False, False, ExitStack()
         self._dask: Any = self._backend.client if type(self._backend).__module__ == "joblib._dask" else None
         if self._dask is None:
-            request = "generator_unordered" if self._backend.supports_return_generator else "list"
-            parallel = Parallel(n_jobs or -1, batch_size=1, pre_dispatch="all", return_as=request)
+            return_as = "generator_unordered" if self._backend.supports_return_generator else "list"
+            parallel = Parallel(n_jobs or -1, batch_size=1, pre_dispatch="all", return_as=return_as)
             self._parallel = self._stack.enter_context(parallel)
 
     def train(self, groups: list[list[TrainRequest]], on_done: Callable[[], object] = lambda: None) -> None:

@@ -129,7 +129,7 @@ class LocalExecutor:
                 if not self._loading:
                     self._payload.hide()
             while not self._closed:
-                self._fill_next(worker)
+                self._run_next(worker)
         except Exception as error:
             self.trouble = self.trouble or (None if self._closed else str(error))
             self._ready.discard(worker)
@@ -137,7 +137,7 @@ class LocalExecutor:
             worker.call(remote.release)
         worker.lock.release()
 
-    def _fill_next(self, worker: Worker) -> None:
+    def _run_next(self, worker: Worker) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:

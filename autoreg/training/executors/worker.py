@@ -55,9 +55,9 @@ class Worker:
         self.modules.add(module)
 
     def call(self, function: Any, *args: Any) -> Any:
-        fields = cloudpickle.dumps((function, args))
+        message = cloudpickle.dumps((function, args))
         try:
-            _send(fields, self.process.stdin)
+            _send(message, self.process.stdin)
             reply = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             _end(self.process)

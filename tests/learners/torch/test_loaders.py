@@ -118,4 +118,4 @@ def test_a_random_sampler_keeps_its_number_of_samples():
     items = TensorDataset(*map(torch.tensor, zoo.table(100)))
     loader = DataLoader(items, 16, sampler=RandomSampler(items, replacement=True, num_samples=400))
     context = context_of(seeded(zoo.mlp), Data(loader, val=zoo.table(40, seed=1), test=zoo.table(40, seed=2)))
-    assert context.learner.task.feed.n_batches(context.problem.split.train, 16) == 25
+    assert len(context.learner.task.feed.batch_sizes(context.problem.split.train, 16)) == 25

@@ -31,15 +31,15 @@ def matches(model, data, loss_of, **training):
 
 
 class Returning(nn.Module):
-    """A body and two heads. `finalize` makes the result from the logits, the value and the target."""
+    """A body and two heads. `finish` makes the result from the logits, the value and the target."""
 
-    def __init__(self, finalize):
+    def __init__(self, finish):
         super().__init__()
-        self.body, self.one, self.two, self.finalize = nn.Linear(5, 16), nn.Linear(16, 3), nn.Linear(16, 1), finalize
+        self.body, self.one, self.two, self.finish = nn.Linear(5, 16), nn.Linear(16, 3), nn.Linear(16, 1), finish
 
     def forward(self, x, labels=None):
         hidden = self.body(x).relu()
-        return self.finalize(self.one(hidden), self.two(hidden), labels)
+        return self.finish(self.one(hidden), self.two(hidden), labels)
 
 
 def heads(logits, value, _):

@@ -56,7 +56,7 @@ def test_a_resnet_with_one_cycle_sgd():
         scheduler=cycle,
         after_step=True,
     )
-    assert context.learner.engines.findings.agrees
+    assert context.learner.engines.path_check.agrees
 
 
 class GPT(nn.Module):
@@ -174,7 +174,7 @@ def test_a_step_that_zeroes_the_gradients():
         return model(batch[0]), batch[1]
 
     context, _ = assert_baseline_matches(zoo.mlp(), tensors(zoo.table), training(lr=0.02, step=step), adamw(0.02))
-    assert context.learner.engines.findings.agrees
+    assert context.learner.engines.path_check.agrees
 
 
 def test_fine_tuning_with_a_rate_for_each_part_and_an_optimiser_that_closes_over_the_model():
@@ -289,4 +289,4 @@ class ViewsInTraining(nn.Module):
 )
 def test_a_model_that_the_fast_path_would_get_wrong_trains_on_stock_pytorch(make, data):
     context, _ = assert_baseline_matches(make(), tensors(data), training(lr=0.02), adamw(0.02))
-    assert not context.learner.engines.findings.agrees
+    assert not context.learner.engines.path_check.agrees

@@ -195,7 +195,7 @@ def test_the_rule_stacks_many_small_runs_and_nothing_else(rings, network):
     assert sizes(network, 16, cores=8) == sizes(network, 16, width=16.0) == sizes(normalised, 16) == [1] * 16
 
 
-def test_the_order_of_the_orders_does_not_change_the_stacks(rings, network):
+def test_the_order_of_the_requests_does_not_change_the_stacks(rings, network):
     context = set_up(network, rings, Options(n_jobs=1, device="cpu"))
     requests = [TrainRequest(context.baseline(params={"lr": 0.001 * n}), 5) for n in range(1, 17)]
     stacks = [

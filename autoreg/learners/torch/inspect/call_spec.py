@@ -26,6 +26,10 @@ class Labelled(NamedTuple):
     target: Any
 
 
+def unlabelled(inputs: Any) -> Any:
+    return inputs.inputs if isinstance(inputs, Labelled) else inputs
+
+
 @dataclass(frozen=True)
 class CallSpec:
     """Everything needed to get outputs (see `Target`) from a model and its inputs. It is plain data."""
@@ -184,9 +188,8 @@ class CallSpec:
         output = output.reshape(-1, *target.shape)
         if not self.scale:
             return output
-        return output * output.new_tensor(self.scale).view(target.shape) + output.new_tensor(self.shift).view(
-            target.shape
-        )
+        scale, shift = (output.new_tensor(each).view(target.shape) for each in (self.scale, self.shift))
+        return output * scale + shift
 
     def outputs(self, output: Tensor, target: Target) -> np.ndarray:
         target = target.predicted
@@ -209,11 +212,8 @@ class CallSpec:
         if target.kind == "classes" and self.n_logits == 1:
             values = values[:, 1:]
         if target.is_classification and self.link == "none":
-            values = (
-                values.logit(1e-12)
-                if target.kind == "multilabel" or self.n_logits == 1
-                else values.clamp_min(1e-30).log()
-            )
+            is_binary = target.kind == "multilabel" or self.n_logits == 1
+            values = values.logit(1e-12) if is_binary else values.clamp_min(1e-30).log()
         return (values.movedim(-1, 1) if self.classes_first else values).to(self.float_type)
 
 

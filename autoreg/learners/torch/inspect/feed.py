@@ -69,9 +69,6 @@ class Feed:
         """Of an epoch of training, found without reading any row."""
         return self.inputs.batch_sizes(rows, size) if self.streams else batch_sizes(len(rows), size, least)
 
-    def n_batches(self, rows: Rows, size: int, *, least: int = 1) -> int:
-        return len(self.batch_sizes(rows, size, least=least))
-
     def sample(self, rows: Rows) -> Block:
         """One batch. Its rows may come in another order."""
         return next(self.blocks(rows, len(rows)))

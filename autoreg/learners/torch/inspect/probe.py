@@ -17,7 +17,7 @@ from autoreg.core.options import Options, Training
 from autoreg.core.randomness import random_state
 from autoreg.data.inputs import Rows, as_array, each, leaves, thinned
 from autoreg.data.problem import Problem
-from autoreg.learners.torch.inspect.call_spec import CallSpec, Form, Labelled, copied, is_float
+from autoreg.learners.torch.inspect.call_spec import CallSpec, Form, copied, is_float, unlabelled
 from autoreg.learners.torch.inspect.criterion import Criterion
 from autoreg.learners.torch.inspect.feed import Block, Feed
 from autoreg.learners.torch.inspect.init import clone, in_mode, looks_pretrained, reset
@@ -135,8 +135,8 @@ def make_probe(
     with in_mode(model, training=False), torch.no_grad():
         rows = thinned(train, min(rows_at_once, 256))
         sample, pads = feed.sample(rows), getattr(problem.inputs, "may_pad", False)
-        spread = spread_of(_bare(sample.inputs), per_column=not pads)
-        well_scaled = all(map(_well_scaled, leaves(_bare(sample.inputs))))
+        spread = spread_of(unlabelled(sample.inputs), per_column=not pads)
+        well_scaled = all(map(_well_scaled, leaves(unlabelled(sample.inputs))))
         before = random_state()
         output = call_spec.call(model, copied(sample.inputs), training.step)
         draws = random_state() != before
@@ -179,16 +179,12 @@ def make_probe(
         _try_whole_loss(whole, model, example, block, problem.weight, device)
     else:
         _try_loss(loss, problem, sample.rows, sample.labels, output, criterion.whole_error)
-    parts = leaves(_bare(block.inputs))
+    parts = leaves(unlabelled(block.inputs))
     floats = [is_float(part) for part in parts] if training.step is None else [False]
     mixes = all(floats) and all(len(part) == len(block.rows) for part in parts) and call_spec.needs_target != "values"
     example = replace(example, call_spec=loss.call_spec, shape=tuple(first.shape))
     facts = pretrained, suggests, spread, any(floats), mixes, well_scaled
     return Probe(model, example, found, loss, form, *facts, block, problem.y[block.rows])
-
-
-def _bare(inputs: Any) -> Any:
-    return inputs.inputs if isinstance(inputs, Labelled) else inputs
 
 
 def _whole_loss(criterion: Criterion, problem: Problem, training: Training) -> WholeLoss | None:
@@ -207,11 +203,8 @@ def _classes_first(output: Tensor, n_classes: int, found: Trace) -> bool:
 
 
 def sums_to_one(output: Tensor) -> bool:
-    return (
-        bool(output.min() >= 0)
-        and output.ndim > 1
-        and any(bool(((output.sum(axis) - 1).abs() < 1e-4).all()) for axis in {1, -1})
-    )
+    are_shares = output.ndim > 1 and bool(output.min() >= 0)
+    return are_shares and any(((output.sum(axis) - 1).abs() < 1e-4).all() for axis in {1, -1})
 
 
 def _well_scaled(part: Any) -> bool:
@@ -229,13 +222,13 @@ def _form(model: nn.Module, example: Example) -> Form:
         names = [f"x{i}" for i in range(len(leaves(parts[0] if is_pair else parts)))]
         labels = (str(as_array(parts[1]).dtype), list(parts[1].shape[1:])) if is_pair else ("", [])
         return Form(names, False, None, False, *labels)
-    returned = call_spec.forward(model, copied(_bare(inputs) if call_spec.needs_target == "no" else inputs))
+    returned = call_spec.forward(model, copied(unlabelled(inputs) if call_spec.needs_target == "no" else inputs))
     key, labels = output_key(returned), ("", [])
     if call_spec.needs_target == "shape":
         target, like = inputs.target, getattr(leaves(inputs.inputs)[0], "shape", ())
         per_position = target.shape == like[: target.ndim]
         labels = str(as_array(target).dtype), [-1 if per_position else size for size in target.shape[1:]]
-    args, kwargs = call_spec.arguments(_bare(inputs))
+    args, kwargs = call_spec.arguments(unlabelled(inputs))
     arguments = list(kwargs) or [f"x{i}" for i in range(len(args))]
     return Form(arguments, bool(kwargs), key, isinstance(key, str) and not isinstance(returned, Mapping), *labels)
 
@@ -262,11 +255,8 @@ def _knows_the_rows(
 
 def head_of(model: nn.Module, found: Trace) -> nn.Linear | None:
     """The last layer, if it can take in a scale: it serves nothing else, and at most a ReLU follows it."""
-    if (
-        found.head is None
-        or not (found.output.op == "linear" or found.output.rectified)
-        or found.calls[found.head] != 1
-    ):
+    ends_in_linear = found.output.op == "linear" or found.output.rectified
+    if found.head is None or not ends_in_linear or found.calls[found.head] != 1:
         return None
     head = model.get_submodule(found.head)
     if type(head) is not nn.Linear or not isinstance(head.weight, nn.Parameter) or not head.weight.requires_grad:

@@ -154,19 +154,11 @@ def trace(model: nn.Module, forward: Callable[[], Tensor]) -> Trace:
 
 def _rate_attributes(model: nn.Module) -> Iterator[Site]:
     for path, module in model.named_modules():
+        is_dropout = isinstance(module, nn.modules.dropout._DropoutNd)
         for name, value in vars(module).items():
-            named = "drop" in name.lower() or name == "p"
-            if (
-                named
-                and type(value) in (float, int)
-                and 0 <= value < 1
-                and (value or "drop" in name or _is_dropout(module))
-            ):
+            is_rate = ("drop" in name.lower() or name == "p") and type(value) in (float, int) and 0 <= value < 1
+            if is_rate and (value or "drop" in name or is_dropout):
                 yield Site("", value, path, name)
-
-
-def _is_dropout(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -289,11 +281,8 @@ class _Tracer(TorchFunctionMode):
                 self._use("recurrent", module.dropout, None)
 
     def _note_sum(self, branch: Upstream, skip: Upstream, operands: list[Tensor]) -> None:
-        if (
-            branch.depth <= skip.depth
-            or branch.kind == "embedding"
-            or any(isinstance(t, nn.Parameter) for t in operands)
-        ):
+        adds_weights = any(isinstance(operand, nn.Parameter) for operand in operands)
+        if branch.depth <= skip.depth or branch.kind == "embedding" or adds_weights:
             return
         self.found.kinds.add("residual")
         self.found.joined |= branch.sources

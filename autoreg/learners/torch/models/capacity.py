@@ -190,11 +190,7 @@ def size_out(layer: Any) -> int:
 def _rebuilt(layer: Any, size_in: int, size_out: int, n_layers: int = 0, *, keep_shape: bool = False) -> nn.Module:
     """A fresh layer of the same kind and settings."""
     kind: Any = type(layer)
-    biased = (
-        getattr(layer, "bias", None) not in (None, False)
-        if kind in _RECURRENT
-        else getattr(layer, "bias", None) is not None
-    )
+    biased = bool(layer.bias) if kind in _RECURRENT else getattr(layer, "bias", None) is not None
     new: Any
     if kind is nn.Linear:
         new = kind(size_in, size_out, biased)
@@ -211,15 +207,8 @@ def _rebuilt(layer: Any, size_in: int, size_out: int, n_layers: int = 0, *, keep
         # Set afterwards, as the constructor warns of dropout with one layer. A rate that did nothing must not start to.
         new.dropout = layer.dropout if layer.num_layers > 1 else 0.0
     elif kind is nn.Embedding:
-        new = kind(
-            size_in,
-            size_out,
-            layer.padding_idx,
-            layer.max_norm,
-            layer.norm_type,
-            layer.scale_grad_by_freq,
-            layer.sparse,
-        )
+        names = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+        new = kind(size_in, size_out, **{name: getattr(layer, name) for name in names})
     elif kind is nn.LayerNorm:
         new = kind(size_in, layer.eps, layer.elementwise_affine, biased)
     elif kind is nn.GroupNorm:

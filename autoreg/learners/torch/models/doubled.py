@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from typing import cast
 
 from autoreg.learners.protocol import Fitted
 from autoreg.learners.torch.models.fitted import FittedNetwork
@@ -11,4 +10,4 @@ from autoreg.learners.torch.models.fitted import FittedNetwork
 def in_double_precision(fitted: Fitted) -> Fitted:
     assert isinstance(fitted, FittedNetwork)
     members = [copy.deepcopy(member).cpu().double() for member in fitted.members]
-    return cast(Fitted, replace(fitted, members=members, call_spec=replace(fitted.call_spec, dtype="float64")))
+    return replace(fitted, members=members, call_spec=replace(fitted.call_spec, dtype="float64"))

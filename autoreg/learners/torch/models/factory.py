@@ -139,13 +139,18 @@ class Factory:
     """The user's training functions, which may read the model's attributes."""
     _checked: set[str] = field(default_factory=set)
 
+    @property
+    def arguments(self) -> Params:
+        """The builder's, if there is one."""
+        return self.builder.arguments if self.builder else {}
+
     def structure(self, params: Params) -> dict[str, Any]:
         """Those of `params` that make a different model. Where it can, the builder sets the width and depth."""
-        own = UNCHANGED | (self.builder.arguments if self.builder else {})
+        own = {**UNCHANGED, **self.arguments}
         changes = {name: params[name] for name in own if name in params and params[name] != own[name]}
         if self.builder is None:
             return changes
-        width, depth = (None if name in self.builder.arguments else changes.get(name) for name in ("width", "depth"))
+        width, depth = (None if name in self.arguments else changes.get(name) for name in ("width", "depth"))
         if width and (wider := self.builder.wider(width, size_unit(self.template))):
             del changes["width"]
             changes |= wider
@@ -193,8 +198,7 @@ class Factory:
 
     def ignores(self, name: str, space: Mapping[str, Any]) -> bool:
         """Whether `space` searches this argument of the builder, though its values all make the same model."""
-        assert self.builder is not None
-        values = {each: _values(space[each]) for each in self.builder.arguments if space.get(each, OFF) is not OFF}
+        values = {each: _values(space[each]) for each in self.arguments if space.get(each, OFF) is not OFF}
         if len(values.get(name, ())) < 2:
             return False
         # It may act only together with another argument, as a rate does with the switch that turns its layer on.
@@ -224,7 +228,7 @@ class Factory:
 
     def _arguments_and_edits(self, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
         """The changes that the builder makes, and those that are made to its layers afterwards."""
-        changes, taken = self.structure(params), self.builder.arguments if self.builder else {}
+        changes, taken = self.structure(params), self.arguments
         return {k: v for k, v in changes.items() if k in taken}, {k: v for k, v in changes.items() if k not in taken}
 
     @cached_property

@@ -1,10 +1,10 @@
 """A trained PyTorch model, or a blend of several, apart from any data."""
 
-import operator
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -63,12 +63,9 @@ class FittedNetwork:
                 for member in self.members:
                     modes.enter_context(in_mode(member, training=False))
                 if isinstance(inputs, Selection):
-                    blocks = Feed(inputs.stream, self.call_spec, device, own_step=bool(self.step)).blocks(
-                        inputs.rows, 64
-                    )
-                    return in_order(
-                        [(b.rows, self._outputs(b.inputs, device)) for b in blocks], inputs.rows, join_outputs
-                    )
+                    feed = Feed(inputs.stream, self.call_spec, device, own_step=bool(self.step))
+                    pieces = [(each.rows, self._outputs(each.inputs, device)) for each in feed.blocks(inputs.rows, 64)]
+                    return in_order(pieces, inputs.rows, join_outputs)
                 if not is_dataset(inputs):
                     return join_outputs([self._outputs(batch, device) for batch in self._batches(inputs)])
                 pieces = [
@@ -89,7 +86,7 @@ class FittedNetwork:
         def of(member: nn.Module) -> np.ndarray:
             return call_spec.outputs(call_spec.call(member, copied(tensors), self.step), self.target)
 
-        return reduce(operator.add, map(of, self.members)) / len(self.members)
+        return np.divide(sum(map(of, self.members)), len(self.members))
 
     def _inputs(self, batch: Any) -> Any:
         """What the model takes of a loader's batch."""
@@ -148,8 +145,6 @@ class FittedNetwork:
         elif self.target.kind == "multilabel" or self.call_spec.n_logits == 1:
             blend = stacked.sigmoid().mean(0).logit(1e-7)
         else:
-            blend = stacked.log_softmax(2 if self.call_spec.classes_first else -1).logsumexp(0) - float(
-                np.log(len(members))
-            )
+            blend = stacked.log_softmax(2 if self.call_spec.classes_first else -1).logsumexp(0) - math.log(len(members))
         graph.output(blend.node)  # type: ignore[attr-defined]
         return fx.GraphModule(members, graph, "Blend")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autoreg.data.streams import LABEL_KEYS
 from autoreg.learners.source import Script, block
-from autoreg.learners.torch.inspect.call_spec import Labelled, copied
+from autoreg.learners.torch.inspect.call_spec import copied, unlabelled
 from autoreg.learners.torch.inspect.criterion import OfFirstOutput
 from autoreg.learners.torch.inspect.init import in_mode
 from autoreg.learners.torch.inspect.losses import takes_one_class, task_of
@@ -116,8 +116,7 @@ class Batches:
 
     @property
     def _inputs(self) -> Any:
-        inputs = self.probe.example.inputs
-        return inputs.inputs if isinstance(inputs, Labelled) else inputs
+        return unlabelled(self.probe.example.inputs)
 
     @property
     def _takes_labels(self) -> bool:

@@ -55,7 +55,7 @@ def shape_lines(script: Script, member: Member) -> list[str]:
     if not structure:
         return lines
     new = factory.build(params)
-    arguments = {name: value for name, value in structure.items() if builder and name in builder.arguments}
+    arguments = {name: value for name, value in structure.items() if name in factory.arguments}
     if builder and arguments and (can_write(builder.make) or not all(map(_is_stock, new.modules()))):
         make = "type(model)" if builder.make is type(old) else script.constant("BUILD", builder.make, "your builder")
         # An argument that has no default is given even where it is as in the baseline.

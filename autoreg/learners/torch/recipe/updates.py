@@ -67,9 +67,7 @@ class Updates:
         """Make the gradients what the regularisers and the optimiser expect."""
         model = self.member.engine.model
         is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-        kept = not self.member.optimization.is_default and any(
-            type(each) is torch.optim.SparseAdam for each in self._made
-        )
+        kept = not self.member.optimization.is_default and torch.optim.SparseAdam in map(type, self._made)
         return [
             "for optimizer in optimizers:\n    scaler.unscale_(optimizer)" * self.member.settings.scales_loss,
             "for p in model.parameters():\n    p.grad = p.grad if p.grad is None else p.grad.to_dense()"
@@ -112,13 +110,9 @@ class Updates:
 
     def _own_optimizers(self) -> list[str]:
         factory, training = self.member.optimization.factory, self.member.optimization.training
-        make = self.script.constant(
-            "OPTIMIZER", training.optimizer or torch.optim.AdamW, "your Training(optimizer=...)"
-        )
-        keywords = {"lr": training.lr} if factory.takes_lr else {}
-        is_told = "weight_decay" in inspect.signature(training.optimizer or torch.optim.AdamW).parameters
-        keywords |= {"weight_decay": training.weight_decay} if is_told and training.weight_decay is not None else {}
-        keywords |= {"betas": TUNED_BETAS} if training.optimizer is None and not self.member.plain else {}  # type: ignore[dict-item]
+        make = self.script.constant("OPTIMIZER", factory.make, "your Training(optimizer=...)")
+        is_tuned_adamw = training.optimizer is None and not self.member.plain
+        keywords = factory.keywords | ({"betas": TUNED_BETAS} if is_tuned_adamw else {})
         arguments = [_ARGUMENTS[factory.argument], *(f"{name}={value!r}" for name, value in keywords.items())]
         lines = [f"made = {make}({', '.join(filter(None, arguments))})"]
         lines.append("optimizers = list(made) if isinstance(made, (list, tuple)) else [made]")

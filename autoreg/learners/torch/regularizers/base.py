@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from autoreg.core.options import Training
 from autoreg.learners.parameters import Objection, Parameter
-from autoreg.learners.torch.inspect.call_spec import Labelled, is_float
+from autoreg.learners.torch.inspect.call_spec import is_float, unlabelled
 from autoreg.learners.torch.inspect.probe import Probe
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
 from autoreg.learners.torch.regularizers.noise import Noise
@@ -52,8 +52,7 @@ class Network:
             items = part.items() if isinstance(part, Mapping) else enumerate(part)
             return {path: leaf for key, each in items for path, leaf in named(f"{name}[{key!r}]", each).items()}
 
-        inputs = self.probe.example.inputs
-        return named("x", inputs.inputs if isinstance(inputs, Labelled) else inputs)
+        return named("x", unlabelled(self.probe.example.inputs))
 
 
 class Examples(NamedTuple):

@@ -16,7 +16,7 @@ from autoreg.core.randomness import seed_all
 from autoreg.learners.torch.inspect.init import clone, frozen_norms, is_plain_mlp
 from autoreg.learners.torch.inspect.probe import Example, Probe
 from autoreg.learners.torch.regularizers.dropout import KINDS, DropoutPlan
-from autoreg.learners.torch.train.engine import Engine, Findings
+from autoreg.learners.torch.train.engine import Engine, PathCheck
 from autoreg.learners.torch.train.optimization import Optimization
 from autoreg.learners.torch.train.optimizers import SEVERAL
 from autoreg.learners.torch.train.settings import StepSettings
@@ -27,20 +27,22 @@ _GAIN = 0.2
 """Each step is sized to cut the loss by about this share: enough to show, and too little to magnify rounding."""
 
 
-def compare_paths(probe: Probe, plan: DropoutPlan, device: torch.device, make_engine: Callable[[], Engine]) -> Findings:
+def compare_paths(
+    probe: Probe, plan: DropoutPlan, device: torch.device, make_engine: Callable[[], Engine]
+) -> PathCheck:
     if device.type == "cpu" and probe.example.step is None and is_plain_mlp(probe.model):
-        return Findings()  # the tests hold these layers to stock PyTorch
+        return PathCheck()  # the tests hold these layers to stock PyTorch
     try:
-        expected, findings = _stock_steps(probe, plan, device)
+        expected, path_check = _stock_steps(probe, plan, device)
     except Exception:
-        return Findings()  # there is nothing to compare with, and the first trial will report its own error
+        return PathCheck()  # there is nothing to compare with, and the first trial will report its own error
     try:
         found = _fast_steps(make_engine(), probe)
     except torch.OutOfMemoryError:
-        return findings
+        return path_check
     except Exception:
-        return replace(findings, agrees=False)
-    return replace(findings, agrees=all(map(_is_close, found, expected)))
+        return replace(path_check, agrees=False)
+    return replace(path_check, agrees=all(map(_is_close, found, expected)))
 
 
 def try_update(engine: Engine, example: Example, optimization: Optimization, settings: StepSettings) -> None:
@@ -60,7 +62,7 @@ def try_update(engine: Engine, example: Example, optimization: Optimization, set
         raise InputError(f"A step of your training fails: {type(error).__name__}: {error}\n{remedy}") from error
 
 
-def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple[list[Tensor], Findings]:
+def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple[list[Tensor], PathCheck]:
     model = clone(probe.model).to(device)
     norms, seen, misses, changes = frozen_norms(model), [], False, False
     plan.set_rates(model, dict.fromkeys(KINDS, 0.0))  # the fast path draws its masks in another way
@@ -86,7 +88,7 @@ def _stock_steps(probe: Probe, plan: DropoutPlan, device: torch.device) -> tuple
             changes |= before != _frozen_sizes(model)
     seen.append(_distances(model.train(), probe.model))
     named = frozenset((type(module).__name__, name) for module, name in counters)
-    return seen, Findings(True, misses, changes, named)
+    return seen, PathCheck(True, misses, changes, named)
 
 
 def _fast_steps(engine: Engine, probe: Probe) -> list[Tensor]:

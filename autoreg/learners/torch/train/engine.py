@@ -20,7 +20,7 @@ from autoreg.learners.torch.train.weights import FlatWeights
 
 
 @dataclass(frozen=True)
-class Findings:
+class PathCheck:
     """What a few steps on the fast path and on stock PyTorch showed about a model."""
 
     agrees: bool = True
@@ -46,10 +46,10 @@ class Engine:
         frozen_norms: list[nn.Module],
         *,
         aliased: bool,
-        findings: Findings,
+        path_check: PathCheck,
     ) -> None:
-        self.stock = not findings.agrees
-        """With `stock`, the model runs as it would in any loop."""
+        self.stock = not path_check.agrees
+        """Whether the model runs as it would in any loop."""
         self.model, self.trace, self.plan, self.frozen_norms = model, trace, plan, frozen_norms
         self.noise = Noise()
         self._takes_mixed: bool | None = None
@@ -57,10 +57,10 @@ class Engine:
         self.own_modes = self.stock or any(type(module).train is not nn.Module.train for module in self.modules)
         self._set_training(True)
         self.has_batch_norm = any(isinstance(module, BatchNorm) and module.training for module in self.modules)
-        self.weights = FlatWeights(model, trace, aliased=aliased, counters=findings.counters)
+        self.weights = FlatWeights(model, trace, aliased=aliased, counters=path_check.counters)
         self.first = self.weights.values.clone(), self.weights.buffers()
         # `train` cannot take merged weights out again once a run has made them NaN, and all runs share the frozen ones.
-        frozen = [p for p in model.parameters() if findings.eval_changes_frozen and not p.requires_grad]
+        frozen = [p for p in model.parameters() if path_check.eval_changes_frozen and not p.requires_grad]
         self._frozen = [(p, p.to("cpu", copy=True)) for p in frozen]
         if not self.stock:
             use_cheap_masks(model, self.noise)

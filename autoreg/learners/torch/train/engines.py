@@ -18,7 +18,7 @@ from autoreg.learners.torch.models.capacity import freeze_below, stages
 from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.dropout import DropoutPlan
 from autoreg.learners.torch.train.agreement import compare_paths
-from autoreg.learners.torch.train.engine import Engine, Findings
+from autoreg.learners.torch.train.engine import Engine, PathCheck
 from autoreg.learners.torch.train.forward import Task
 from autoreg.learners.torch.train.weights import BEST, State
 
@@ -36,8 +36,8 @@ class Engines:
         self._kept: OrderedDict[tuple[str, bool], Engine] = OrderedDict()
         self._states: WeakSet[State] = WeakSet()
         self._is_crowded = False
-        self.findings = Findings()  # to make the engine that is compared
-        self.findings = compare_paths(probe, plan, device, lambda: self.new({}))
+        self.path_check = PathCheck()  # to make the engine that is compared
+        self.path_check = compare_paths(probe, plan, device, lambda: self.new({}))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": OrderedDict(), "_states": WeakSet()}
@@ -114,14 +114,14 @@ class Engines:
         trace = self.probe.example.trace(model) if structure else self.probe.trace
         if trainable < self.n_stages:
             freeze_below(model, stages(model, trace), trainable)
-        frozen, stock = frozen_norms(model), not self.findings.agrees
+        frozen, stock = frozen_norms(model), not self.path_check.agrees
         model.to(self.device)
         if self.channels_last and not stock:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         plan = DropoutPlan.of(model, trace, float_inputs=self.probe.float_inputs) if structure else self.plan
         # cuDNN keeps a recurrent layer's weights in a buffer of its own.
         aliased = not (stock or trace.moves_weights) and (self.device.type == "cpu" or "recurrent" not in trace.kinds)
-        return Engine(model, trace, plan, frozen, aliased=aliased, findings=self.findings)
+        return Engine(model, trace, plan, frozen, aliased=aliased, path_check=self.path_check)
 
 
 def _takes_channels_last(probe: Probe) -> bool:

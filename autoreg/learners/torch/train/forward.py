@@ -18,7 +18,7 @@ from autoreg.core.options import Training
 from autoreg.core.randomness import seed_all
 from autoreg.core.target import BLOCK, LOSS, PREDICTIONS, SHARE, Target
 from autoreg.data.inputs import LoaderSettings, Rows, as_array, each
-from autoreg.learners.torch.inspect.call_spec import Labelled, join_outputs
+from autoreg.learners.torch.inspect.call_spec import Labelled, join_outputs, unlabelled
 from autoreg.learners.torch.inspect.feed import Block, Feed, in_order
 from autoreg.learners.torch.inspect.losses import Loss
 from autoreg.learners.torch.inspect.returned import first_output
@@ -48,9 +48,8 @@ class Task:
 
     def on(self, inputs: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> "Task":
         """The same task on other rows."""
-        return replace(
-            self, feed=Feed(inputs, self.feed.call_spec, self.feed.device, own_step=False), y=y, weight=weight
-        )
+        feed = Feed(inputs, self.feed.call_spec, self.feed.device, own_step=False)
+        return replace(self, feed=feed, y=y, weight=weight)
 
     def encoded(self, labels: np.ndarray) -> np.ndarray:
         target = self.loss.target
@@ -158,9 +157,7 @@ class Forward:
         return 2 if self.plain else max(2, self.settings.batch_size // 2)
 
     def _is_kept(self, size: int, rows: Rows) -> bool:
-        is_dropped = (
-            self._loader is not None and self._loader.drop_last and size < self.settings.batch_size <= len(rows)
-        )
+        is_dropped = self._loader and self._loader.drop_last and size < self.settings.batch_size <= len(rows)
         return not is_dropped and not (size == 1 and self.has_batch_norm)
 
     def _split(self, block: Block, encoded: np.ndarray, noise: Noise) -> Iterator[Batch]:
@@ -171,12 +168,11 @@ class Forward:
             yield len(block.rows), block.inputs, None, weight
             return
         y = block.target if task.loss.target.by_loss else self._targets(encoded)
-        is_labelled = isinstance(block.inputs, Labelled)
-        rows = Examples(block.inputs.inputs if is_labelled else block.inputs, y, weight)
+        rows = Examples(unlabelled(block.inputs), y, weight)
         for regularizer in self.settings.regularizers:
             rows = regularizer.on_batch(rows, noise)
         inputs, y, weight = rows
-        inputs = block.inputs._replace(inputs=inputs) if is_labelled else inputs
+        inputs = block.inputs._replace(inputs=inputs) if isinstance(block.inputs, Labelled) else inputs
         if len(block.sizes) == 1:
             yield len(block.rows), inputs, y, weight
         elif isinstance(inputs, Tensor) and weight is None:

@@ -1,11 +1,9 @@
 """The user's optimiser and schedule together, checked once before the first trial."""
 
-import inspect
 import math
 import warnings
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from autoreg.core.errors import InputError
@@ -56,8 +54,7 @@ class Optimization:
         optimizers = factory(model)
         rates = {float(group.get("lr") or 0) for group in groups_of(optimizers)}
         decay, schedule = highest_decay(optimizers), None
-        is_told_decay = "weight_decay" in inspect.signature(training.optimizer or torch.optim.AdamW).parameters
-        if decay is not None and training.weight_decay is not None and not is_told_decay:
+        if decay is not None and training.weight_decay is not None and "weight_decay" not in factory.keywords:
             decay = training.weight_decay
         if training.scheduler is not None:
             duration = _duration(model, problem, task)
@@ -89,7 +86,7 @@ class Optimization:
         if self.schedule and not self.schedule.watches and self.training.scheduler_interval is None:
             when = "update" if self.schedule.interval == "step" else "epoch"
             notes.append(f"Your scheduler is stepped after each {when}; Training(scheduler_interval=...) changes that.")
-        if self.training.lr is not None and not self.factory.takes_lr and self.lr != self.training.lr:
+        if self.training.lr is not None and "lr" not in self.factory.keywords and self.lr != self.training.lr:
             notes.append("Your optimiser sets its own learning rate, so Training(lr=...) has no effect.")
         return notes
 

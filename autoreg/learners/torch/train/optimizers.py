@@ -47,8 +47,16 @@ class OptimizerFactory:
         ) from errors[0]
 
     @property
-    def takes_lr(self) -> bool:
-        return takes_lr(self.training.optimizer)
+    def make(self) -> Callable[..., Any]:
+        return self.training.optimizer or torch.optim.AdamW
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those of the training's `lr` and `weight_decay` that `make` takes."""
+        keywords = {"lr": self.training.lr} if takes_lr(self.training.optimizer) else {}
+        if self.training.weight_decay is not None and "weight_decay" in inspect.signature(self.make).parameters:
+            keywords["weight_decay"] = self.training.weight_decay
+        return keywords
 
     def __call__(self, model: nn.Module) -> list[Optimizer]:
         optimizers = self._call(model)
@@ -60,7 +68,6 @@ class OptimizerFactory:
         return optimizers
 
     def _call(self, model: nn.Module) -> list[Optimizer]:
-        make: Callable[..., Any] = self.training.optimizer or torch.optim.AdamW
         named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         first: dict[str, list[Any]] = {
             "parameters": [[p for _, p in named]],
@@ -68,10 +75,7 @@ class OptimizerFactory:
             "model": [model],
             "nothing": [],
         }
-        keywords = {"lr": self.training.lr} if self.takes_lr else {}
-        if self.training.weight_decay is not None and "weight_decay" in inspect.signature(make).parameters:
-            keywords["weight_decay"] = self.training.weight_decay
-        made = make(*first[self.argument], **keywords)
+        made = self.make(*first[self.argument], **self.keywords)
         optimizers = list(made) if isinstance(made, list | tuple) else [made]
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             raise TypeError(f"it returned {made!r:.60}, not an optimiser")

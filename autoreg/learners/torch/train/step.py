@@ -73,18 +73,14 @@ class Step(ABC):
         noises = engine.noise.restart(seeds)
         losses: list[Tensor] = []
         seen, used = 0, 0.0
-        # Distilling is paced by the clock. Other runs are planned to end in time, and
-        # anneal early only if they will not.
-        closing = (
-            1 - run.spec.anneal[0] / run.spec.anneal[1] if run.spec.anneal and run.spec.distillation_set else 1 / 3
-        )
+        # Distilling is paced by the clock. Other runs are planned to end in time, and anneal early only if they won't.
+        anneal = run.spec.anneal
+        closing = 1 - anneal[0] / anneal[1] if anneal and run.spec.distillation_set else 1 / 3
         with engine.plan.applied(engine.model, [settings.dropout for settings in self.all_settings], engine.noise):
             for done, batches in enumerate(chunks(self._next_batches(noises), self.settings.accumulation_steps), 1):
                 pace = 1.0 if run.spec.plain else min(1.0, (state.steps + 1) / WARM_UP_STEPS)
-                if run.spec.anneal:
-                    left = (run.spec.anneal[1] - epoch - seen / len(run.spec.fold.train)) / (
-                        run.spec.anneal[1] - run.spec.anneal[0]
-                    )
+                if anneal:
+                    left = (anneal[1] - epoch - seen / len(run.spec.fold.train)) / (anneal[1] - anneal[0])
                     pace *= max(0.01, min(1.0, left, (1 - used) / closing))
                 found: list[Tensor] = []
                 self.update.step(partial(self._gradients, batches, found), pace)
@@ -131,9 +127,8 @@ class Session(Step):
 
     @cached_property
     def _updates_in_epoch(self) -> int:
-        return max(
-            1, math.ceil(self.forwards[0].n_batches(self.run.spec.fold.train) / self.settings.accumulation_steps)
-        )
+        batches = self.forwards[0].n_batches(self.run.spec.fold.train)
+        return max(1, math.ceil(batches / self.settings.accumulation_steps))
 
     def _after_update(self, epoch: int, done: int) -> None:
         if self.scheduled and done < self._updates_in_epoch and epoch < self.task.training.max_epochs:
