@@ -19,6 +19,7 @@ from autoreg.io.values import Described
 from autoreg.learners.own.runner import Runner, Trained
 from autoreg.learners.own.settings import Settings
 from autoreg.report.document import Block
+from autoreg.report.markup import notebook_fragment
 from autoreg.report.summary import summarize
 from autoreg.report.terminal import to_text
 
@@ -97,9 +98,7 @@ class Result(Tuned):
         return [" ".join(self.needs.document().lead), self.needs.learning_curve()] if self.needs else []
 
     def _repr_html_(self) -> str:
-        from autoreg.report.page import notebook_html
-
-        return notebook_html(self)
+        return notebook_fragment(summarize(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"context": None}

@@ -1,4 +1,4 @@
-"""`tune`: prepare, search, finish, explain."""
+"""`tune`: prepare, search, finalize, explain."""
 
 import gc
 import math
@@ -150,7 +150,7 @@ def _conclude(
         study=search.study.optuna_study,
         seconds=now - context.started,
         provenance=provenance,
-        comparison=compare(context, incumbent, tested, scores, provenance) if incumbent else None,
+        comparison=compare(context, incumbent, tested, scores) if incumbent else None,
         context=context,
     )
 
@@ -160,16 +160,11 @@ def _closing_seconds(context: Context) -> float:
     timeout, learner, members = context.options.timeout, context.learner, context.options.ensemble
     if timeout is None:
         return 0.0
-    predicting = (
-        1.3
-        * (members + 1 + 2 * (context.options.incumbent is not None))
-        * len(context.problem.split.test)
-        * learner.traits.seconds_per_row
-    )
+    passes = members + 1 + 2 * (context.options.incumbent is not None)
+    predicting = 1.3 * passes * len(context.problem.split.test) * learner.traits.seconds_per_row
     scoring = 0.006 if context.metric.scorer is None else 0.15
-    return min(
-        0.5 * timeout, predicting + scoring + members * learner.traits.state_bytes * 1e-9 + _FINDINGS_SHARE * timeout
-    )
+    exporting = members * learner.traits.state_bytes * 1e-9
+    return min(0.5 * timeout, predicting + scoring + exporting + _FINDINGS_SHARE * timeout)
 
 
 def _show(bar: Progress, search: Search) -> None:

@@ -34,6 +34,11 @@ def check_number(name: str, value: Any, *, least: float, whole: bool = False, st
         raise InputError(f"{name} must be {kind} {bound} {least}, got {value!r}.")
 
 
+def _check_choice(name: str, value: Any, *choices: str) -> None:
+    if value not in (None, *choices):
+        raise InputError(f"{name} cannot be {value!r}. {did_you_mean(value, choices)}")
+
+
 def _use_plain_numbers(options: Any) -> None:
     """NumPy's can neither seed `random` nor be stored as JSON."""
     for name, value in vars(options).items():
@@ -97,9 +102,8 @@ class Training:
             check_number(name, getattr(self, name), least=0)
         for name in ("batch_size", "max_epochs", "patience", "accumulation_steps"):
             check_number(name, getattr(self, name), least=1, whole=True)
-        for name, choices in (("scheduler_interval", ("step", "epoch")), ("mixed_precision", ("bfloat16", "float16"))):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise InputError(f"{name} cannot be {value!r}. {did_you_mean(value, choices)}")
+        _check_choice("scheduler_interval", self.scheduler_interval, "step", "epoch")
+        _check_choice("mixed_precision", self.mixed_precision, "bfloat16", "float16")
         if self.scheduler_interval and self.scheduler is None:
             raise InputError("Training has a scheduler_interval but no scheduler. Pass both, or neither.")
 
@@ -133,7 +137,7 @@ class Options:
 
     timeout: float | None = _option(None, "Seconds for the whole call.")
     n_trials: int | None = _option(
-        None, "Trials in the whole study. With neither, it stops when more search is unlikely to pay."
+        None, "Trials in the whole study. With no budget, it stops when more search is unlikely to pay."
     )
     trainings: float | None = _option(
         None, "A budget of so many times the epochs, or `log` calls, of your own training, the baseline included."
@@ -204,12 +208,10 @@ class Options:
             check_number(name, getattr(self, name), least=1, whole=True)
         check_number("max_parameters", self.max_parameters, least=1)
         check_number("trainings", self.trainings, least=1)
-        if self.direction not in (None, *(directions := ("minimize", "maximize"))):
-            raise InputError(f"direction cannot be {self.direction!r}. {did_you_mean(self.direction, directions)}")
+        _check_choice("direction", self.direction, "minimize", "maximize")
         if self.n_jobs != -1:
             check_number("n_jobs", self.n_jobs, least=1, whole=True)
-        if self.weights not in (choices := ("auto", "keep", "reset")):
-            raise InputError(f"weights cannot be {self.weights!r}. {did_you_mean(self.weights, choices)}")
+        _check_choice("weights", self.weights, "auto", "keep", "reset")
         if not isinstance(self.training, Training):
             raise InputError(f"training must be an autoreg.Training(...), got {type(self.training).__name__}.")
         if not isinstance(self.space, Mapping):

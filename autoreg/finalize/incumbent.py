@@ -93,7 +93,7 @@ class Incumbent:
         return outline_of(keys, tuple(map(str, self.predictor.columns or ())), target, counts.clip(1))
 
 
-def compare(context: Context, incumbent: Incumbent, tested: Tested, scores: Scores, own: Provenance) -> Comparison:
+def compare(context: Context, incumbent: Incumbent, tested: Tested, scores: Scores) -> Comparison:
     """Improved means clearly better, on data that gives no cause for alarm: a model that learned bad labels also looks
     better on them."""
     contest = Contest(context, incumbent, tested, scores)

@@ -104,7 +104,9 @@ def _curves(outcome: Outcome, metric: LoggedMetric, loss: str) -> Curves:
 def _basis(outcome: Outcome, metric: LoggedMetric, *, has_test: bool) -> str:
     unseen = outcome.kept is None or outcome.stopped
     which = f"the best {metric.name} that your code logged" if unseen else f"the {metric.name} of the final weights"
-    test = "Names that start with test_ chose nothing." if has_test else "For one, log a name that starts with test_."
+    test = (
+        "Names that start with test_ had no say in it." if has_test else "For one, log a name that starts with test_."
+    )
     return (
         f"This is {which}, from one run of each. It chose the winner, so it flatters the winner and is no test score. "
         + test

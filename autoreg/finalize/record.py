@@ -145,14 +145,9 @@ def versions() -> dict[str, str]:
 
 
 def _techniques(context: Context, members: list[Candidate], final: list[Run] | None) -> list[str]:
-    runs = final or [each.run for each in members]
-    techniques = []
-    if final:
-        techniques.append(f"refitted on all {len(context.problem.split.refit):,} rows")
-    if len(runs) > 1:
-        techniques.append(
-            f"a blend of {len(runs)} models, from trials {', '.join(str(each.number) for each in members)}"
-        )
+    techniques = [f"refitted on all {len(context.problem.split.refit):,} rows"] if final else []
+    if (count := len(final or members)) > 1:
+        techniques.append(f"a blend of {count} models, from trials {', '.join(str(each.number) for each in members)}")
     return techniques
 
 

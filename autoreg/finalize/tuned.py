@@ -57,7 +57,7 @@ class Tuned:
 
     @property
     def score(self) -> Estimate:
-        """On rows that chose nothing, before the refit."""
+        """On test rows that played no part in tuning, before the refit."""
         return self.scores.score
 
     @property

@@ -8,7 +8,7 @@ from autoreg.finalize.tuned import Tuned
 from autoreg.report.calls import source_of_call
 from autoreg.report.document import Block, Code, Section, Table
 from autoreg.report.figures import PLOTS
-from autoreg.report.markup import notebook_fragment, write_page
+from autoreg.report.markup import write_page
 from autoreg.report.summary import summarize
 
 _SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble", "trainings")
@@ -30,10 +30,6 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
         Section("To repeat this run", _repeating(result)),
     ]
     return write_page(replace(summary, sections=sections), path)
-
-
-def notebook_html(result: Tuned) -> str:
-    return notebook_fragment(summarize(result))
 
 
 def _passed_checks(result: Tuned) -> list[Block]:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,19 +33,19 @@ _OUTPUT_READ, _OUTPUT_KEPT = 1 << 16, 8000
 
 
 class CommandRunner:
-    """The command's output is hidden, and the end of it is kept if it fails. `env` adds to the caller's environment.
+    """The command's output is hidden, and the end of it is kept if it fails.
 
     With several ranks, rank 0's logs are the curves. Any other rank that logs stops at the same log.
     """
 
-    def __init__(self, command: Sequence[str], *, env: Mapping[str, str] | None = None) -> None:
-        self.command, self.env, self.folder = [os.fspath(word) for word in command], dict(env or {}), Path.cwd()
+    def __init__(self, command: Sequence[str]) -> None:
+        self.command, self.folder = [os.fspath(word) for word in command], Path.cwd()
         self.name, self.notes = shlex.join(self.command), list[str]()
         self.device: str | None = None
         """The only one that the command sees, by its name in the process that runs it."""
         if os.name != "posix":
             raise InputError("Tuning a command needs Linux or macOS. Pass your training function to autoreg.tune.")
-        if not self.command or shutil.which(self.command[0], path=self.env.get("PATH")) is None:
+        if not self.command or shutil.which(self.command[0]) is None:
             raise InputError(
                 f"The command {' '.join(self.command)!r} does not start with a program that can be found. Write it as "
                 "you would run it, such as: python train.py"
@@ -83,10 +83,7 @@ class CommandRunner:
             return subprocess.Popen(
                 [sys.executable, "-P", _SUPERVISOR, str(os.getpid()), folder, *self.command],
                 cwd=self.folder,
-                env=os.environ
-                | (device.only(self.device) if self.device else {})
-                | self.env
-                | {TRIAL_VARIABLE: folder},
+                env=os.environ | (device.only(self.device) if self.device else {}) | {TRIAL_VARIABLE: folder},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -82,7 +82,8 @@ class LightningRunner(FunctionRunner):
     def _trial(self) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
         """A new Trainer, a copy of the module, and the data as arguments of `fit`."""
         lightning, module = self._lightning, clone(self.module)
-        replaced = [(self.module, module), *((vars(each).get("trainer"), None) for each in _with_state(self.data))]
+        # A data module that has been used holds on to that Trainer.
+        replaced = [(self.module, module), (getattr(self.data, "trainer", None), None)]
         data, arguments = copy_sharing_data((self.data, self.arguments | {"logger": None}), replaced)
         with tempfile.TemporaryDirectory(prefix="autoreg-") as folder, _quiet():
             arguments = {"enable_progress_bar": False, "enable_model_summary": False} | arguments
@@ -121,11 +122,6 @@ class LightningRunner(FunctionRunner):
                 module.load_state_dict(torch.load(best.best_model_path, "cpu", weights_only=False)["state_dict"])
         module.trainer = None
         return module
-
-
-def _with_state(data: Any) -> list[Any]:
-    """A data module that has been used holds on to that Trainer."""
-    return [data] if hasattr(data, "__dict__") else []
 
 
 @contextmanager

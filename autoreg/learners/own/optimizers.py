@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-Group = dict[str, Any]
+from autoreg.learners.torch.train.optimizers import Group
 
 
 def has_optimizer(model: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from statistics import fmean
 from autoreg.learners.own.layout import DEPTHS, WIDTHS, Layout
 from autoreg.learners.own.settings import shape_key
 from autoreg.learners.own.watch import OptimizerWatch
-from autoreg.learners.parameters import Parameter
+from autoreg.learners.parameters import Objection, Parameter
 from autoreg.learners.torch.parameters import Catalogue, decay_values
 from autoreg.learners.torch.regularizers.dropout import KINDS, dropout_values
 from autoreg.learners.torch.train.optimizers import highest_decay, is_decoupled
@@ -17,8 +17,6 @@ LR_SCALES = (0.1, 0.2, 0.3, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0)
 _RATE = r"(^|_)lr($|_)|learning_?rate"
 _DECAY = r"weight_?decay|^(wd|l2|decay)$"
 _DROPOUT = r"dropout|pdrop|^(p_)?drop(_(p|prob|rate))?$"
-
-Objection = tuple[bool, str]
 
 
 def offered(

@@ -1,7 +1,6 @@
 """The scikit-learn learner: turns a configuration into an estimator, and a finished run into the user's own kind."""
 
 import copy
-import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from autoreg.core.randomness import derive
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
 from autoreg.data.problem import Problem
-from autoreg.learners.identity import describe_code
+from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Parameter, Params
 from autoreg.learners.protocol import Description, Extensions, Traits
 from autoreg.learners.runs import Run, RunSpec, mean_curve
@@ -204,7 +203,7 @@ class SklearnLearner:
             for name, value in self.own.items()
             if name.rpartition("__")[2] not in ("n_jobs", "verbose", "random_state", "steps")
         }
-        return {"model": hashlib.sha256(describe_code([type(self.estimator), settings]).encode()).hexdigest()}
+        return {"model": digest_of([type(self.estimator), settings])}
 
     def configure(self, run: Run) -> Any:
         """An unfitted estimator for the run, on as many threads as this process may use."""

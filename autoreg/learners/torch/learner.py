@@ -19,7 +19,7 @@ from autoreg.data.inputs import Rows, thinned
 from autoreg.data.problem import Problem
 from autoreg.data.streams import Stream
 from autoreg.learners.calibration import with_temperature
-from autoreg.learners.identity import describe_code
+from autoreg.learners.identity import describe_code, digest_of
 from autoreg.learners.protocol import Description, Extensions, Traits
 from autoreg.learners.runs import Run, RunSpec
 from autoreg.learners.torch.advice import advise
@@ -285,8 +285,7 @@ class TorchLearner:
         for tensor in model.state_dict().values() if self.probe.suggests_training else ():
             if torch.is_tensor(tensor):
                 digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
-        training = hashlib.sha256(describe_code(self._training_settings()).encode())
-        return {"model": digest.hexdigest(), "training": training.hexdigest()}
+        return {"model": digest.hexdigest(), "training": digest_of(self._training_settings())}
 
     def _training_settings(self) -> dict[str, Any]:
         """Keyword-only settings count only when they are used, so that adding one starts no new study."""
