@@ -167,10 +167,8 @@ class TrainingEvidence(Evidence):
         run, (val, outputs), train = self.runs[0], self.validated, self.runs[0].spec.fold.train
         if self.fit and self.fit.gap < 0.03:
             return np.r_[val, train], np.r_[outputs, self.context.learner.outputs(run, train)]
-        if (
-            self.is_explained("label_noise")
-            or (label_ranks(self.problem.y[val], outputs)[0] > 0).sum() <= len(val) / 60
-        ):
+        mistakes = (label_ranks(self.problem.y[val], outputs)[0] > 0).sum()
+        if self.is_explained("label_noise") or mistakes <= len(val) / 60:
             return val, outputs
         units = self.problem.split.units[train]
         halves = [train[side] for side in (units <= np.median(units), units > np.median(units))]
@@ -182,11 +180,8 @@ class TrainingEvidence(Evidence):
 
 def _calibration(trials: RemedyTrials, rows: Rows, outputs: np.ndarray | None) -> Calibration | None:
     context = trials.context
-    if (
-        outputs is None
-        or context.problem.target.kind != "classes"
-        or (trials.loss.loss and trials.model_info.loss is None)
-    ):
+    has_custom_loss = trials.loss.loss and trials.model_info.loss is None
+    if outputs is None or context.problem.target.kind != "classes" or has_custom_loss:
         return None
     scaled = {each: with_temperature(outputs.clip(1e-30), 1 / each) for each in _TEMPERATURES}
     best = min(scaled, key=lambda each: context.evaluator.score(trials.loss, rows, scaled[each]))

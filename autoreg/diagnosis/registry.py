@@ -103,4 +103,5 @@ def apply_rules(evidence: Any, rules: list[tuple[str, Rule]] | None = None) -> I
                 break
         else:
             found = rule(**arguments)
-            yield from ((code, each) for each in ([*found] or [None] if isinstance(found, Iterable) else [found]))
+            hypotheses = list(found) if isinstance(found, Iterable) else [found]
+            yield from ((code, each) for each in hypotheses or [None])

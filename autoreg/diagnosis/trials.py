@@ -49,9 +49,8 @@ class RemedyTrials:
         """Returns whether it finished."""
         context, run = self.context, self.baseline
         seconds = _BASELINE_SHARE * context.seconds_left
-        context.train(
-            [request := TrainRequest(run, context.learner.traits.max_epochs, seconds, self.deadline, insist=True)]
-        )
+        request = TrainRequest(run, context.learner.traits.max_epochs, seconds, self.deadline, insist=True)
+        context.train([request])
         if run.error:
             raise InputError(f"Training fails with {run.error}. Check the model, and Training(...) if you passed it.")
         return is_finished(request)
@@ -90,10 +89,8 @@ class RemedyTrials:
         best = self.outcomes[next(iter(runs))]
         if best.gain.value <= 0.04 * abs(best.before) or best.gain.low >= best.gain.value / 2:
             return
-
-        self._second_baseline = control = self._second_baseline or self.request(
-            baseline.afresh(fold=folds[1], repeat=1)
-        )
+        control = self._second_baseline or self.request(baseline.afresh(fold=folds[1], repeat=1))
+        self._second_baseline = control
         requests = {key: self.request(run.afresh(fold=folds[1], repeat=1)) for key, run in runs.items()}
         self.context.train([control])
         context.train(list(requests.values()))

@@ -33,7 +33,6 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
 
 
 def _passed_checks(result: Tuned) -> list[Block]:
-    """A loaded result no longer knows them."""
     found = {code for finding in result.findings for code in (finding.code, *finding.explains)}
     passed = [code.replace("_", " ") for code in getattr(result.findings, "checks", ()) if code not in found]
     return [f"{', '.join(passed).capitalize()}."] if passed else []

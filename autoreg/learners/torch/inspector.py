@@ -21,6 +21,7 @@ from autoreg.learners.torch import repairs
 from autoreg.learners.torch.inspect.feed import Feed, in_order
 from autoreg.learners.torch.inspect.init import DENSE, BatchNorm, clone, in_mode
 from autoreg.learners.torch.inspect.probe import Example
+from autoreg.learners.torch.inspect.returned import graph_of, weights_in
 from autoreg.learners.torch.models.capacity import size_out
 from autoreg.learners.torch.parameters import central_lr, is_adam
 from autoreg.learners.torch.train.forward import Task, evaluate
@@ -42,13 +43,8 @@ _ROUNDING = 1e-4
 class TorchInspector(Inspector):
     def __init__(self, learner: "TorchLearner", problem: Problem, options: Options) -> None:
         self.learner, self.probe, self.options = learner, learner.probe, options
-        self.feed = Feed(
-            problem.inputs,
-            self.probe.loss.call_spec,
-            self.probe.device,
-            own_step=options.training.step is not None,
-            resident=False,
-        )
+        call_spec, own_step = self.probe.loss.call_spec, options.training.step is not None
+        self.feed = Feed(problem.inputs, call_spec, self.probe.device, own_step=own_step, resident=False)
         self.y = problem.y
         self.sample = problem.split.train[:: 1 + len(problem.split.train) // _SAMPLE_ROWS]
 
@@ -223,14 +219,9 @@ def _seeded_output(model: nn.Module, example: Example, seed: int) -> Tensor:
 
 def _without_gradient(model: nn.Module, output: Tensor) -> set[str]:
     """Read from the graph, which costs less than a backward pass."""
-    reached, seen, nodes = set(), set(), [output.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            if "Checkpoint" in node.name():  # it hides the layers inside it
-                return set()
-            reached.add(id(getattr(node, "variable", None)))
-            nodes += [following for following, _ in node.next_functions]
+    if any("Checkpoint" in node.name() for node in graph_of(output)):  # it hides the layers inside it
+        return set()
+    reached = weights_in(output)
     return {name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in reached}
 
 

@@ -64,7 +64,7 @@ def loss_terms(returned: Any) -> dict[Key, Tensor]:
     return {key: each for key, each in found.items() if each.requires_grad and (each.ndim == 0 or key == "loss")}
 
 
-def _graph_of(value: Tensor) -> set[Any]:
+def graph_of(value: Tensor) -> set[Any]:
     seen, nodes = set(), [value.grad_fn]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -75,12 +75,12 @@ def _graph_of(value: Tensor) -> set[Any]:
 
 def depends_on(value: Tensor, source: Tensor) -> bool:
     """Whether `value` was computed from `source`."""
-    return source.grad_fn in _graph_of(value)
+    return source.grad_fn in graph_of(value)
 
 
 def weights_in(value: Tensor) -> set[int]:
     """The ids of the parameters that the gradient of `value` reaches."""
-    return {id(node.variable) for node in _graph_of(value) if hasattr(node, "variable")}
+    return {id(node.variable) for node in graph_of(value) if hasattr(node, "variable")}
 
 
 def total_of(returned: Any) -> Tensor:
