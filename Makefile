@@ -11,8 +11,9 @@ DATA ?= ../shared/data
 demo: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/python studies/demo.py
 
+# Two processes with a thread pool each would fight over the cores.
 test: $(VENV)/installed-$(EXTRAS)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed-ci
 	$(BIN)/ruff check .

@@ -57,7 +57,7 @@ def tune(model: Any, data: Any = None, **given: Any) -> Result:
             gc.disable()
         with exclusive():  # before the clock starts
             context = set_up(model, data, options)
-            return _tune(context, open_incumbent(context, model))
+            return _tune(context, _open_incumbent(context, model))
     finally:
         if paused:
             gc.enable()
@@ -181,7 +181,7 @@ def _show(bar: Progress, search: Search) -> None:
     bar.update(max(shares), f"{count} trials{best}")
 
 
-def open_incumbent(context: Context, model: Any = None) -> Incumbent | None:
+def _open_incumbent(context: Context, model: Any = None) -> Incumbent | None:
     earlier = context.options.incumbent
     if isinstance(earlier, str | os.PathLike):
         earlier = load_incumbent(earlier, model, context.options.training.step)

@@ -131,7 +131,7 @@ def test_new_rows_come_only_from_the_rows_allowed(dtype, for_trees, whole):
     ("broken", "named"),
     [
         ("autoreg.finalize.distil.rows_nearby", "Distillation"),
-        ("autoreg.learners.torch.learner.distillation_settings", "Distillation"),
+        ("autoreg.learners.torch.learner.distillation_values", "Distillation"),
         ("autoreg.finalize.trees.grow", "Fitting trees"),
     ],
 )

@@ -103,13 +103,13 @@ def notebook_class():
             self.body = nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Dropout(0.1))
             self.head = nn.Linear(hidden, 2)
             self.squash = lambda x: torch.tanh(x) ** power
-            self.finalize = self._finish
+            self.finish = self._finish
 
         def _finish(self, x):
             return self.head(x)
 
         def forward(self, x):
-            return self.finalize(self.squash(self.body(x)))
+            return self.finish(self.squash(self.body(x)))
 
     return Net
 

@@ -53,7 +53,7 @@ def opening(storage, name=None, direction="minimize", **aspects):
     return open_study(storage, name, identity=lambda: identity, direction=direction, sampler=sampler, pruner=None)
 
 
-def finalize(study, *xs):
+def finish(study, *xs):
     for x in xs:
         study.enqueue_trial({"x": x})
         study.tell(study.ask(SPACE), x)
@@ -97,16 +97,16 @@ def disconnect(admin, url):
 
 def test_identity_decides_which_study_continues(storage):
     with opening(storage) as first:
-        finalize(first.study, 4, 1, 1, 3, 2)
+        finish(first.study, 4, 1, 1, 3, 2)
     assert (first.study.study_name, first.changed, first.inherited) == ("autoreg", [], [])
     for done in ([], [7]):
         with opening(storage, data="b") as second:
             assert values(second.study) == done
             assert (second.changed, second.inherited) == (["data"], [{"x": 1}, {"x": 2}, {"x": 3}])
-            finalize(second.study, 7)
+            finish(second.study, 7)
     assert second.study.study_name.startswith("autoreg-")
     with opening(storage) as back:
-        finalize(back.study, 0)
+        finish(back.study, 0)
     assert values(first.study) == [4, 1, 1, 3, 2, 0]
     with opening(storage, metric="m", direction="maximize") as third:
         assert (third.changed, third.inherited[0]) == (["metric"], {"x": 0})
@@ -181,7 +181,7 @@ def test_a_second_job_waits_but_another_study_does_not(storage, caplog):
 def test_jobs_that_start_together_create_one_schema(storage):
     def job():
         with opening(storage) as opened:
-            finalize(opened.study, len(opened.study.trials))
+            finish(opened.study, len(opened.study.trials))
 
     jobs = [threading.Thread(target=job) for _ in range(3)]
     for each in jobs:
@@ -231,7 +231,7 @@ def test_a_users_own_storage_works(tmp_path):
 def test_foreign_and_newer_studies_are_refused_but_a_blank_one_is_adopted(tmp_path):
     backend = open_storage(tmp_path)
     optuna.create_study(storage=backend, study_name="blank")
-    finalize(optuna.create_study(storage=backend, study_name="theirs"), 1)
+    finish(optuna.create_study(storage=backend, study_name="theirs"), 1)
     with pytest.raises(InputError, match="not made by autoreg"), opening(tmp_path, "theirs"):
         pass
     with opening(tmp_path, "blank") as opened:
@@ -243,7 +243,7 @@ def test_foreign_and_newer_studies_are_refused_but_a_blank_one_is_adopted(tmp_pa
 
 def test_a_journal_cut_at_any_point_resumes_and_optuna_still_reads_it(tmp_path):
     with opening(tmp_path) as opened:
-        finalize(opened.study, 1, 2)
+        finish(opened.study, 1, 2)
     journal = Path(dashboard_target(tmp_path))
     whole = journal.read_bytes()
     ends = [at + 1 for at, byte in enumerate(whole) if byte == ord("\n")]
@@ -251,7 +251,7 @@ def test_a_journal_cut_at_any_point_resumes_and_optuna_still_reads_it(tmp_path):
         journal.write_bytes(whole[:cut])
         kept = [1, 2][: whole[: whole.rfind(b"\n", 0, cut) + 1].count(b"datetime_complete")]
         with opening(tmp_path) as opened:
-            finalize(opened.study, 3)
+            finish(opened.study, 3)
         study = optuna.load_study(study_name="autoreg", storage=stock_journal(tmp_path))
         assert [value for value in values(study) if value] == [*kept, 3]
 
@@ -265,9 +265,9 @@ def test_a_damaged_journal_is_reported_and_left_alone(tmp_path):
 
 def test_notes_from_the_dashboard_arrive_during_a_search(tmp_path):
     with opening(tmp_path) as opened:
-        finalize(opened.study, 1)
+        finish(opened.study, 1)
         optuna.load_study(study_name="autoreg", storage=stock_journal(tmp_path)).set_user_attr("note", "hi")
-        finalize(opened.study, 2)
+        finish(opened.study, 2)
         assert opened.study.user_attrs == {"note": "hi"} and values(opened.study) == [1, 2]
 
 
@@ -288,7 +288,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, kind):
     storage = tmp_path if kind == "folder" else f"sqlite:///{tmp_path}/s.db"
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with opening(storage) as opened:
-        finalize(opened.study, 1, 2)
+        finish(opened.study, 1, 2)
         trial = opened.study.ask(SPACE)
         room = max(file.stat().st_size for file in tmp_path.iterdir()) + 1000
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -306,7 +306,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, kind):
 @pytest.mark.parametrize("write", ["ask", "curve", "tell"])
 def test_a_lost_connection_is_a_clear_error_and_the_study_resumes(database, admin, write):
     with opening(database) as opened:
-        finalize(opened.study, 1)
+        finish(opened.study, 1)
         trial = opened.study.ask(SPACE)
         writes = {
             "ask": lambda: opened.study.ask(SPACE),
@@ -333,7 +333,7 @@ def test_a_job_that_lost_its_lock_to_another_writes_nothing(database, admin):
 
 def test_a_pickled_study_opens_its_database_when_it_is_read(tmp_path):
     with opening(f"sqlite:///{tmp_path}/s.db") as opened:
-        finalize(opened.study, 1)
+        finish(opened.study, 1)
     assert values(pickle.loads(pickle.dumps(opened.study))) == [1]
 
 
@@ -341,7 +341,7 @@ def test_a_password_reaches_no_log_pickle_or_error(database, caplog):
     password = database.split(":")[2].partition("@")[0]
     caplog.set_level(logging.DEBUG)
     with opening(database) as opened:
-        finalize(opened.study, 1)
+        finish(opened.study, 1)
     assert password not in caplog.text + redact(opened.storage) + repr(pickle.dumps(opened.study))
     with pytest.raises(InputError, match="authentication failed") as error:
         open_storage(database.replace(password, password[::-1]))
@@ -397,5 +397,5 @@ def test_a_relative_folder_survives_a_change_of_directory(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     with opening("runs") as opened:
         monkeypatch.chdir(tmp_path.parent)
-        finalize(opened.study, 1)
+        finish(opened.study, 1)
     assert values(optuna.load_study(study_name="autoreg", storage=stock_journal(tmp_path / "runs"))) == [1]
