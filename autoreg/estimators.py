@@ -16,13 +16,10 @@ from autoreg.core.options import list_options, option_defaults
 from autoreg.data.inputs import is_frame, is_sparse
 from autoreg.tuning import tune
 
-_ROLES = {"sample_weight": "weight", "groups": "groups", "time": "time"}
-
 
 class _Tuned(BaseEstimator):
     timeout: float | None
     _task: ClassVar[Literal["classification", "regression"]]
-    __metadata_request__fit: ClassVar[dict[str, None]] = dict.fromkeys(_ROLES)  # which gives `set_fit_request`
 
     def __init__(self, model: Any = "mlp", **options: Any) -> None:
         defaults = option_defaults() | {"progress": False}
@@ -34,10 +31,8 @@ class _Tuned(BaseEstimator):
 
     list_options(__init__, progress=False)  # scikit-learn reads an estimator's parameters from this signature
 
-    def fit(self, X: Any, y: Any, **per_row: Any) -> Self:
-        """Tune the model. `per_row` may give `sample_weight`, `groups` and `time`, as `autoreg.Data` takes them."""
-        for name in per_row.keys() - _ROLES.keys():
-            raise InputError(f"fit has no argument {name!r}. {did_you_mean(name, _ROLES)}")
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Tune the model. The last three arguments are the `weight`, `groups` and `time` of `autoreg.Data`."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         X, y = self._checked(X, reset=True), y if is_frame(y) or is_sparse(y) else np.asarray(y)
@@ -45,12 +40,12 @@ class _Tuned(BaseEstimator):
             y = column_or_1d(y, warn=True)
         if self._task == "classification":
             check_classification_targets(y)
-        data = Data((X, y), task=self._task, **{_ROLES[name]: values for name, values in per_row.items()})
+        data = Data((X, y), task=self._task, weight=sample_weight, groups=groups, time=time)
         options = self.get_params(deep=False)
         try:
             self.result_ = tune(options.pop("model"), data, **options)
         except InputError as error:
-            if "sample_weight" in per_row and "weight" in str(error):
+            if sample_weight is not None and "weight" in str(error):
                 raise InputError(f"{error} Here, weight is fit's sample_weight.") from error
             raise
         self.best_params_, self._predictor = self.result_.best_params, self.result_.predictor

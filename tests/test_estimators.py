@@ -3,22 +3,31 @@ import inspect
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import clone, config_context
+from sklearn import config_context
 from sklearn.datasets import load_iris
+from sklearn.ensemble import VotingRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_score, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import estimator_checks_generator, parametrize_with_checks
+from sklearn.utils.validation import has_fit_parameter
 
 import autoreg
-from autoreg import InputError, Training, TunedClassifier, TunedRegressor
+from autoreg import Training, TunedClassifier, TunedRegressor
 
 SMALL = {"n_trials": 2, "n_jobs": 1}
+UNLIKE_REPEATS = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "weights are scaled to a mean of 1, and repeats move the folds"
+    for kind in ("dense", "sparse")
+}
 
 
-@parametrize_with_checks([TunedClassifier(LogisticRegression(), **SMALL), TunedRegressor(Ridge(), **SMALL)])
+@parametrize_with_checks(
+    [TunedClassifier(LogisticRegression(), **SMALL), TunedRegressor(Ridge(), **SMALL)],
+    expected_failed_checks=lambda _: UNLIKE_REPEATS,
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -54,8 +63,6 @@ def test_a_table_with_text_and_weights():
     assert tuned.predict(pd.DataFrame({"town": ["Bath"], "size": [1.0]}))[0] == pytest.approx(11, abs=0.3)
     assert tuned.best_params_ == {"alpha": tuned.result_.model.alpha}
     assert tuned.feature_names_in_.tolist() == ["town", "size"]
-    with pytest.raises(InputError, match="Did you mean 'groups'"):
-        tuned.fit(table, y, group=trusted)
 
 
 def test_raw_text():
@@ -64,10 +71,16 @@ def test_raw_text():
     assert tuned.fit(texts, ["yes", "no"] * 60).predict(["bad news", "good news"]).tolist() == ["no", "yes"]
 
 
-def test_weights_are_routed_to_fit():
+def test_weights_reach_fit_through_other_estimators():
     x, trusted = np.random.default_rng(0).normal(size=(300, 1)), np.arange(300) % 2
     y = np.where(trusted, 5, -5) * x[:, 0]
+    tuned = TunedRegressor(Ridge(), metric="median_absolute_error", **SMALL)
+    assert has_fit_parameter(tuned, "sample_weight") and has_fit_parameter(TunedClassifier(), "sample_weight")
+    assert VotingRegressor([("tuned", tuned)]).fit(x, y, sample_weight=trusted).score(x, y, trusted) > 0.99
     with config_context(enable_metadata_routing=True):
-        tuned = TunedRegressor(Ridge(), metric="median_absolute_error", **SMALL).set_fit_request(sample_weight=True)
-        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), clone(tuned))
-        assert pipeline.fit(x, y, sample_weight=trusted).predict([[1.0]])[0] == pytest.approx(5, abs=0.2)
+        tuned.set_fit_request(sample_weight=True, groups=True).set_score_request(sample_weight=True)
+        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), tuned)
+        per_row = {"sample_weight": trusted, "groups": np.arange(300) // 4}
+        folds = cross_validate(pipeline, x, y, cv=2, params=per_row, return_estimator=True)
+    assert min(folds["test_score"]) > 0.99
+    assert "split by group" in folds["estimator"][0][-1].result_.record.split
