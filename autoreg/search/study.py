@@ -138,8 +138,6 @@ class SearchStudy:
             self.orphans.remove(orphan)
             attributes["retry_of"] = orphan.number
         trial = self._ask(own, attributes, {name: self._distributions[name] for name in own})
-        if not self.admits_baseline:
-            trial.set_constraint("outside_space", 1.0)
         self._running[trial.number] = _Running(trial, {})
         return Proposal(trial.number, space.own_params)
 
@@ -151,9 +149,8 @@ class SearchStudy:
 
     def revive(self, most: int) -> list[Proposal]:
         """The best trials of earlier calls. A study keeps no weights, so they must be trained again."""
-        best = ranked(
-            [t for t in self.earlier if not _is_baseline(t) and not t.constraints], self.optuna_study.direction
-        )
+        sound = [trial for trial in self.earlier if not _is_baseline(trial) and "error" not in trial.user_attrs]
+        best = ranked(sound, self.optuna_study.direction)
         chosen = self.optuna_study.user_attrs.get("winners", [])
         best.sort(key=lambda trial: chosen.index(trial.number) if trial.number in chosen else len(chosen))
         return list(islice((each for each in map(self._proposal, best) if self.fits(each.params)), most))
@@ -171,7 +168,7 @@ class SearchStudy:
                 self._running[trial.number] = _Running(trial, proposal.params)
                 asked.append(proposal)
             else:
-                trial.set_constraint("too_large", 1.0)
+                self.opened.steer_away(trial.number, "too_large")
                 self._end(trial, None, TrialState.PRUNED)
                 most -= 1
         return asked
@@ -255,7 +252,7 @@ class SearchStudy:
             self._end(trial, None, TrialState.FAIL)
         elif cut_short or diverged or not math.isfinite(objective):
             if diverged:
-                trial.set_constraint("diverged", 1.0)  # so that samplers steer away from it
+                self.opened.steer_away(number, "diverged")
             self._end(trial, None, TrialState.PRUNED)
         else:
             self._end(trial, self.sign * objective, TrialState.COMPLETE)
@@ -317,6 +314,8 @@ class SearchStudy:
     def _end(self, trial: optuna.Trial, value: float | None, state: TrialState) -> None:
         self.told += 1
         self._observe(trial, state, value)
+        if not self.admits_baseline:
+            self.opened.set_feasible(trial.number, trial.number != self._baseline)
         try:
             self.optuna_study.tell(trial, value, state)
         except RuntimeError as error:

@@ -61,6 +61,18 @@ class OpenedStudy:
             for step, value in values.items():
                 storage.set_trial_intermediate_value(trial_id, step, value)
 
+    def steer_away(self, number: int, cause: str) -> None:
+        """Store what Optuna 5's `Trial.set_constraint` does, for its samplers. Optuna 4 has none, and ignores it."""
+        self._set_system_attr(number, f"constraints:{cause}", 1.0)
+
+    def set_feasible(self, number: int, feasible: bool) -> None:
+        """Whether a trial may be `Study.best_trial`. Optuna needs this said of every trial of a study, or of none."""
+        self._set_system_attr(number, "constraints", [0.0 if feasible else 1.0])
+
+    def _set_system_attr(self, number: int, name: str, value: Any) -> None:
+        trial_id = self.storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
+        self.storage.set_trial_system_attr(trial_id, name, value)
+
     def name_metric(self, name: str) -> None:
         """Store what `Study.set_metric_names` does, without its warning that the feature is experimental."""
         self.storage.set_study_system_attr(self.study_id, "study:metric_names", [name])
