@@ -112,7 +112,7 @@ class Search:
         study.queue(
             self.learner.tunables.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers)
         )
-        self._bracket = self._revived = [self._candidate(each) for each in study.revive(self.options.ensemble)]
+        self._bracket = self._revived = [self._candidate(each) for each in self._to_revive()]
         open_ended = not (self.budget.timed or self.options.n_trials or self.options.trainings or study.sampler_ends)
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
         while not (done and best_objectives):
@@ -129,6 +129,9 @@ class Search:
         if open_ended:
             study.optuna_study.set_user_attr("converged", True)
 
+    def _to_revive(self) -> list[Proposal]:
+        return self.study.revive(self.options.ensemble)
+
     def _ask(self, size: int) -> list[Proposal]:
         """Under a timeout, a model of the trials chooses only as often as that takes a small share of the time."""
         passed = self._budget.seconds - (self.deadline - time.monotonic())
@@ -144,8 +147,11 @@ class Search:
         seconds = [each.run.seconds for each in self.finalists]
         return self._further_folds() > 0 and schedule.must_check_now(self.budget, seconds, self._left())
 
+    def _rungs(self, *, is_first: bool) -> list[Rung]:
+        return schedule.rungs(self.budget, len(self._bracket), is_first=is_first)
+
     def _run_bracket(self, *, is_first: bool) -> None:
-        for rung in schedule.rungs(self.budget, len(self._bracket), is_first=is_first):
+        for rung in self._rungs(is_first=is_first):
             if rung.optional and not (self._bracket and self._left() > 0):
                 continue
             self._train(rung)
@@ -237,15 +243,18 @@ class Search:
             self._bracket = [other for other in self._bracket if other is not each]
             usable = [other for other in (*self.finalists, each) if math.isfinite(other.objective)]
             usable.sort(key=lambda other: (other.diverged, other.objective, other.number))
-            self.finalists = usable[: schedule.finalists_kept(self._budget)]
-            for other in usable[len(self.finalists) :]:
+            self.finalists = self._worth_keeping(usable)
+            for other in set(usable) - set(self.finalists):
                 other.release()
 
-    def _tell(self, each: Candidate, *, cut_short: bool) -> None:
+    def _worth_keeping(self, ranked: list[Candidate]) -> list[Candidate]:
+        return ranked[: schedule.finalists_kept(self._budget)]
+
+    def _tell(self, each: Candidate, *, cut_short: bool, **attributes: float) -> None:
         traceback = next((run.traceback for run in each.runs if run.error), None)
         self.study.tell(
             each.number, each.curve.tolist(), cut_short=cut_short, error=each.error, traceback=traceback,
-            diverged=each.diverged,
+            diverged=each.diverged, attributes=attributes,
         )  # fmt: skip
 
     def _candidate(self, proposal: Proposal) -> Candidate:

@@ -173,6 +173,12 @@ class SearchStudy:
                 most -= 1
         return asked
 
+    def ask_for(self, params: Params) -> Proposal:
+        """A trial of just these settings, whatever the sampler."""
+        proposal = self._proposal(trial := self._ask(params, {}))
+        self._running[trial.number] = _Running(trial, proposal.params)
+        return proposal
+
     def start_model(self, symptoms: Symptoms, *, timed: bool) -> None:
         """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
         self._model = ModelSampler(self.space, symptoms, seed=self._seed, timed=timed, fits=self.fits)
@@ -188,8 +194,7 @@ class SearchStudy:
             return next(((proposal, None) for proposal in self.ask(self._model.full_cost() <= left)), None)
         if (plan := self._model.propose(left, self._running_params())) is None:
             return None
-        proposal = self._proposal(trial := self._ask(plan.params, {}))
-        self._running[trial.number] = _Running(trial, proposal.params)
+        proposal = self.ask_for(plan.params)
         # Until there is a model to return, no trial is stopped for being behind.
         return proposal, replace(plan.forecast, reserve=math.inf) if self.winner() is None else plan.forecast
 
