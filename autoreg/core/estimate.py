@@ -15,7 +15,7 @@ def figure(value: float, digits: int = 4) -> str:
     return f"{float(text):,.0f}" if "e+" in text and abs(value) < 1e12 else text
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
 class Estimate:
     """A value, and an interval that holds the truth with probability `level`.
 
@@ -50,7 +50,7 @@ class Estimate:
         bounded = math.isfinite(self.low) and math.isfinite(self.high)
         return f"{value} ({low} to {high})" if bounded else f"{value} (too few rows for an interval)"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return format(self)
 
 

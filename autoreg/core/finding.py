@@ -33,6 +33,13 @@ class Finding:
     explains: tuple[str, ...] = ()
     """The codes of the symptoms that were folded into this finding."""
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How IPython and notebooks show one, alone or in a list."""
+        printer.text(f"{self.severity}: {self.code}. {self.evidence}")
+        for action in self.actions:
+            printer.break_()
+            printer.text(f"  -> {action.text}")
+
 
 def listed(names: Sequence[object], most: int = 4) -> str:
     shown = [str(name) for name in names[:most]] + [f"{len(names) - most:,} more"] * (len(names) > most)
