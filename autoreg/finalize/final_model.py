@@ -40,14 +40,19 @@ def _teachers(search: Search) -> list[Candidate]:
     if budget.teachers == 1 or not search.study.space.axes:
         return []
     teachers = choose_members(context, search.finalists, budget.teachers)
+    return teachers[: search.resumption.settle("teachers", _how_many_have_time(search, teachers))]
+
+
+def _how_many_have_time(search: Search, wanted: list[Candidate]) -> int:
+    budget, teachers = search.budget, list(wanted)
     while len(teachers) >= search.options.ensemble and teachers:
         each = [search.refit_seconds(teacher) for teacher in teachers]
         needed = budget.side_by_side(each) + budget.distilling_seconds(each[0])
         share = _UNHURRIED if len(teachers) > max(2, search.options.ensemble) else HURRIED
         if share * needed < search.deadline - time.monotonic():
-            return teachers
+            return len(teachers)
         teachers.pop()
-    return []
+    return 0
 
 
 def _distilled(search: Search, teachers: list[Candidate], count: int) -> list[Run] | None:

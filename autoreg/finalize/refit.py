@@ -30,6 +30,7 @@ def refit(
     requests = []
     for number, (member, cost) in enumerate(zip(members, costs, strict=True)):
         share = seconds * min(threads**0.7, n_workers * cost / sum(costs) if len(members) > n_workers else math.inf)
+        share = search.resumption.settle(f"seconds of refit {number}", share)
         planned = context.learner.refit(member.runs, context.problem.split.refit, seconds=share, repeat=number)
         requests.append(TrainRequest(*planned, deadline=deadline) if planned else None)
     # Those that are returned come first, so that the time never cuts them off; then the longest.

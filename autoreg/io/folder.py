@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from autoreg.core.errors import InputError
 from autoreg.io.migrations import FORMAT_VERSION, migrate
+from autoreg.storage.durable import sync_folder
 
 MANIFEST = "result.json"
 _LOCK = ".autoreg.lock"
@@ -41,12 +42,13 @@ def write_folder(path: str | os.PathLike[str], packed: Any, writers: Mapping[str
         with FileLock(folder / _LOCK):
             _sweep(folder)
             try:
-                files = {f"{stem}.{suffix}": _write(folder / f"{stem}.{suffix}", w) for suffix, w in writers.items()}
+                named = {f"{stem}.{suffix}": write for suffix, write in writers.items()}
+                files = {name: _write_and_digest(folder / name, write) for name, write in named.items()}
                 manifest = {"autoreg_format": FORMAT_VERSION, "files": files, "result": packed}
                 _write(folder / f"{stem}.part", lambda file: file.write(json.dumps(manifest, allow_nan=False).encode()))
-                _sync(folder)
+                sync_folder(folder)
                 (folder / f"{stem}.part").replace(folder / MANIFEST)
-                _sync(folder)
+                sync_folder(folder)
             finally:
                 _sweep(folder)
     except OSError as error:
@@ -133,7 +135,7 @@ def replace_file(path: Path, write: Writer) -> None:
         part.replace(path)
     finally:
         part.unlink(missing_ok=True)
-    _sync(path.parent)
+    sync_folder(path.parent)
 
 
 def _manifest(folder: Path, remedy: str = "") -> dict[str, Any]:
@@ -161,11 +163,16 @@ def _sweep(folder: Path) -> None:
             file.unlink()
 
 
-def _write(path: Path, write: Writer) -> str:
+def _write(path: Path, write: Writer) -> None:
     with path.open("xb+") as file:
         write(file)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _write_and_digest(path: Path, write: Writer) -> str:
+    _write(path, write)
+    with path.open("rb") as file:
         return _digest(file)
 
 
@@ -174,12 +181,3 @@ def _digest(file: Any) -> str:
     digest = hashlib.file_digest(file, "sha256").hexdigest()
     file.seek(0)
     return digest
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":  # a file's name is durable only once its folder is synced
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

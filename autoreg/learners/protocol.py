@@ -147,6 +147,8 @@ class Extensions:
     """If the error is a lack of memory, frees what waiting runs hold. Returns whether to try again."""
     move_to: Callable[[str], None] | None = None
     """In a worker: train on this device from now on. Raises if the model does not work there."""
+    state_basis: Callable[[], str] | None = None
+    """A digest of what a run's state rests on, beyond `Learner.identity`. A checkpoint is used only with the same."""
 
 
 @dataclass(frozen=True)

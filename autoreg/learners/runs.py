@@ -88,6 +88,10 @@ class Run:
     """Of the error, as text, so that it can come back from a worker."""
     cut: bool = False
     """Whether a deadline broke into an epoch."""
+    checkpoint: str | None = None
+    """The name of its file, in a call that keeps checkpoints."""
+    unsaved_seconds: float = 0.0
+    """Of training since that file was written. The members of a stack share their time."""
 
     def afresh(self, **changes: Any) -> "Run":
         """The same spec, or one with these changes, with no training done."""

@@ -8,12 +8,17 @@ from dataclasses import replace
 from autoreg.search import constants, schedule
 from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
+from autoreg.search.full_runs import new_run
 from autoreg.search.preparation import budget_of, search_folds
+from autoreg.search.resumption import Resumption
 from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
 from autoreg.search.study import Proposal, SearchStudy
 from autoreg.training.context import Context
 from autoreg.training.requests import TrainRequest
+
+_MOST_SPENT = 0.9
+"""The share of a timeout that killed attempts at the call may take from this one."""
 
 
 class Search:
@@ -29,6 +34,7 @@ class Search:
             one_by_one = min(one_by_one, math.ceil(self.options.n_trials / constants.FEWEST_ROUNDS))
         self._budget = replace(budget_of(context), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
         self.baseline = Candidate(*study.baseline(), [context.baseline(fold) for fold in self.folds])
+        context.restore(self.baseline.runs)
         self.finalists: list[Candidate] = []
         """The best candidates, best first, with their weights."""
         self.interrupted = False
@@ -37,15 +43,27 @@ class Search:
         self._bracket: list[Candidate] = []
         self._revived: list[Candidate] = []
         self._modelled = 0
-        self._epochs_timed = self._seconds_timed = 0.0
+        self.resumption = Resumption(context, study)
+        self._position = self.resumption.position
 
     def run(self) -> None:
+        position = self._position
         try:
+            self._resume()
             self._measure_baseline()
-            self._run_brackets()
-            self._cross_check()
+            if position.rungs:
+                self._finish_bracket()
+            if position.stage == "brackets":
+                self._run_brackets()
+                position.stage = "cross-check"
+                self._save_position()
+            if position.stage == "cross-check":
+                self._cross_check()
+                position.stage = "finish"
+                self._save_position()
         except KeyboardInterrupt:
             self.interrupted = True
+            self.resumption.forget_position()  # its trials end here
             self.context.executor.close()
             self._prune(each.number for each in sorted(self._bracket, key=lambda each: each.objective)[1:])
             self._complete([each.number for each in self._bracket])
@@ -53,6 +71,7 @@ class Search:
             self.finalists.insert(0, self.baseline)
         if not self.finalists:
             self._tell(self.baseline, cut_short=not self.baseline_finished)
+            self.resumption.close(is_done=not self.interrupted)
             raise KeyboardInterrupt if self.interrupted else self.study.failure()
 
     def close(self, winners: list[Candidate]) -> None:
@@ -64,7 +83,7 @@ class Search:
 
     @property
     def budget(self) -> Budget:
-        each = self._seconds_timed / self._epochs_timed if self._epochs_timed else None
+        each = self._position.seconds_timed / timed if (timed := self._position.epochs_timed) else None
         workers = self.context.executor.n_workers
         budget = replace(self._budget, trials_begun=self.study.count, workers=workers, timed_epoch_seconds=each)
         if not (budget.baseline_epochs and self.options.trainings):
@@ -97,6 +116,19 @@ class Search:
         allowance = Allowance(self.learner.traits.max_epochs, constants.BASELINE_LAST_SHARE * seconds)
         return self._baseline_requests(allowance, self.deadline)
 
+    def _resume(self) -> None:
+        """If this same call was killed, take up its trials, and have the time that it had left."""
+        resumption = self.resumption
+        self._bracket, self.finalists, self._revived = resumption.take_up(self.baseline, self._candidate)
+        self.deadline -= min(resumption.seconds_before, _MOST_SPENT * max(0.0, self._budget.seconds))
+        if requests := resumption.catching_up(self.deadline):
+            self.context.train(requests, lambda: self.progress(self))
+        resumption.restore_timings()
+        self.finalists = [each for each in self.finalists if math.isfinite(each.objective)]
+
+    def _save_position(self) -> None:
+        self.resumption.save(self.baseline, self._bracket, self.finalists, self._revived)
+
     def _measure_baseline(self) -> None:
         """Under `trainings` the baseline runs first, since its epochs are the budget's unit."""
         if self.options.trainings and self._budget.has_epochs:
@@ -108,14 +140,16 @@ class Search:
             self._budget = replace(self._budget, baseline_epochs=max(1, epochs))
 
     def _run_brackets(self) -> None:
-        study, best_objectives = self.study, list[float]()
-        study.queue(
-            self.learner.tunables.first_guesses(self.budget.affordable_epochs(self._left()) / self.budget.workers)
-        )
-        self._bracket = self._revived = [self._candidate(each) for each in self._to_revive()]
+        study, best_objectives = self.study, self._position.best_objectives
+        if not best_objectives:
+            epochs = self.budget.affordable_epochs(self._left()) / self.budget.workers
+            study.queue(self.learner.tunables.first_guesses(epochs))
+            self._bracket = self._revived = [self._candidate(each) for each in self._to_revive()]
         open_ended = not (self.budget.timed or self.options.n_trials or self.options.trainings or study.sampler_ends)
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
-        while not (done and best_objectives):
+        while not best_objectives or not (
+            done or (open_ended and schedule.has_converged(self.budget, best_objectives)) or self._must_end()
+        ):
             is_first, count = not best_objectives, study.count
             size = 0 if done else schedule.bracket_size(self.budget, self._left(), is_first=is_first)
             if is_first and not self._revived and not study.admits_baseline:
@@ -124,8 +158,6 @@ class Search:
             if not is_first and study.count == count:
                 break
             self._run_bracket(is_first=is_first)
-            best_objectives.append(self._best_objective())
-            done = done or (open_ended and schedule.has_converged(self.budget, best_objectives)) or self._must_end()
         if open_ended:
             study.optuna_study.set_user_attr("converged", True)
 
@@ -151,22 +183,29 @@ class Search:
         return schedule.rungs(self.budget, len(self._bracket), is_first=is_first)
 
     def _run_bracket(self, *, is_first: bool) -> None:
-        for rung in self._rungs(is_first=is_first):
-            if rung.optional and not (self._bracket and self._left() > 0):
-                continue
-            self._train(rung)
-            trials = self._standings(self._bracket)
-            pruned = schedule.beaten(trials, rung.keep) if rung.then == "halve" else []
-            if rung.then == "check":
-                self._prune(each.number for each in trials if self._fails_check(each))
-            self._complete(
-                schedule.completed(rung, self._standings(self._bracket), self.budget, self._best_objective())
-            )
-            self._prune(pruned)
+        self._position.rungs = self._rungs(is_first=is_first)
+        self._finish_bracket()
+
+    def _finish_bracket(self) -> None:
+        position = self._position
+        while position.rungs:
+            if not position.rungs[0].optional or (self._bracket and self._left() > 0):
+                self._run_rung(position.rungs[0])
+            position.rungs, position.allowed = position.rungs[1:], {}
         self._complete([each.number for each in self._bracket])
         if not self.budget.timed or self.baseline_finished:
             self.context.train(self._baseline_requests(Allowance(self.learner.traits.max_epochs, math.inf), math.inf))
             self._tell(self.baseline, cut_short=not self.baseline_finished)
+        position.best_objectives.append(self._best_objective())
+
+    def _run_rung(self, rung: Rung) -> None:
+        self._train(rung)
+        trials = self._standings(self._bracket)
+        pruned = schedule.beaten(trials, rung.keep) if rung.then == "halve" else []
+        if rung.then == "check":
+            self._prune(each.number for each in trials if self._fails_check(each))
+        self._complete(schedule.completed(rung, self._standings(self._bracket), self.budget, self._best_objective()))
+        self._prune(pruned)
 
     def _fails_check(self, trial: Standing) -> bool:
         if self.options.pruner is not None:
@@ -177,7 +216,12 @@ class Search:
     def _train(self, rung: Rung) -> None:
         budget, now, deadline = self.budget, time.monotonic(), self._search_deadline()
         seconds, training = max(0.0, deadline - now) * rung.share, [each for each in self._bracket if not each.stopped]
-        allowed = schedule.epochs_for_each(budget, rung, self._standings(training))
+        # After a kill, the runs may be past the start of the rung, which is where its epochs were shared out.
+        position = self._position
+        position.allowed = allowed = (
+            schedule.epochs_for_each(budget, rung, self._standings(training)) | position.allowed
+        )
+        self._save_position()
         ends = {run: allowed[each.number] for each in training for run in each.runs}
         runs = [run for run, epochs in ends.items() if TrainRequest(run, epochs).is_open]
         runs.sort(key=lambda run: -run.seconds / max(1, run.epochs))
@@ -201,8 +245,8 @@ class Search:
             self.progress(self)
 
         self.context.train([*requests[:1], *beside, *requests[1:]], after_each_run)
-        self._epochs_timed += sum(run.epochs - before[run][0] for run in runs)
-        self._seconds_timed += sum(run.seconds - before[run][1] for run in runs)
+        position.epochs_timed += sum(run.epochs - before[run][0] for run in runs)
+        position.seconds_timed += sum(run.seconds - before[run][1] for run in runs)
         for candidate in (self.baseline, *self._bracket) if self.options.pruner is None else ():
             self.study.report(candidate.number, candidate.curve.tolist())
 
@@ -226,7 +270,7 @@ class Search:
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
 
     def _further_folds(self) -> int:
-        split, has_news = self.context.problem.split, self.study.count > len(self.study.earlier)
+        split, has_news = self.context.problem.split, self.study.count > self._position.earlier_trials
         rivals = has_news and len(self.finalists) > 1
         return schedule.further_folds(self.budget, len(split.folds), len(split.val)) if rivals else 0
 
@@ -258,11 +302,10 @@ class Search:
         )  # fmt: skip
 
     def _candidate(self, proposal: Proposal) -> Candidate:
-        params = dict(proposal.params)
-        fields = {"params": params, "plain": False, "calibrate": True, "lenient": "patience" not in self.options.space}
-        if self._budget.has_epochs and "patience" in params:
-            fields["patience"] = params.pop("patience")
-        return Candidate(*proposal, [self.context.baseline(fold, **fields) for fold in self.folds])
+        fields = {"plain": False, "calibrate": True, "lenient": "patience" not in self.options.space}
+        runs = [new_run(self.context, proposal.params, fold, **fields) for fold in self.folds]
+        self.context.restore(runs)
+        return Candidate(*proposal, runs)
 
     def _baseline_requests(self, allowance: Allowance, deadline: float) -> list[TrainRequest]:
         runs, epochs = self.baseline.runs, min(allowance.epochs, self.learner.traits.max_epochs)

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -115,7 +116,7 @@ class SearchStudy:
         self._ended: dict[int, Observation] = {}
         self._baseline = -1
         """Its number, once it has ended."""
-        for trial in self.earlier:
+        for trial in sorted(self.earlier, key=lambda trial: trial.datetime_complete or datetime.min):  # as they ended
             self._observe(trial, trial.state, trial.value)
         if sampler and trials:
             sampler.reseed_rng()  # a seeded sampler would repeat its first trials
@@ -178,6 +179,26 @@ class SearchStudy:
         proposal = self._proposal(trial := self._ask(params, {}))
         self._running[trial.number] = _Running(trial, proposal.params)
         return proposal
+
+    def carry_on(self, number: int, *, has_advanced: bool) -> Proposal | None:
+        """A trial of a killed call, or its retry if it was running. Retries are limited because a trial may be what
+        kills the process, so a call that `has_advanced` the training uses none of them up."""
+        if orphan := next(
+            (t for t in (self.opened.orphans if has_advanced else self.orphans) if t.number == number), None
+        ):
+            proposal = self._proposal(trial := self._retry(orphan, counts=not has_advanced))
+            self._running[trial.number] = _Running(trial, proposal.params)
+            return proposal
+        return next((self._proposal(trial) for trial in self.earlier if trial.number == number), None)
+
+    def memory(self) -> dict[str, Any]:
+        """What the choice of the next trials depends on, beyond the trials so far, as JSON values."""
+        waiting = [self.space.to_study(params) for params in self._waiting]
+        return {"seed": self._seed, "waiting": waiting, "model": self._model.memory()}
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        self._seed, self._waiting = memory["seed"], deque(map(self.space.from_study, memory["waiting"]))
+        self._model.recall(memory["model"])
 
     def start_model(self, symptoms: Symptoms, *, timed: bool) -> None:
         """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
@@ -298,9 +319,7 @@ class SearchStudy:
     def _next_trial(self, wanted: int, hurried: bool) -> optuna.Trial | None:
         space = self.space
         if self.orphans:
-            orphan = self.orphans.pop(0)
-            attributes = {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + 1}
-            return self._ask(space.from_study(orphan.params), attributes)
+            return self._retry(self.orphans[0])
         if self.sampler is None:
             if not self._has_waiting():
                 self._waiting += self._model.propose_many(wanted, self._running_params(), hurried=hurried)
@@ -309,6 +328,11 @@ class SearchStudy:
             given = self.inherited.pop(0).items()
             return self._ask({name: v for name, v in given if name in space.axes and space.holds(name, v)}, {})
         return self._ask(None, {}) if self.count <= self._points else None
+
+    def _retry(self, orphan: optuna.trial.FrozenTrial, *, counts: bool = True) -> optuna.Trial:
+        self.orphans = [each for each in self.orphans if each is not orphan]
+        attributes = {"retry_of": orphan.number, "retries": orphan.user_attrs.get("retries", 0) + counts}
+        return self._ask(self.space.from_study(orphan.params), attributes)
 
     def _ask(self, params: Params | None, attributes: Mapping[str, Any], distributions: Any = None) -> optuna.Trial:
         if params is not None:

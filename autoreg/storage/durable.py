@@ -1,7 +1,8 @@
-"""What the durable storages share: their error, their lock file, and keeping passwords out of text."""
+"""What the durable storages share: their error, their lock file, syncing, and keeping passwords out of text."""
 
 import hashlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,16 @@ def hide_passwords(text: str) -> str:
 def short_digest(text: str) -> str:
     """Twelve hex digits that stand for any text in a file name or a database's lock."""
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def sync_folder(folder: Path) -> None:
+    """A file's name is durable only once its folder is synced."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def announce_wait(study_name: str | None) -> None:

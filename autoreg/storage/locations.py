@@ -9,13 +9,14 @@ from pathlib import Path
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
 from autoreg.core.errors import InputError
-from autoreg.storage.durable import StorageError, file_lock, hide_passwords
+from autoreg.storage.durable import StorageError, file_lock, hide_passwords, short_digest, sync_folder
 from autoreg.storage.journal import Journal
 
-__all__ = ["Storage", "StorageError", "dashboard_target", "open_storage", "redact", "study_lock"]
+__all__ = ["Storage", "StorageError", "checkpoint_folder", "dashboard_target", "open_storage", "redact", "study_lock"]
 
 Storage = str | Path | BaseStorage | None
 JOURNAL_NAME = "journal.log"
+_SQLITE_FILE = r"sqlite[+\w]*:///(?!:memory:|file:)."
 
 
 def open_storage(storage: Storage) -> BaseStorage:
@@ -71,13 +72,24 @@ def study_lock(storage: BaseStorage, study_name: str) -> Iterator[None]:
     lock: AbstractContextManager[None] = nullcontext()
     if isinstance(place, Path):
         lock = file_lock(place, study_name)
-    elif place is not None and re.match(r"postgres|sqlite[+\w]*:///(?!:memory:|file:).", place):
+    elif place is not None and re.match(f"postgres|{_SQLITE_FILE}", place):
         from autoreg.storage.database import Database
 
         url = place.partition("?")[0] if place.startswith("sqlite") else place
         lock = (storage if isinstance(storage, Database) else Database(url)).lock(study_name)
     with lock:
         yield
+
+
+def checkpoint_folder(storage: BaseStorage, study_name: str) -> Path:
+    """Beside the journal or the SQLite file. A server gets no weights, so they go in the user's cache."""
+    place = _place_of_object(storage)
+    if isinstance(place, str) and re.match(_SQLITE_FILE, place):
+        place = Path(place.partition(":///")[2].partition("?")[0]).resolve()
+    if isinstance(place, Path):
+        return Path(f"{place}.{short_digest(study_name)}.checkpoints")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
+    return cache / "autoreg" / f"{short_digest(redact(storage) + study_name)}.checkpoints"
 
 
 def _place(storage: str | Path) -> Path | str:
@@ -116,9 +128,4 @@ def _create_file(path: Path) -> None:
         path.touch()
     except OSError as error:
         raise InputError(f"Cannot create {path}: {error.strerror}. Choose a writable folder with room.") from error
-    if os.name == "posix":  # A file's name is durable only once its folder is synced.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync_folder(path.parent)

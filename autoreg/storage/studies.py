@@ -73,9 +73,15 @@ class OpenedStudy:
         trial_id = self.storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
         self.storage.set_trial_system_attr(trial_id, name, value)
 
+    def system_attr(self, name: str) -> Any:
+        return self.storage.get_study_system_attrs(self.study_id).get(name)
+
+    def set_system_attr(self, name: str, value: Any) -> None:
+        self.storage.set_study_system_attr(self.study_id, name, value)
+
     def name_metric(self, name: str) -> None:
         """Store what `Study.set_metric_names` does, without its warning that the feature is experimental."""
-        self.storage.set_study_system_attr(self.study_id, "study:metric_names", [name])
+        self.set_system_attr("study:metric_names", [name])
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +24,7 @@ from autoreg.learners.dispatch import open_adapter
 from autoreg.learners.inspector import Inspector
 from autoreg.learners.protocol import Learner
 from autoreg.learners.runs import Run, RunSpec
+from autoreg.training.checkpoints import Checkpoints
 from autoreg.training.evaluator import Evaluator
 from autoreg.training.executors.cluster import ClusterExecutor
 from autoreg.training.executors.local import LocalExecutor
@@ -61,6 +62,8 @@ class Context:
     model_name: str
     started: float
     """On `time.monotonic`."""
+    checkpoints: Checkpoints | None = field(default=None, repr=False)
+    """Set before `workers`, by a call that should survive a kill."""
     executor: Executor = field(init=False, repr=False)
     """Set within `workers`."""
 
@@ -96,7 +99,7 @@ class Context:
     @contextmanager
     def workers(self, *, alone: bool = False) -> Iterator["Context"]:
         """Start the executor. Within this, the process is set up for training, and afterwards it is as it was."""
-        trainer = Trainer(self.learner, self.evaluator)
+        trainer = Trainer(self.learner, self.evaluator, self.checkpoints.saver if self.checkpoints else None)
         shared, devices = self.learner.traits.in_workers, self.learner.traits.devices
         threads = 1 if shared or devices[1:] else self._cpu_cores  # as many as a worker has, if there are any
         with private_randomness(self.options.seed), self.learner.scope(threads):
@@ -113,7 +116,13 @@ class Context:
 
     def train(self, requests: list[TrainRequest], on_done: Callable[[], object] = lambda: None) -> None:
         """Advance each request's run in place, on all cores. Give the longest first."""
+        self.restore(request.run for request in requests)
         self.executor.train(grouped(requests, self.learner.extensions.stacker, self.executor.cores), on_done)
+
+    def restore(self, runs: Iterable[Run]) -> None:
+        """Bring new runs to where a killed call left them."""
+        if self.checkpoints:
+            self.checkpoints.restore(runs)
 
     def inspector(self) -> Inspector:
         make = self.learner.extensions.inspector

@@ -14,6 +14,7 @@ from autoreg.data.inputs import Rows
 from autoreg.learners.calibration import fit_inverse_temperature, with_temperature
 from autoreg.learners.protocol import Learner, Session, Stack
 from autoreg.learners.runs import Run, Stop
+from autoreg.training.checkpoints import Saver
 from autoreg.training.early_stopping import last_gain
 from autoreg.training.evaluator import Evaluator
 from autoreg.training.requests import TrainRequest, grouped
@@ -61,12 +62,18 @@ class _Alone:
         return [self.session.state()]
 
 
+def _take_states(runs: list[Run], session: Stack) -> None:
+    for run, state in zip(runs, session.states(), strict=True):
+        run.state = state
+
+
 @dataclass(frozen=True)
 class Trainer:
     """Carries out requests. This is what a worker holds."""
 
     learner: Learner
     evaluator: Evaluator
+    saver: Saver | None = None
 
     def run_group(self, group: list[TrainRequest], cancelled: Callable[[], bool] = lambda: False) -> None:
         """Advance the requests' runs in place. A fault ends that run alone."""
@@ -88,10 +95,22 @@ class Trainer:
         def hurry() -> float:
             return 1.0 if cancelled() else (time.monotonic() - start) / max(deadline - start, 1e-9)
 
-        stacker = self.learner.extensions.stacker if runs[1:] else None
+        stacker, charged_until = self.learner.extensions.stacker if runs[1:] else None, start
+        # Plans are made for runs that train alone, so each is charged what it would have taken alone.
+        relative = stacker.relative_seconds(runs[0], len(runs)) if stacker else 1
+
+        def charge() -> float:
+            nonlocal charged_until
+            seconds = time.monotonic() - charged_until
+            charged_until += seconds
+            for run in runs:
+                run.seconds += seconds / relative
+                run.unsaved_seconds += seconds / len(runs)
+            return seconds
+
         try:
             session = stacker.open(runs) if stacker else _Alone(self.learner.open(runs[0]))
-            return grouped(group, stacker, 1) if self._train(group, session, until, hurry) else []
+            has_time = self._train(group, session, until, hurry, charge)
         except Exception as error:
             if stacker:
                 return [group[::2], group[1::2]] if stacker.lacks_memory(error) else [[request] for request in group]
@@ -101,13 +120,23 @@ class Trainer:
             runs[0].traceback = traceback.format_exc()
             return []
         finally:
-            # Plans are made for runs that train alone, so each is charged what it would have taken alone.
-            spent = (time.monotonic() - start) / (stacker.relative_seconds(runs[0], len(runs)) if stacker else 1)
-            for run in runs:
-                run.seconds += spent
+            charge()
+        if self.saver and hurry() < 1:
+            self.saver.save_waiting(runs)
+        return grouped(group, stacker, 1) if has_time else []
 
-    def _train(self, group: list[TrainRequest], session: Stack, until: float, hurry: Callable[[], float]) -> bool:
-        """Train until one of the runs ends or the time does. Returns whether there is time for more."""
+    def _train(
+        self,
+        group: list[TrainRequest],
+        session: Stack,
+        until: float,
+        hurry: Callable[[], float],
+        charge: Callable[[], float],
+    ) -> bool:
+        """Train until one of the runs ends or the time does. Returns whether there is time for more.
+
+        `charge` adds the seconds since it was last called to the runs, and returns them.
+        """
         runs, start = [request.run for request in group], time.monotonic()
         try:
             for done in itertools.count(1):
@@ -132,10 +161,12 @@ class Trainer:
                     return False
                 if not all(request.is_open for request in group):
                     break
+                if self.saver and self.saver.is_due(runs, next_epoch_seconds=charge()):
+                    _take_states(runs, session)
+                    self.saver.save(runs)
             return True
         finally:
-            for run, state in zip(runs, session.states(), strict=True):
-                run.state = state
+            _take_states(runs, session)
 
     def _stop(self, run: Run, loss: float, *, exhausted: bool) -> Stop | None:
         if not math.isfinite(loss):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,12 @@ class SklearnTunables:
         return None
 
 
+def _versions() -> str:
+    """A fitted estimator is whole only in the version of the library that made it."""
+    libraries = ("sklearn", "xgboost", "lightgbm", "catboost")
+    return repr([getattr(sys.modules.get(name), "__version__", None) for name in libraries])
+
+
 class SklearnLearner:
     def __init__(self, estimator: Any, examples: Examples, trial_fit: TrialFit, train: Rows, options: Options) -> None:
         self.estimator, self.examples, self.trial_fit = estimator, examples, trial_fit
@@ -100,7 +107,7 @@ class SklearnLearner:
         is_coded = target.kind != "classes" or np.array_equal(np.asarray(target.classes), np.arange(target.n_outputs))
         self.relabels = examples.as_codes and not is_coded
         self.tunables = SklearnTunables(parameters, left_out, self.built_in, self.prefix, stages)
-        self.extensions = Extensions(inspector=self._inspector, recipe=self._recipe)
+        self.extensions = Extensions(inspector=self._inspector, recipe=self._recipe, state_basis=_versions)
         self.traits = Traits(
             max_epochs=stages,
             seconds_per_epoch=trial_fit.likely_seconds(self.rows) / stages,

@@ -142,6 +142,7 @@ class TorchLearner:
             recipe=self._recipe,
             unaveraged=self._unaveraged,
             move_to=self._move_to,
+            state_basis=self.engines.state_basis,
         )
 
     def _traits(self, problem: Problem, notes: list[str]) -> Traits:

@@ -10,6 +10,7 @@ from torch import nn
 
 from autoreg.core.randomness import derive, seed_all
 from autoreg.data.inputs import Rows
+from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Params
 from autoreg.learners.runs import Run
 from autoreg.learners.torch.inspect.init import clone, frozen_norms, reshuffle
@@ -49,6 +50,16 @@ class Engines:
 
     def shape_of(self, params: Params) -> str:
         return repr((self.factory.structure(params), params.get("trainable_layers", self.n_stages)))
+
+    def state_basis(self) -> str:
+        """A digest of the layout of a `State`, and of the tensors that it leaves to the model, which may be random."""
+        fixed = []
+        for module in self.probe.model.modules():
+            weights = dict(module.named_parameters(recurse=False))
+            derived = {name.rpartition("_")[0] for name in weights}  # as `weight_norm` derives weight from weight_v
+            fixed += [each for each in weights.values() if not (each.requires_grad or self.probe.suggests_training)]
+            fixed += [each for name, each in vars(module).items() if torch.is_tensor(each) and name not in derived]
+        return digest_of([fixed, self.channels_last, self.path_check, torch.__version__])
 
     def of(self, params: Params, *, for_stacks: bool = False) -> Engine:
         """Stacks have their own: a tensor that a model keeps from a pass under `vmap` would break a later plain one."""
