@@ -131,6 +131,14 @@ class Traits:
     notes: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Size:
+    """How large a trained model is."""
+
+    unit: str
+    of: Callable[[Run], int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Extensions:
     """What only some learners can do."""
@@ -143,6 +151,8 @@ class Extensions:
     """Python source that trains the blend of these runs again, without autoreg."""
     unaveraged: Callable[[Run, Rows], np.ndarray] | None = None
     """Outputs (see `Target`) at the run's best epoch, without the average of its weights or any calibration."""
+    size: Size | None = None
+    """For a model that has no `n_parameters`."""
     make_room: Callable[[Exception], bool] | None = None
     """If the error is a lack of memory, frees what waiting runs hold. Returns whether to try again."""
     move_to: Callable[[str], None] | None = None

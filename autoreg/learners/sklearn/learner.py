@@ -33,6 +33,7 @@ from autoreg.learners.sklearn.growth import OPEN_RUNGS, STEPWISE, growth_of
 from autoreg.learners.sklearn.inspector import SklearnInspector
 from autoreg.learners.sklearn.recipe import write_recipe
 from autoreg.learners.sklearn.session import FEWEST_ROWS, Member, Session, State
+from autoreg.learners.sklearn.size import size_for
 from autoreg.learners.sklearn.spaces import BuiltInSpace, Facts, built_in_space, layer_sizes
 from autoreg.learners.sklearn.structure import THREADS, innermost, named, put_together, take_apart
 from autoreg.learners.sklearn.timing import Pace
@@ -64,12 +65,6 @@ class SklearnTunables:
         return None
 
 
-def _versions() -> str:
-    """A fitted estimator is whole only in the version of the library that made it."""
-    libraries = ("sklearn", "xgboost", "lightgbm", "catboost")
-    return repr([getattr(sys.modules.get(name), "__version__", None) for name in libraries])
-
-
 class SklearnLearner:
     def __init__(self, estimator: Any, examples: Examples, trial_fit: TrialFit, train: Rows, options: Options) -> None:
         self.estimator, self.examples, self.trial_fit = estimator, examples, trial_fit
@@ -96,6 +91,9 @@ class SklearnLearner:
         self.built_in = BuiltInSpace({}, [], {}) if swapped else built_in_space(core, facts, fixed)
         parameters = {name: Parameter(value, (), searched=False) for name, value in self.own.items()}
         parameters |= self._unless_given(self.built_in.parameters)
+        if growth and not growth.overfits:  # more trees never hurt a forest, so only `prefer` searches their number
+            trees = growth.own_count(core)
+            parameters |= self._unless_given({growth.count: Parameter(trees, (trees,), searched=False)})
         left_out = self._unless_given(self.built_in.left_out)
 
         stages, state_bytes = 1 + sum(self.rows >= times * FEWEST_ROWS for times in (3, 9)), 200_000
@@ -107,7 +105,12 @@ class SklearnLearner:
         is_coded = target.kind != "classes" or np.array_equal(np.asarray(target.classes), np.arange(target.n_outputs))
         self.relabels = examples.as_codes and not is_coded
         self.tunables = SklearnTunables(parameters, left_out, self.built_in, self.prefix, stages)
-        self.extensions = Extensions(inspector=self._inspector, recipe=self._recipe, state_basis=_versions)
+        self.extensions = Extensions(
+            inspector=self._inspector,
+            recipe=self._recipe,
+            size=size_for(estimator, swapped=swapped),
+            state_basis=self._versions,
+        )
         self.traits = Traits(
             max_epochs=stages,
             seconds_per_epoch=trial_fit.likely_seconds(self.rows) / stages,
@@ -202,6 +205,11 @@ class SklearnLearner:
 
     def _inspector(self, problem: Problem, options: Options) -> SklearnInspector:
         return SklearnInspector(self, options)
+
+    def _versions(self) -> str:
+        """A fitted estimator is whole only in the version of the library that made it."""
+        libraries = "sklearn", type(innermost(self.estimator)[1]).__module__.partition(".")[0]
+        return repr([getattr(sys.modules.get(name), "__version__", None) for name in libraries])
 
     def identity(self) -> dict[str, str]:
         # Parts are named by their class here, since their parameters are listed too.
