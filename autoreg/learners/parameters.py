@@ -1,7 +1,7 @@
 """A setting that acts on a model, and the values worth trying for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Params = Mapping[str, Any]
@@ -26,6 +26,20 @@ class Parameter:
     """The numbers that it can take at all."""
     closed: bool = False
     """Whether `values` are the only ones."""
+
+
+@dataclass
+class Catalogue:
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def offer(self, name: str, parameter: Parameter, *objections: Objection) -> None:
+        """Add the parameter, unless one of the objections holds."""
+        if name not in self.parameters:
+            if reason := next((reason for holds, reason in objections if holds), None):
+                self.left_out[name] = reason
+            else:
+                self.parameters[name] = parameter
 
 
 def round_values(low: float, high: float, every: int = 1) -> tuple[float, ...]:

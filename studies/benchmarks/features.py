@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import math
+import re
 import resource
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import joblib
 import numpy as np
@@ -148,15 +150,19 @@ def network(rows: int) -> Pairs:
         lambda: torch.onnx.export(result.model, (x[:9],), "plain.onnx", dynamic_shapes=({0: "rows"},), verbose=False),
     )
 
+    exec(result.recipe(), names := {})
+    names["validate"] = validate = Mock(wraps=names["validate"])  # to count its epochs
+    batch_size = int(re.search(r"loader\(train_rows, (\d+)", result.recipe())[1])
+
     def by_recipe() -> None:
-        exec(result.recipe(), names := {})
+        validate.reset_mock()
         names["train"](kit.mlp(COLUMNS, 2), (x, y), val)
 
     def plainly() -> None:
-        model = kit.mlp(COLUMNS, 2)
-        kit.train_plainly(model, torch.optim.AdamW(model.parameters()), (x, y), val, max_epochs=EPOCHS)
+        model, same = kit.mlp(COLUMNS, 2), {"max_epochs": validate.call_count, "batch_size": batch_size}
+        kit.train_plainly(model, torch.optim.AdamW(model.parameters()), (x, y), val, patience=None, **same)
 
-    yield "recipe, a plain loop", by_recipe, plainly
+    yield "recipe, as many plain steps", by_recipe, plainly
 
 
 def decisions(rows: int) -> Pairs:

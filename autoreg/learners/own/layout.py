@@ -17,9 +17,8 @@ from autoreg.learners.own.hooks import AddedDropout, RewrittenRates, copy_withou
 from autoreg.learners.own.settings import shape_key, with_tuples
 from autoreg.learners.torch.inspect.init import clone, looks_pretrained
 from autoreg.learners.torch.inspect.trace import Site, Trace, trace
-from autoreg.learners.torch.models.capacity import Chain
+from autoreg.learners.torch.models.capacity import MAX_GROWN_PARAMETERS, Chain
 from autoreg.learners.torch.models.shape_check import Behaviour, check_layers, check_outputs
-from autoreg.learners.torch.parameters import MAX_GROWN_PARAMETERS
 from autoreg.learners.torch.regularizers.dropout import Addition, DropoutPlan
 
 WIDTHS, DEPTHS = (0.5, 1.0, 2.0), (-1, 0, 1)

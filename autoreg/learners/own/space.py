@@ -7,10 +7,9 @@ from statistics import fmean
 from autoreg.learners.own.layout import DEPTHS, WIDTHS, Layout
 from autoreg.learners.own.settings import shape_key
 from autoreg.learners.own.watch import OptimizerWatch
-from autoreg.learners.parameters import Objection, Parameter
-from autoreg.learners.torch.parameters import Catalogue, decay_values
+from autoreg.learners.parameters import Catalogue, Objection, Parameter
 from autoreg.learners.torch.regularizers.dropout import KINDS, dropout_values
-from autoreg.learners.torch.train.optimizers import highest_decay, is_decoupled
+from autoreg.learners.torch.train.optimizers import decay_values, highest_decay, is_decoupled
 
 LR_SCALES = (0.1, 0.2, 0.3, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0)
 # Names of the user's own settings that decide the same thing as one of ours, which would overrule them.

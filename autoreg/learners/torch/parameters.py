@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -11,13 +10,15 @@ from torch import nn
 
 from autoreg.core.errors import InputError
 from autoreg.data.problem import Problem
-from autoreg.learners.parameters import Objection, Parameter, Params, round_values
+from autoreg.learners.parameters import Catalogue, Parameter, Params, round_values
 from autoreg.learners.torch.inspect.probe import Probe
+from autoreg.learners.torch.models.capacity import MAX_GROWN_PARAMETERS
 from autoreg.learners.torch.models.factory import Factory
 from autoreg.learners.torch.regularizers.base import POSITIVE, Network
 from autoreg.learners.torch.regularizers.dropout import KINDS
 from autoreg.learners.torch.regularizers.registry import REGULARIZERS
 from autoreg.learners.torch.train.optimization import Optimization
+from autoreg.learners.torch.train.optimizers import decay_values
 
 _ORDER = (
     *("lr", "weight_decay", "l1", *(f"dropout_{kind}" for kind in KINDS), "width", "depth", "batch_norm"),
@@ -25,26 +26,6 @@ _ORDER = (
 )
 """The order in which stored studies drew their values. A parameter that is not listed comes last."""
 _KEPT = "the supplied weights are kept, and another shape needs fresh ones"
-MAX_GROWN_PARAMETERS = 30_000_000
-
-
-@dataclass
-class Catalogue:
-    parameters: dict[str, Parameter] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
-
-    def offer(self, name: str, parameter: Parameter, *objections: Objection) -> None:
-        """Add the parameter, unless one of the objections holds."""
-        if name not in self.parameters:
-            if reason := next((reason for holds, reason in objections if holds), None):
-                self.left_out[name] = reason
-            else:
-                self.parameters[name] = parameter
-
-
-def decay_values(*, decoupled: bool) -> tuple[float, ...]:
-    """Weight decay that is added to the gradient needs far smaller values than one that shrinks the weights."""
-    return (0.0, 0.01, 0.02, 0.05, *round_values(0.1, 3)) if decoupled else (0.0, *round_values(1e-6, 1e-2, 3))
 
 
 def central_lr(probe: Probe, optimization: Optimization, width: float = 1) -> float:

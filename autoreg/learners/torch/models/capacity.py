@@ -10,6 +10,7 @@ from torch import nn
 from autoreg.learners.torch.inspect.init import CONVOLUTIONS, DENSE, BatchNorm, configs_of
 from autoreg.learners.torch.inspect.trace import Trace
 
+MAX_GROWN_PARAMETERS = 30_000_000
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm2d)
 _RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _RESIZABLE = (*DENSE, *_NORMS, *_RECURRENT, nn.Embedding, nn.PReLU)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from autoreg.core.randomness import private_randomness
 from autoreg.learners.identity import describe_code
 from autoreg.learners.torch.inspect.init import clone, in_mode
-from autoreg.learners.torch.inspect.probe import Example
 from autoreg.learners.torch.inspect.trace import Trace, trace
+
+if TYPE_CHECKING:
+    from autoreg.learners.torch.inspect.probe import Example
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -29,7 +31,7 @@ class Behaviour:
     outputs: tuple[Tensor, ...]
 
     @classmethod
-    def of(cls, model: nn.Module, example: Example) -> "Behaviour":
+    def of(cls, model: nn.Module, example: "Example") -> "Behaviour":
         """`model` itself is not run, since a pass may change it."""
         copy, outputs = clone(model), []
 

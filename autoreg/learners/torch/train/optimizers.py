@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from autoreg.core.errors import InputError
 from autoreg.core.options import Training, takes_lr
+from autoreg.learners.parameters import round_values
 
 Argument = Literal["parameters", "named_parameters", "model", "nothing"]
 Group = dict[str, Any]
@@ -150,3 +151,8 @@ def _take_over(optimizer: Optimizer, old: Tensor, new: Tensor) -> Tensor:
             name: value.to(new) if torch.is_tensor(value) and value.ndim else value for name, value in state.items()
         }
     return new
+
+
+def decay_values(*, decoupled: bool) -> tuple[float, ...]:
+    """Weight decay that is added to the gradient needs far smaller values than one that shrinks the weights."""
+    return (0.0, 0.01, 0.02, 0.05, *round_values(0.1, 3)) if decoupled else (0.0, *round_values(1e-6, 1e-2, 3))
