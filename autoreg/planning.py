@@ -14,7 +14,9 @@ from autoreg.learners.dispatch import open_runner
 from autoreg.learners.own.runner import Runner, check_baseline
 from autoreg.search.constants import BRACKET
 from autoreg.search.own_loop import USUAL_TRAININGS
+from autoreg.search.own_preferring import check_preference, own_preference
 from autoreg.search.own_space import LoggedMetric, check_options, plan_own_space
+from autoreg.search.preferring import preference_of
 from autoreg.search.preparation import budget_of, plan_search
 from autoreg.training.context import Context, set_up
 from autoreg.training.requests import TrainRequest
@@ -56,10 +58,13 @@ def plan(model: Any, data: Any = None, **options: Any) -> Plan:
 def _plan_own(runner: Runner, options: Options) -> Plan:
     """Only a run shows the space. A long one is stopped at a log, and so its length stays unknown."""
     check_options(options)
+    check_preference(options)
     metric, enough = LoggedMetric.of(options), time.monotonic() + _TIMING_SECONDS
     outcome = runner.run(None, lambda point: metric.name in point and time.monotonic() > enough)
     check_baseline(outcome, metric.name)
     space, _ = plan_own_space(outcome.discovery, options)
+    if options.prefer:
+        own_preference(outcome.discovery, space, options, metric.sign)  # for its checks
     trainings = min(options.trainings or math.inf, options.n_trials or math.inf)
     trainings = USUAL_TRAININGS if math.isinf(trainings) and not options.timeout else trainings
     seconds = min(math.inf if outcome.stopped else trainings * outcome.seconds, options.timeout or math.inf)
@@ -79,6 +84,8 @@ def _plan(context: Context) -> Plan:
     space, _ = plan_search(context)
     learner, budget, run = context.learner, budget_of(context), context.baseline()
     with context.workers(alone=True):
+        if context.options.prefer:
+            preference_of(context, space)  # for its checks
         context.train([TrainRequest(run, 2, deadline=time.monotonic() + _TIMING_SECONDS, insist=True)])
     if run.error:
         error = InputError(f"The model fails in training: {run.error}")

@@ -71,7 +71,7 @@ class Result(Tuned):
         return full_recipe(self.record.recipe, self.threshold)
 
     def plot(self, name: str = "curves") -> "Figure":
-        """One of: curves, trials, effects, importances, history, patience, errors, columns, data_needs."""
+        """One of: curves, trials, effects, importances, history, size, patience, errors, columns, data_needs."""
         from autoreg.report.figures import plot_result
 
         if name == "data_needs" and (self.needs or self.context):

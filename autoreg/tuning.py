@@ -29,6 +29,7 @@ from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.loop import Search
 from autoreg.search.own_loop import open_own_search
+from autoreg.search.preferring import PreferringSearch
 from autoreg.search.preparation import study_of
 from autoreg.search.study import SearchStudy
 from autoreg.training.context import Context, set_up
@@ -75,7 +76,8 @@ def _tune(context: Context, incumbent: Incumbent | None) -> Result:
         context.started += study.waited  # or a job that waited would have no time left to train
         provenance = Provenance.of(context.problem)
         study.inherited = [incumbent.params, *study.inherited] if incumbent else study.inherited
-        search = Search(context, study, context.deadline - _closing_seconds(context), partial(_show, bar))
+        kind = PreferringSearch if context.options.prefer else Search
+        search = kind(context, study, context.deadline - _closing_seconds(context), partial(_show, bar))
         search.run()
         members = choose_members(context, search.finalists, context.options.ensemble)
         final = finalize(search, members)

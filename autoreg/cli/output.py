@@ -45,11 +45,12 @@ def plain(value: Any) -> Any:
 
 
 def facts_of(result: "Result") -> dict[str, Any]:
-    from autoreg.report.advice import next_step, verdict
+    from autoreg.report.advice import next_step, trade_verdict, verdict
 
     scores, record = result.scores, result.record
     return {
         "verdict": for_reader(verdict(result)),
+        "trade": trade_verdict(result),
         "next_step": for_reader(next_step(result)),
         "task": record.task,
         "metric": scores.metric,

@@ -59,13 +59,15 @@ SETTINGS = {
     "trainings": Setting("search", float, "K", "a budget of so many times your own training, the baseline included"),
     "sampler": Setting("search", str, "NAME", "random or grid"),
     "max_parameters": Setting("search", int, "N", "try no larger model"),
+    "prefer": Setting("search", str, "WHAT", "smallest or fastest, of the models that are nearly as good as the best"),
+    "within": Setting("search", float, "SHARE", "of the best model's loss, which --prefer may give up (default: 0.01)"),
     "ensemble": Setting("search", int, "K", "blend up to so many models"),
     "refit": Setting("search", bool, "", "whether the model also learns from the held-out rows (default: it does)"),
     "storage": Setting("search", str, "STORAGE", "a folder or database URL; the same call then continues its study"),
     "study_name": Setting("search", str, "NAME", "tells studies in one storage apart"),
 }
 _OF_COMMANDS = {"metric", "direction", "goal", "space", "timeout", "n_jobs", "device", "seed", "n_trials", "trainings"}
-_OF_COMMANDS |= {"sampler", "max_parameters", "storage", "study_name"}
+_OF_COMMANDS |= {"sampler", "max_parameters", "prefer", "within", "storage", "study_name"}
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,10 @@ class Options:
         dict, "By parameter name: an Optuna distribution to search, a value to fix, or `autoreg.OFF`."
     )
     max_parameters: int | None = _option(None, "No larger model is tried.")
+    prefer: Literal["smallest", "fastest"] | None = _option(
+        None, "Return the smallest model, or the quickest to predict, of those that are nearly as good as the best."
+    )
+    within: float | None = _option(None, "With `prefer`, the share of the best's loss to give up, by default 0.01.")
     sampler: Any = _option(None, 'Any of Optuna\'s, `"random"`, `"grid"` or an `autoreg.RefiningGrid`.')
     pruner: Any = _option(None, "Any of Optuna's, in place of successive halving.")
     weights: Literal["auto", "keep", "reset"] = _option(
@@ -212,10 +216,24 @@ class Options:
         if self.n_jobs != -1:
             check_number("n_jobs", self.n_jobs, least=1, whole=True)
         _check_choice("weights", self.weights, "auto", "keep", "reset")
+        self._check_preference()
         if not isinstance(self.training, Training):
             raise InputError(f"training must be an autoreg.Training(...), got {type(self.training).__name__}.")
         if not isinstance(self.space, Mapping):
             raise InputError(f"space must be a dict from parameter names, got {type(self.space).__name__}.")
+
+    def _check_preference(self) -> None:
+        _check_choice("prefer", self.prefer, "smallest", "fastest")
+        check_number("within", self.within, least=0)
+        if self.within is not None and self.prefer is None:
+            raise InputError(
+                'within is the loss to give up for a smaller or faster model, so it needs prefer="smallest" or '
+                'prefer="fastest" too.'
+            )
+        if self.prefer and self.ensemble > 1:
+            raise InputError(
+                f"A blend of {self.ensemble} models is never the {self.prefer}. Leave out ensemble or prefer."
+            )
 
 
 def option_defaults() -> dict[str, Any]:

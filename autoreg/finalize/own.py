@@ -10,6 +10,7 @@ from autoreg.learners.own.runner import Outcome
 from autoreg.learners.own.session import Point
 from autoreg.learners.own.settings import Discovery
 from autoreg.search.own_loop import OwnSearch
+from autoreg.search.own_preferring import PreferringOwnSearch
 from autoreg.search.own_space import LoggedMetric
 
 _WORTH_STOPPING = 0.01
@@ -70,6 +71,7 @@ def own_record(search: OwnSearch) -> Record:
         versions=versions(),
         score_basis=_basis(winner.outcome, metric, has_test=any(name.startswith("test_") for name in after)),
         logged={name: (before.get(name, math.nan), value) for name, value in after.items() if name != metric.name},
+        trade=search.trade if isinstance(search, PreferringOwnSearch) else None,
     )
 
 

@@ -8,6 +8,8 @@ from autoreg.finalize.recipe import write_recipe
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
+from autoreg.search.preference import Trade
+from autoreg.search.preferring import PreferringSearch
 from autoreg.search.space import PATIENCES
 from autoreg.search.study import SearchStudy
 from autoreg.training.context import Context
@@ -80,6 +82,8 @@ class Record:
     """What else that code logged, for the baseline and for the winner."""
     recipe: str | None = None
     """Python source that trains the scored model again."""
+    trade: Trade | None = None
+    """Under `prefer`: the finished trials' sizes, the best and the chosen one."""
 
 
 def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
@@ -122,6 +126,7 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         model=context.model_name + (f", {size:,} parameters" if (size := learner.tunables.n_parameters({})) else ""),
         versions=versions(),
         recipe=recipe,
+        trade=search.trade if isinstance(search, PreferringSearch) else None,
     )
 
 

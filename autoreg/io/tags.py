@@ -13,6 +13,8 @@ CLASSES = {
     "Record": "autoreg.finalize.record:Record",
     "Curves": "autoreg.finalize.record:Curves",
     "Stopping": "autoreg.finalize.record:Stopping",
+    "Trade": "autoreg.search.preference:Trade",
+    "SizedTrial": "autoreg.search.preference:SizedTrial",
     "Finding": "autoreg.core.finding:Finding",
     "Action": "autoreg.core.finding:Action",
     "Provenance": "autoreg.finalize.incumbent:Provenance",

@@ -7,6 +7,7 @@ from autoreg.core.estimate import figure
 from autoreg.core.finding import Finding
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.document import describe_action
+from autoreg.search.preference import SizedTrial, loss_of
 
 _SETTLED_BY_THE_NEXT_STEP = ("needs_more_data", "search_boundary")
 """Findings whose advice holds only if the scores and the learning curve agree."""
@@ -20,7 +21,10 @@ def verdict(result: Tuned) -> str:
         return f"The model is not fit for this decision: {shortfall}."
     if scores.doubt:
         return f"No gain is claimed: {scores.doubt}."
+    is_traded = (trade := result.record.trade) and trade.saves_on(trade.best)
     if result.record.tuned == result.record.untuned and gain.value == 0:
+        if is_traded:
+            return "No gain: the untuned model was chosen for its size or speed."
         tried = "no other settings were tried" if result.record.n_trials == 1 else "no trial beat the untuned model"
         return f"No gain: {tried}."
     share = "" if scores.greater_is_better or baseline <= 0 else f" ({gain.value / baseline:.0%})"
@@ -29,11 +33,43 @@ def verdict(result: Tuned) -> str:
         return f"On the data that chose the winner, {better}."
     if gain.low > 0:
         return f"The gain is real: {better}."
+    if is_traded and result.record.score_basis:
+        return f"No gain: the smaller model's {scores.metric} is {figure(-gain.value, 3)} behind the untuned model's."
     if result.record.score_basis or gain.low == gain.high == 0:
         return "No gain: the untuned model did as well as any that was tried."
     if gain.high < 0:
         return f"The tuned model scored worse than the untuned one, by {figure(-gain.value, 3)}."
     return "The gain is within noise: the tuned model is not clearly better than the untuned one."
+
+
+def trade_verdict(result: Tuned) -> str | None:
+    """What `prefer` saved and what that cost, in one sentence."""
+    if (trade := result.record.trade) is None:
+        return None
+    best, chosen, is_timed = trade.best, trade.chosen, trade.prefer == "fastest"
+
+    def size(trial: SizedTrial) -> str:
+        return figure(trial.size, 2) if is_timed else f"{trial.size:,}"
+
+    if trade.saves_on(best):
+        cost, loss = chosen.objective - best.objective, loss_of(best.objective)
+        price = f"{figure(100 * cost / loss, 2)}% more loss" if cost and loss else "the same loss"
+        scores = " against ".join(figure(trade.sign * each.objective) for each in (chosen, best))
+        return (
+            f"The chosen model needs {figure(100 * chosen.size / best.size, 2)}% of the best one's {trade.unit} "
+            f"({size(chosen)} against {size(best)}) for {price} (validation "
+            f"{result.record.objective.removeprefix('val_')} {scores})."
+        )
+    why = f"the best model is also the {trade.prefer} of those "
+    why += (
+        f"within {100 * trade.within:g}% of its loss"
+        if any(each.size < chosen.size for each in trade.trials)
+        else "that finished"
+    )
+    against = (
+        f", against the untuned model's {size(trade.untuned)}" if trade.untuned and trade.untuned != chosen else ""
+    )
+    return f"Nothing was traded, since {why}: it needs {size(chosen)} {trade.unit}{against}."
 
 
 def goal_verdict(result: Tuned) -> str | None:
@@ -111,12 +147,14 @@ def _choose_a_model(result: Tuned) -> str:
         return "Keep the incumbent."
     if record.n_trials == 1 and not scores.gain.value > 0:
         return "Allow more trials, so that other settings are tried."
-    if scores.gain.value <= 0 and not result.comparison:
+    # A model that was chosen for its size or speed need not score better.
+    is_traded = record.trade and record.trade.saves_on(record.trade.untuned)
+    if scores.gain.value <= 0 and not (result.comparison or is_traded):
         return "Keep the untuned model, or search for longer."
     step = "Use the tuned model, through result.predict(...) or result.export(path)."
     if record.score_basis:
         step = "Train the winner through `with autoreg.using(result):`, and confirm the gain on other data."
-    elif not (scores.gain_is_real or scores.doubt or result.comparison):
+    elif not (scores.gain_is_real or scores.doubt or result.comparison or is_traded):
         return "Either model will do, and the tuned one is the likelier to be better. More test rows would tell."
     codes = {finding.code: finding for finding in result.findings if finding.actions}
     if "search_boundary" in codes:

@@ -42,7 +42,7 @@ def publish(result: Tuned, storage: BaseStorage, *, deadline: float) -> None:
     summary = f"{to_markdown(summarize(result))}\n\nThe chosen settings are those of trial {result.record.winner}."
     if write(_NOTE, _with_summary("".join(_pieces(stored, _NOTE)), summary)):
         storage.set_study_system_attr(study_id, _NOTE_VERSION, stored.get(_NOTE_VERSION, 0) + 1)
-    for name in _SHOWN:
+    for name in ("size", *_SHOWN) if result.record.trade else _SHOWN:
         if time.monotonic() > deadline + _GRACE_SECONDS:
             break
         plot = PLOTS[name](result)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autoreg.core.errors import InputError, did_you_mean
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.plot import Plot
-from autoreg.report.plots import columns, errors, parameters, search, training
+from autoreg.report.plots import columns, errors, parameters, search, size, training
 from autoreg.report.plots.outcomes import TrialOutcomes
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ PLOTS: dict[str, Callable[[Tuned], Plot]] = {
     "effects": lambda result: parameters.effects(result.record, TrialOutcomes.of(result.study)),
     "importances": lambda result: parameters.importances(TrialOutcomes.of(result.study)),
     "history": lambda result: search.history(result.record, TrialOutcomes.of(result.study)),
+    "size": lambda result: size.score_against_size(result.record),
     "patience": lambda result: training.patience(result.record),
     "errors": errors.of_result,
     "columns": columns.of_result,

@@ -11,7 +11,17 @@ from autoreg.report.figures import PLOTS
 from autoreg.report.markup import write_page
 from autoreg.report.summary import summarize
 
-_SEARCH_OPTIONS = ("timeout", "n_trials", "space", "sampler", "pruner", "study_name", "ensemble", "trainings")
+_SEARCH_OPTIONS: tuple[str, ...] = (
+    "timeout",
+    "n_trials",
+    "space",
+    "sampler",
+    "pruner",
+    "study_name",
+    "ensemble",
+    "trainings",
+)
+_SEARCH_OPTIONS += ("prefer", "within")
 _USING = "with autoreg.using(result):  # for a script, set AUTOREG_SETTINGS to the saved folder\n    train()"
 
 
@@ -20,7 +30,7 @@ def write_report(result: Tuned, needs: list[Block], path: str | os.PathLike[str]
         return [plot for name in names if (plot := PLOTS[name](result)).panels]
 
     summary = summarize(result)
-    searched = plots("history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
+    searched = plots("size", "history", "trials", "importances", "effects") if result.record.n_trials > 1 else []
     sections = [
         *summary.sections,
         Section("Checks that found nothing", _passed_checks(result)),
@@ -56,7 +66,7 @@ def _repeating(result: Tuned) -> list[Block]:
     retrain = source_of_call(arguments, retraining | {"space": repr(record.best_params)})
     blocks: list[Block] = [
         Table(["", ""], facts),
-        "The call, with the same model and data. Without a timeout it gives the same result:",
+        "The call, with the same model and data. Unless the clock has a say, it gives the same result:",
         Code(source_of_call(arguments, {"seed": "0"} | record.call)),
         "To train the chosen settings with no search:",
         Code(_USING if record.score_basis else retrain),

@@ -97,4 +97,5 @@ def _identity(context: Context) -> dict[str, str]:
     for array in (problem.keys, problem.y, problem.weight, problem.split.train, problem.split.val):
         data.update(b"" if array is None else np.ascontiguousarray(array).data)
     metric = digest_of([objective.name, objective.scorer, problem.target.positive])
-    return {"data": data.hexdigest(), "metric": metric, **context.learner.identity()}
+    preference = {"preference": context.options.prefer} if context.options.prefer else {}  # its trials have sizes
+    return {"data": data.hexdigest(), "metric": metric, **context.learner.identity(), **preference}

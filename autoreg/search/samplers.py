@@ -16,6 +16,7 @@ from autoreg.core.options import Options
 from autoreg.learners.parameters import Parameter
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.grid_axes import count_values
+from autoreg.search.preference import with_smaller_sizes
 from autoreg.search.space import Axis, Space, build_space
 from autoreg.storage.studies import open_study
 
@@ -29,7 +30,7 @@ def plan_space(
     parameters: Mapping[str, Parameter], left_out: Mapping[str, str], options: Options
 ) -> tuple[Space, BaseSampler | None]:
     """The space and the user's sampler, with every mistake in either reported. None means autoreg's own sampler."""
-    sampler = options.sampler
+    sampler, parameters = options.sampler, with_smaller_sizes(parameters) if options.prefer else parameters
     if isinstance(sampler, str):
         if sampler not in (names := ("random", "grid")):
             remedy = f"{did_you_mean(sampler, names)} Or pass one of Optuna's."

@@ -48,8 +48,8 @@ class _Client:
     def leave(self) -> None:
         if self.logs or self.session.refusal:  # or else it is a helper, such as a loader's worker
             with suppress(OSError):
-                kept = {} if self.rank else {"kept": self.session.kept()}
-                self._send({"refusal": self.session.refusal} | kept | self._found(), _FOLLOWER_SECONDS)
+                end = {} if self.rank else {"kept": self.session.kept(), "n_parameters": self.session.n_parameters()}
+                self._send({"refusal": self.session.refusal} | end | self._found(), _FOLLOWER_SECONDS)
 
     def _found(self) -> dict[str, Any]:
         if self.rank or self.session.settings:

@@ -120,6 +120,7 @@ class _Server:
         self.waiting.append((message.get("number", 0), connection))
         self.refusal = self.refusal or message.get("refusal")
         self.outcome.kept = message.get("kept", self.outcome.kept)
+        self.outcome.n_parameters = message.get("n_parameters", self.outcome.n_parameters)
         if "discovery" in message:
             self.outcome.discovery = Discovery.from_dict(message["discovery"])
         if message.get("rank") == 0 and not self.outcome.stopped:

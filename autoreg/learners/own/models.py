@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoreg.core.errors import InputError
 from autoreg.core.randomness import private_randomness
 from autoreg.learners.own.hooks import CallRecorder, Scriptable, remove_hooks
-from autoreg.learners.own.layout import Layout, apply_dropout, find_layout, module_names
+from autoreg.learners.own.layout import Layout, apply_dropout, count_weights, find_layout, module_names
 from autoreg.learners.own.optimizers import StepHooks, has_optimizer
 from autoreg.learners.own.settings import Discovery, Settings
 from autoreg.learners.own.space import offered
@@ -170,6 +170,9 @@ class PreparedModels:
         """Counted back from the last log, which is -1, since the code may have logged before it called `prepare`."""
         now = self._fingerprint()
         return [place for place, each in enumerate(self.fingerprints, -len(self.fingerprints)) if each == now]
+
+    def n_parameters(self) -> int:
+        return sum(map(count_weights, self.models))
 
     def _fingerprint(self) -> int:
         """A few values of a few tensors. Sharded tensors are left out: reading one needs every rank."""

@@ -40,6 +40,8 @@ class Outcome:
     kept: list[int] | None = None
     """The points, counted back from -1, at which the prepared model had the weights that the code left it with. None
     if no model was prepared."""
+    n_parameters: int | None = None
+    """Of the prepared models."""
 
     @property
     def cause(self) -> str | None:
@@ -147,6 +149,7 @@ class FunctionRunner:
             with activate(session):
                 self._call(outcome, is_first=settings is None)
                 outcome.kept, outcome.discovery = session.kept(), session.discovery()
+                outcome.n_parameters = session.n_parameters()
         if failures:
             raise failures[0]
         if session.refusal:

@@ -88,6 +88,9 @@ class Session:
         """See `Outcome.kept`."""
         return self.models.logs_of_present_weights() if self.models else None
 
+    def n_parameters(self) -> int | None:
+        return self.models.n_parameters() if self.models else None
+
     def close(self) -> None:
         if self.models:
             self.models.close()

@@ -53,7 +53,9 @@ def history(record: Record, outcomes: TrialOutcomes) -> Plot:
     chosen = [each.score for each in scored if each.trial.number == record.winner]
     window = outcomes.window(chosen)
     note = f"Each trial's best validation score. {outcomes.direction}"
-    if chosen and chosen[0] != best[-1]:
+    if record.trade:
+        note += f" The {record.trade.prefer} of those near the best was chosen."
+    elif chosen and chosen[0] != best[-1]:
         note += " The lead on these rows can be luck, so the choice also rests on training the finalists again."
     axes = {"xaxis": whole_ticks(len(outcomes.every)), "yaxis": {"range": window}}
     panels = [panel("", "trial", with_unit(record.objective), traces, **axes)]
