@@ -44,6 +44,8 @@ class Scores:
     decision: Decision | None = None
     returned: Estimate | None = None
     """The score of the returned model, if it was refitted and did not learn from the test rows."""
+    returned_decision: Decision | None = None
+    """Likewise its decision, at the same threshold."""
     gain_sources: dict[str, Estimate] = field(default_factory=dict)
     """What each step from the baseline to the returned model gained over the step before. NaN if not measured."""
 
@@ -132,10 +134,11 @@ def score(
     if metric.target.kind != "custom" and (scored := best_constant(context)):
         guessed = Tested(tested.y, context.guess(rows), None)
         guess, over_guess = _estimate(context, scored, guessed, ()), ours.gain_over(scored)
-    returned = None
+    returned = returned_decision = None
     if final and not np.isin(rows, context.problem.split.refit).any():
         outputs = _returned_outputs(context, final)
         returned = context.scored(rows, outputs, threshold=tested.threshold)
+        returned_decision = measure_decision(context, outputs, tested.threshold)
     scores = Scores(
         metric=metric.label,
         greater_is_better=metric.greater_is_better,
@@ -152,6 +155,7 @@ def score(
         rows=len(rows),
         returned=_estimate(context, returned, replace(tested, outputs=outputs), members) if returned else None,
         decision=measure_decision(context, tested.outputs, tested.threshold),
+        returned_decision=returned_decision,
     )
     if not baseline.run.best_epoch or baseline.error:
         return scores

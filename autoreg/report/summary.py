@@ -3,7 +3,6 @@
 import math
 
 from autoreg.core.estimate import figure
-from autoreg.finalize.decision import Decision
 from autoreg.finalize.scoring import Scores
 from autoreg.finalize.tuned import Tuned
 from autoreg.report.advice import findings_to_show, goal_verdict, next_step, verdict
@@ -20,7 +19,7 @@ def summarize(result: Tuned, *, timed: bool = False) -> Document:
     notes = [*record.notes, *left_out]
     sections = [
         Section("Scores", _scores(result)),
-        Section("The decision", _decision(result.scores.decision) if result.scores.decision else []),
+        Section("The decision", _decision(result.scores, refitted=record.refitted)),
         Section("What changed", _changes(result)),
         Section("What to do next", [next_step(result)]),
         Section("Findings", findings_to_show(result)),
@@ -75,14 +74,22 @@ def _gain_sources(scores: Scores) -> list[Block]:
     return [f"The gain from each step: {steps}." + " To measure the refit, pass test= rows." * is_unmeasured]
 
 
-def _decision(decision: Decision) -> list[Block]:
+def _decision(scores: Scores, *, refitted: bool) -> list[Block]:
+    if (decision := scores.decision) is None:
+        return []
     threshold = "likeliest class" if decision.threshold is None else decision.threshold
-    tuned = ["Tuned", threshold, f"{decision.precision:.3g}", f"{decision.recall:.3g}", f"{decision.flagged:.1%}"]
+    rows = [
+        [name, threshold, f"{each.precision:.3g}", f"{each.recall:.3g}", f"{each.flagged:.1%}"]
+        for name, each in (("Tuned", decision), ("Returned (refitted)", scores.returned_decision))
+        if each
+    ]
     constant = ["Flag no row", "", "", "0", "0%"]
     if decision.constant_flags_all:
         constant = ["Flag every row", "", figure(decision.positives, 3), "1", "100%"]
     about = f"A row is flagged as {decision.positive!r}. The last line is the best decision that ignores the inputs."
-    return [Table(["", "threshold", "precision", "recall", "share flagged"], [tuned, constant]), about]
+    if refitted and not scores.returned_decision:
+        about += " The first is from before the refit, which keeps the threshold."
+    return [Table(["", "threshold", "precision", "recall", "share flagged"], [*rows, constant]), about]
 
 
 def _changes(result: Tuned) -> list[Block]:

@@ -62,6 +62,26 @@ def test_no_threshold_costs_less_and_the_guess_is_the_best_constant(options):
     assert result.scores.decision.constant_flags_all and result.scores.meets(0.7)
 
 
+def test_after_a_refit_each_line_of_the_decision_is_that_of_its_model():
+    result, test = tune(metric="f1"), rows(1500, 2)
+    for decision, model in ((result.scores.decision, result.before_refit), (result.scores.returned_decision, result)):
+        assert decision.threshold == result.threshold
+        assert (decision.precision.value, decision.recall.value, decision.flagged) == pytest.approx(
+            figures(model, *test)
+        )
+    assert result.scores.decision != result.scores.returned_decision
+    assert str(result).count("Returned (refitted)") == 2
+
+
+def test_the_f1_threshold_suits_the_refitted_model_on_new_rows():
+    data, (x, y) = Data(rows(6000, 0), positive="fraud"), rows(20_000, 9)
+    result = autoreg.tune(LogisticRegression(), data, metric="f1", n_trials=2, n_jobs=1)
+    precision, recall, _ = metrics.precision_recall_curve(y == "fraud", result.predict_proba(x)[:, 0])
+    best = np.max(2 * precision * recall / (precision + recall + 1e-12))
+    assert metrics.f1_score(y, result.predict(x), pos_label="fraud") > best - 0.02
+    assert "The first is from before the refit" in " ".join(str(result).split())
+
+
 @pytest.mark.parametrize("metric", ["recall", "precision"])
 def test_a_metric_that_ignores_one_mistake_flags_as_many_rows_as_are_positive(metric):
     result = tune(metric=metric)
