@@ -170,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument("--trust", action="store_true", help="run code saved in the folder, in place of those two")
     export.add_argument("file", nargs="?", help="ends in .onnx or .joblib")
     export.add_argument("--out", metavar="FILE", help="another way to name the file")
-    predict.add_argument("data", help="a CSV or Parquet file")
+    predict.add_argument("data", help="a CSV, Parquet or .xlsx file")
     predict.add_argument("--out", metavar="FILE", help="a CSV or Parquet file (default: CSV on standard output)")
     predict.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="carry this column along too")
 
@@ -204,7 +204,7 @@ def _add_settings(parser: argparse.ArgumentParser, without: str = "") -> None:
     parser.usage = "%(prog)s DATA --target COLUMN [options]"
     if parser.prog.split()[-1] in _TAKE_A_SCRIPT:
         parser.usage += "\n       %(prog)s [options] -- COMMAND..."
-    parser.add_argument("data", nargs="?", help="a CSV or Parquet file")
+    parser.add_argument("data", nargs="?", help="a CSV, Parquet or .xlsx file")
     groups = {name: parser.add_argument_group(title) for name, title in _TITLES.items() if name != without}
     for name, setting in SETTINGS.items():
         how: dict[str, Any] = {"type": setting.kind, "metavar": setting.metavar}
