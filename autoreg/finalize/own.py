@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 from autoreg.core.estimate import UNKNOWN, Estimate, figure
-from autoreg.finalize.record import Curves, Record, replay_patiences, study_notes, versions
+from autoreg.finalize.record import Curves, Record, record_of, replay_patiences, study_notes
 from autoreg.finalize.scoring import Scores
 from autoreg.learners.own.runner import Outcome
 from autoreg.learners.own.session import Point
 from autoreg.learners.own.settings import Discovery
 from autoreg.search.own_loop import OwnSearch
-from autoreg.search.own_preferring import PreferringOwnSearch
 from autoreg.search.own_space import LoggedMetric
 
 _WORTH_STOPPING = 0.01
@@ -41,11 +40,14 @@ def own_scores(search: OwnSearch) -> Scores:
 
 
 def own_record(search: OwnSearch) -> Record:
-    metric, space, winner, baseline = search.metric, search.study.space, search.winner, search.baseline
+    metric, winner, baseline = search.metric, search.winner, search.baseline
     before, after = _scored_row(baseline.outcome, metric), _scored_row(winner.outcome, metric)
     loss = "val_loss" if baseline.outcome.curve("val_loss") else metric.name
-    objectives, own, size = metric.objectives(winner.outcome), space.own_params, search.discovery.n_parameters({})
-    return Record(
+    objectives, own = metric.objectives(winner.outcome), search.study.space.own_params
+    return record_of(
+        search,
+        search.runner.name,
+        search.discovery.n_parameters({}),
         task="your own training code",
         split=f"{figure(search.spent / max(1, search.length), 3)} times the logs of one training",
         objective=metric.name,
@@ -55,23 +57,14 @@ def own_record(search: OwnSearch) -> Record:
         own_params=own,
         changes={name: _advice(name, v, search.discovery) for name, v in winner.params.items() if v != own[name]},
         techniques=[],
-        space=space.describe(),
-        left_out=space.left_out,
         notes=_notes(search),
         winner=winner.number,
         tuned=_curves(winner.outcome, metric, loss),
         untuned=_curves(baseline.outcome, metric, loss),
         stopping=replay_patiences(objectives, metric.sign) if math.isfinite(winner.objective) else [],
-        n_trials=search.study.count,
         refitted=False,
-        interrupted=search.interrupted,
-        goal=search.options.goal,
-        call=search.options.describe(),
-        model=search.runner.name + (f", {size:,} parameters" if size else ""),
-        versions=versions(),
         score_basis=_basis(winner.outcome, metric, has_test=any(name.startswith("test_") for name in after)),
         logged={name: (before.get(name, math.nan), value) for name, value in after.items() if name != metric.name},
-        trade=search.trade if isinstance(search, PreferringOwnSearch) else None,
     )
 
 

@@ -8,6 +8,8 @@ from autoreg.finalize.recipe import write_recipe
 from autoreg.learners.runs import Run
 from autoreg.search.candidate import Candidate
 from autoreg.search.loop import Search
+from autoreg.search.own_loop import OwnSearch
+from autoreg.search.own_preferring import PreferringOwnSearch
 from autoreg.search.preference import Trade
 from autoreg.search.preferring import PreferringSearch
 from autoreg.search.space import PATIENCES
@@ -86,6 +88,24 @@ class Record:
     """Under `prefer`: the finished trials' sizes, the best and the chosen one."""
 
 
+def record_of(search: Search | OwnSearch, name: str, n_parameters: int | None, **particulars: Any) -> Record:
+    """Adds what every kind of search records alike. `name` and `n_parameters` are those of the user's model."""
+    study, options = search.study, search.options
+    loaded = (each for each in ("autoreg", "optuna", "numpy", "torch", "sklearn") if each in sys.modules)
+    return Record(
+        space=study.space.describe(),
+        left_out=study.space.left_out,
+        n_trials=study.count,
+        interrupted=search.interrupted,
+        goal=options.goal,
+        call=options.describe(),
+        model=name + (f", {n_parameters:,} parameters" if n_parameters else ""),
+        versions={"python": sys.version.split()[0]} | {each: str(sys.modules[each].__version__) for each in loaded},
+        trade=search.trade if isinstance(search, PreferringSearch | PreferringOwnSearch) else None,
+        **particulars,
+    )
+
+
 def make_record(context: Context, search: Search, members: list[Candidate], final: list[Run] | None) -> Record:
     winner, space, learner, options = members[0], search.study.space, context.learner, context.options
     described = learner.describe(final[0] if final else winner.run)
@@ -101,7 +121,10 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         if best.get("patience", own["patience"]) != own["patience"]:
             advice["patience"] = f"stop after {best['patience']} epochs without gain, and restore the best weights"
     recipe, no_recipe = write_recipe(learner, [each.run for each in members])
-    return Record(
+    return record_of(
+        search,
+        context.model_name,
+        learner.tunables.n_parameters({}),
         task=str(context.problem.target),
         split=describe_split(context, len(search.folds)),
         objective=context.evaluator.objective.label,
@@ -111,22 +134,13 @@ def make_record(context: Context, search: Search, members: list[Candidate], fina
         own_params=own,
         changes=advice,
         techniques=[*described.techniques, *_techniques(context, members, final)],
-        space=space.describe(),
-        left_out=space.left_out,
         notes=[*context.problem.notes, *learner.traits.notes, *_notes(context, search, final), *no_recipe],
         winner=winner.number,
         tuned=Curves.of(winner.run),
         untuned=Curves.of(search.baseline.run),
         stopping=stopping,
-        n_trials=search.study.count,
         refitted=final is not None,
-        interrupted=search.interrupted,
-        goal=options.goal,
-        call=options.describe(),
-        model=context.model_name + (f", {size:,} parameters" if (size := learner.tunables.n_parameters({})) else ""),
-        versions=versions(),
         recipe=recipe,
-        trade=search.trade if isinstance(search, PreferringSearch) else None,
     )
 
 
@@ -142,11 +156,6 @@ def replay_patiences(curve: list[float], sign: float, min_delta: float = 0.0) ->
 
 def describe_split(context: Context, folds: int) -> str:
     return f"{context.problem.split}" + (f"; {folds}-fold cross-validation" if folds > 1 else "")
-
-
-def versions() -> dict[str, str]:
-    loaded = (name for name in ("autoreg", "optuna", "numpy", "torch", "sklearn") if name in sys.modules)
-    return {"python": sys.version.split()[0]} | {name: str(sys.modules[name].__version__) for name in loaded}
 
 
 def _techniques(context: Context, members: list[Candidate], final: list[Run] | None) -> list[str]:
