@@ -46,10 +46,10 @@ def trade_verdict(result: Tuned) -> str | None:
     """What `prefer` saved and what that cost, in one sentence."""
     if (trade := result.record.trade) is None:
         return None
-    best, chosen, is_timed = trade.best, trade.chosen, trade.prefer == "fastest"
+    best, chosen, untuned = trade.best, trade.chosen, trade.untuned
 
     def size(trial: SizedTrial) -> str:
-        return figure(trial.size, 2) if is_timed else f"{trial.size:,}"
+        return figure(trial.size, 2) if trade.prefer == "fastest" else f"{trial.size:,}"
 
     if trade.saves_on(best):
         cost, loss = chosen.objective - best.objective, loss_of(best.objective)
@@ -66,9 +66,7 @@ def trade_verdict(result: Tuned) -> str | None:
         if any(each.size < chosen.size for each in trade.trials)
         else "that finished"
     )
-    against = (
-        f", against the untuned model's {size(trade.untuned)}" if trade.untuned and trade.untuned != chosen else ""
-    )
+    against = f", against the untuned model's {size(untuned)}" if untuned and untuned.size != chosen.size else ""
     return f"Nothing was traded, since {why}: it needs {size(chosen)} {trade.unit}{against}."
 
 
