@@ -47,6 +47,13 @@ def _module_of(device: Device) -> Any:
     return torch.get_device_module(kind_of(device))
 
 
+def _accelerator() -> "torch.device | None":
+    """The kind that this build of torch can use. The machine may still have none."""
+    with suppress(RuntimeError):  # torch 2.6 raises this in place of returning None
+        return sys.modules["torch"].accelerator.current_accelerator()
+    return None
+
+
 def choose(asked: Any, *, home: Device = CPU, most: int | None = None) -> list[str]:
     """The devices to train on, for the option `device`. `home` is where the user has put the model.
 
@@ -61,7 +68,7 @@ def choose(asked: Any, *, home: Device = CPU, most: int | None = None) -> list[s
         if not given:
             raise InputError("device is an empty list. Name at least one device, or leave it out.")
         return [_checked(each, home) for each in given]
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
+    if (accelerator := _accelerator()) is None or not torch.accelerator.is_available():
         return [CPU]
     first = _checked(accelerator.type, home)
     if _index_of(first) != torch.accelerator.current_device_index():
@@ -138,7 +145,7 @@ def current(device: Device) -> AbstractContextManager[Any]:
     """Within this, code that names the device's kind but no index gets this device."""
     if kind_of(device) == CPU or _module_of(device).device_count() < 2:
         return nullcontext()
-    return sys.modules["torch"].accelerator.device_index(_index_of(device))
+    return _module_of(device).device(_index_of(device))
 
 
 def default() -> str:
@@ -189,18 +196,16 @@ def _switched_off(module: Any, name: str) -> Iterator[None]:
 
 def is_misplaced(error: BaseException, ran_on: Device) -> bool:
     """Whether the error says that a tensor is on the wrong device. Torch has no class of error for that."""
-    import torch
-
     if _MISPLACED.search(str(error)):
         return True
-    other = torch.accelerator.current_accelerator() if kind_of(ran_on) == CPU else None
+    other = _accelerator() if kind_of(ran_on) == CPU else None
     return other is not None and bool(re.search(rf"(\b|_){other.type}(\b|Float)", str(error), re.IGNORECASE))
 
 
 def _in_use() -> Any:
     """The accelerator's module if it has been started, and otherwise None: this never starts one."""
     torch = sys.modules.get("torch")
-    if torch is None or (accelerator := torch.accelerator.current_accelerator()) is None:
+    if torch is None or (accelerator := _accelerator()) is None:
         return None
     module = torch.get_device_module(accelerator)
     is_started = getattr(module, "is_initialized", module.is_available)  # MPS has no separate start
@@ -253,9 +258,9 @@ def activations_at_once(device: Device) -> int:
 @cache
 def has_bfloat16(kind: str) -> bool:
     """In hardware, so that it saves time."""
-    if kind == CPU:
-        return any(_module_of(CPU).get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     module = _module_of(kind)
+    if kind == CPU:  # the public `get_capabilities` is not in torch 2.6
+        return module._is_avx512_bf16_supported() or module._is_amx_tile_supported()
     return hasattr(module, "is_bf16_supported") and module.is_bf16_supported(including_emulation=False)
 
 

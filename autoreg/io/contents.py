@@ -40,7 +40,7 @@ class ResultPacker(Packer):
 
     def writers(self) -> dict[str, Writer]:
         """For the files that what was packed refers to."""
-        writers: dict[str, Writer] = {"npz": lambda file: np.savez(file, allow_pickle=False, **self.arrays)}
+        writers: dict[str, Writer] = {"npz": lambda file: np.savez(file, **self.arrays)}
         if "networks" in vars(self):
             writers["pt"] = self.networks.write
         if "estimators" in vars(self):

@@ -15,7 +15,6 @@ _AXIS = {
     "gridcolor": "#e8ebee",
     "zeroline": False,
     "automargin": True,
-    "minorloglabels": "complete",
     "ticklabelstandoff": 4,
     "title": {"standoff": 8, "font": {"size": 12}},
 }

@@ -50,7 +50,8 @@ def machine(monkeypatch):
                 device=torch.device(device.type, device.index or 0) if device.type == kind else device
             )
 
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: count > 0)
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch, "empty", empty)
@@ -67,6 +68,8 @@ def test_the_default_is_every_visible_accelerator(machine):
     assert device.choose([torch.device("cuda:2"), "cpu"], most=1) == ["cuda:2", "cpu"]
     machine("mps", 1)
     assert device.choose(None) == ["mps:0"]
+    machine("cuda", 0)  # a CUDA build on a machine with no GPU
+    assert device.choose(None) == ["cpu"]
 
 
 def test_a_model_on_another_gpu_trains_on_that_one(machine):

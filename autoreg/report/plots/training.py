@@ -101,5 +101,6 @@ def loss_axis(runs: Sequence[Curves]) -> Json:
     validation = [loss for each in finite for loss in each if loss <= limit] or [0.0]
     losses = validation + [loss for run in runs for loss in run.train_loss if math.isfinite(loss) and loss <= limit]
     if min(losses) > 0 and max(losses) > _LOG_FROM_RATIO * min(validation):
-        return {"type": "log", "range": padded([math.log10(loss) for loss in losses])}
+        # With no format, plotly labels 0.2 and 0.5 as "2" and "5".
+        return {"type": "log", "tickformat": "~g", "range": padded([math.log10(loss) for loss in losses])}
     return {"range": padded(losses)}

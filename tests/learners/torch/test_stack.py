@@ -41,7 +41,7 @@ class Watched(nn.Sequential):
 
     def forward(self, x):
         if self.training and torch.is_grad_enabled() and Watched.passes is not None:
-            members = len(torch.func.debug_unwrap(x)) if torch._C._functorch.is_batchedtensor(x) else 1
+            members = len(torch._C._functorch.get_unwrapped(x)) if torch._C._functorch.is_batchedtensor(x) else 1
             Watched.passes.append(members)
             if Watched.objection:
                 Watched.objection(members, x)
