@@ -36,6 +36,7 @@ _HOLDERS = {
 }
 _HOOKS = {name for name, each in vars(nn.Module()).items() if "hook" in name and isinstance(each, dict)}
 _HF_CAPTURING = "transformers.utils.output_capturing"
+_HF_CONFIGS = ("PretrainedConfig", "PreTrainedConfig")  # in transformers 4 and 5
 _TORCH_FUNCTIONS = "relu tanh sigmoid softmax log_softmax sin cos exp abs erf square add mul cat mean sum max flatten"
 
 
@@ -58,7 +59,7 @@ def _is_rebuilt(kind: Any) -> bool:
     if issubclass(kind, nn.Module):  # torch.fx and torch.jit make code out of their attributes
         return not any(base.__module__.startswith(("torch.fx", "torch.jit", "torch._")) for base in kind.__mro__)
     is_config = dataclasses.is_dataclass(kind) and not any("__call__" in vars(base) for base in kind.__mro__)
-    return is_config or name_of(kind) in _HOLDERS or any(base.__name__ == "PreTrainedConfig" for base in kind.__mro__)
+    return is_config or name_of(kind) in _HOLDERS or any(base.__name__ in _HF_CONFIGS for base in kind.__mro__)
 
 
 def _class_of(value: Any) -> Any:

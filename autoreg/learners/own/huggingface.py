@@ -47,6 +47,8 @@ class HuggingFaceRunner(FunctionRunner):
     def __getstate__(self) -> dict[str, Any]:
         trainer: Any = copy.copy(self.trainer)
         trainer.accelerator = trainer.gather_function = None  # they do not pickle, and each trial makes its own
+        trainer.callback_handler = handler = copy.copy(trainer.callback_handler)
+        handler.callbacks = [each for each in handler.callbacks if not _only_reports(each)]  # nor may a tracker
         return vars(self) | {"trainer": trainer}
 
     def digest(self) -> str:

@@ -80,9 +80,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 )
 def test_trial_0_is_the_trainers_own_run(given, more):
     first = run(HuggingFaceRunner(trainer_of(given, **more)))
-    assert same_weights(first.model, trained(own := trainer_of(given, logging_strategy="epoch", **more)))
+    own = trainer_of(given, logging_strategy="epoch", **more)
+    assert same_weights(first.model, trained(own))
     assert len(first.curve("val_loss")) == 2 and not first.discovery.faults
-    assert first.curve("train_loss") == pytest.approx([row["loss"] for row in own.state.log_history if "loss" in row])
+    logged = [row["loss"] for row in own.state.log_history if "loss" in row]
+    assert first.curve("train_loss") == pytest.approx(logged, abs=6e-5)  # transformers 4 rounds to four decimals
 
 
 def test_the_users_own_optimiser_and_schedule_are_copied_with_the_model():
