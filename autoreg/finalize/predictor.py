@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autoreg.core.errors import InputError
+from autoreg.core.errors import InputError, naming_sklearn_version
 from autoreg.core.target import Target
 from autoreg.data.inputs import ColumnType, as_array, as_inputs, is_frame
 from autoreg.data.problem import Problem
@@ -26,6 +26,8 @@ class Predictor:
     """The probability from which the positive class is predicted, if one was tuned."""
     ranges: Ranges | None = None
     """What the columns held in training."""
+    sklearn_version: str | None = None
+    """Of a loaded one that holds estimators: the scikit-learn that fitted them."""
 
     @classmethod
     def of(cls, problem: Problem, fitted: Fitted, threshold: float | None, *, refitted: bool) -> "Predictor":
@@ -34,12 +36,13 @@ class Predictor:
         return cls(fitted, problem.target, preprocessor, problem.columns, threshold, problem.ranges)
 
     def outputs(self, x: Any) -> np.ndarray:
-        if self.columns is None:
-            outputs = self.fitted.outputs(x)
-            doubts = unfamiliar(self.ranges, as_array(x)) if self.ranges and hasattr(x, "shape") else []
-        else:
-            inputs, doubts = self._from_table(self.as_table(x, self.columns), self.columns)
-            outputs = self.fitted.outputs(inputs)
+        with naming_sklearn_version(self.sklearn_version):
+            if self.columns is None:
+                outputs = self.fitted.outputs(x)
+                doubts = unfamiliar(self.ranges, as_array(x)) if self.ranges and hasattr(x, "shape") else []
+            else:
+                inputs, doubts = self._from_table(self.as_table(x, self.columns), self.columns)
+                outputs = self.fitted.outputs(inputs)
         if doubts:
             advice = "Predictions for such rows are guesses. Check the units and spelling, or tune on newer rows."
             warnings.warn(" ".join([*doubts, advice]), stacklevel=4)

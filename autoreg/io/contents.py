@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from autoreg.core.errors import InputError
+from autoreg.core.errors import InputError, naming_sklearn_version
 from autoreg.io.code import KeptCode, Sources
 from autoreg.io.folder import Saved, Writer, read_folder, write_folder
 from autoreg.io.tags import CLASSES, MODEL_TAGS, TAGS
@@ -110,11 +110,18 @@ class ResultUnpacker(Unpacker):
 
         return EstimatorUnpacker(self.sources)
 
+    @cached_property
+    def sklearn_version(self) -> str | None:
+        """That which fitted the result's estimators. It is read from the packed record, which may be unpacked last."""
+        saved = self.sources.saved
+        return saved.packed["fields"]["record"]["fields"]["versions"].get("sklearn") if "skops" in saved.files else None
+
     def other(self, node: Node) -> Any:
         if node["$"] == "described":
             return Described(node["text"])
         if node["$"] == "estimator":
-            return self.estimators.objects[node["number"]]
+            with naming_sklearn_version(self.sklearn_version):
+                return self.estimators.objects[node["number"]]
         if node["$"] == "study":
             from autoreg.io.study import study_from_data
 
@@ -122,6 +129,8 @@ class ResultUnpacker(Unpacker):
         if (tag := str(node.get("tag", node["$"]))) not in CLASSES:
             raise InputError(f"The result holds a {tag}, which this autoreg does not know. Upgrade autoreg.")
         fields = self.unpack(node["fields"])
+        if tag == "Predictor":
+            fields["sklearn_version"] = self.sklearn_version
         if "networks" in node:
             fields["members"] = self.networks.members(node["networks"], fields["structures"])
             fields["step"] = node["step"] and self._step(node["step"]["code"])

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sklearn
 
 import autoreg
+from autoreg.core.errors import InputError
 from tests.fixtures import calls
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("format_*.tar.xz"))
 RESULTS = ["table", "estimator", "blend", "stepped", "forest"]
+# The archives were written with 1.9. Before 1.8, LogisticRegression has other settings and so is another model.
+HAS_MULTI_CLASS = "multi_class" in calls.LogisticRegression().get_params()
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
@@ -38,6 +42,11 @@ def assert_as_shown(result, stored, name):
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_result_predicts_and_reports_as_it_did_and_can_be_saved_again(stored, name):
     result = autoreg.load(stored / "results" / name, step=calls.step)
+    if name == "estimator" and HAS_MULTI_CLASS:
+        with pytest.raises(InputError, match=rf"not work with {sklearn.__version__}\. Install scikit-learn==1\.9"):
+            result.predict(calls.inputs_of(name))
+        assert result.scores.metric in result.report(stored / "report.html").read_text()
+        return
     assert_as_shown(result, stored, name)
     assert result.scores.metric in str(result)
     assert result.scores.metric in result.report(stored / "report.html").read_text()
@@ -60,6 +69,10 @@ def test_the_record_and_the_data_needs_keep_every_field(stored):
 def test_the_same_call_continues_a_study(stored, call):
     storage = stored / "journal" if call is calls.network_study else f"sqlite:///{stored / 'study.db'}"
     result = call(storage, 5)
+    if call is calls.table_study and HAS_MULTI_CLASS:
+        assert result.study.study_name.startswith("autoreg-")
+        assert "The model changed, so a new study began from the last one's best settings." in result.record.notes
+        return
     assert result.study.study_name == "autoreg"
     assert "Continued the study 'autoreg', which had 3 trials." in result.record.notes
     assert len(result.study.trials) >= 5
