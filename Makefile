@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= test
+LOWEST ?= .venv-lowest
 # Not part of the project: see docs/speed.md for what these folders hold.
 YARDSTICK ?= ../shared/yardstick
 DATA ?= ../shared/data
 
-.PHONY: demo test lint bench gpu studies
+.PHONY: demo test test-lowest test-install lint bench gpu studies
 
 demo: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/python studies/demo.py
@@ -14,6 +15,13 @@ demo: $(VENV)/installed-$(EXTRAS)
 # Two processes with a thread pool each would fight over the cores.
 test: $(VENV)/installed-$(EXTRAS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# With the oldest libraries that pyproject.toml allows. TESTS chooses among the tests, and is all of them by default.
+test-lowest: $(LOWEST)/installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+
+test-install: $(LOWEST)/installed
+	.ci/install $(LOWEST)
 
 lint: $(VENV)/installed-ci
 	$(BIN)/ruff check .
@@ -40,4 +48,12 @@ $(VENV)/installed-%: pyproject.toml
 		|| $(BIN)/pip install -q "torch==2.13.0+cpu" 2>/dev/null \
 		|| $(BIN)/pip install -q "torch==2.13.0" --index-url https://download.pytorch.org/whl/cpu || true
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# This takes PyPI's torch, which on Linux is the CUDA build that users have: 3 GB, which uv unpacks much faster than pip.
+$(LOWEST)/installed: pyproject.toml
+	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install -q uv
+	grep -oE '"[a-z][][a-z0-9-]*>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/(\[.*\])?>=/==/' > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/uv pip install -q --python $(LOWEST)/bin/python --constraints $(LOWEST)/floors.txt -e ".[ci]"
 	touch $@
