@@ -29,6 +29,8 @@ from autoreg.training.checkpoints import Checkpoints, Saver
 from autoreg.training.context import Context
 
 _ROWS_COMPARED = 32
+_NETWORK_SECONDS, _ESTIMATOR_SECONDS, _BYTES_PER_SECOND = 0.005, 0.4, 5e8
+"""A guess at the first save. skops is slow to import, and takes milliseconds for each tree."""
 _STATES = {
     "autoreg.learners.torch.train.weights:State",
     "autoreg.learners.sklearn.session:State",
@@ -54,10 +56,16 @@ def _checkpoints(context: Context, opened: OpenedStudy) -> Checkpoints:
     first_rows = take(inputs, slice(_ROWS_COMPARED)) if isinstance(inputs, np.ndarray) or is_frame(inputs) else None
     basis = learner.extensions.state_basis and learner.extensions.state_basis()
     identity = digest_of([__version__, record["identity"], context.options.seed, first_rows, basis])
-    deadline = time.time() + context.seconds_left + opened.waited
-    folder = checkpoint_folder(opened.storage, record["name"])
-    read = partial(read_checkpoint, model=getattr(learner, "estimator", None))
-    return Checkpoints(Saver(folder, write_checkpoint, learner.traits.state_bytes, deadline), read, identity)
+    estimator, state_bytes, now = getattr(learner, "estimator", None), learner.traits.state_bytes, time.time()
+    saver = Saver(
+        folder=checkpoint_folder(opened.storage, record["name"]),
+        write=write_checkpoint,
+        state_bytes=state_bytes,
+        seconds=(_NETWORK_SECONDS if estimator is None else _ESTIMATOR_SECONDS) + state_bytes / _BYTES_PER_SECOND,
+        began=now,
+        deadline=now + context.seconds_left + opened.waited,
+    )
+    return Checkpoints(saver, partial(read_checkpoint, model=estimator), identity)
 
 
 def write_checkpoint(path: Path, progress: dict[str, Any]) -> None:

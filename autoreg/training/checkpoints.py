@@ -20,10 +20,8 @@ from autoreg.learners.runs import Run
 _logger = logging.getLogger("autoreg")
 _SHARE, _FINALISTS_SHARE = 0.02, 0.1
 """Of the training that it preserves, what a save may take. Few runs become finalists, and each is needed to the end."""
-_MOST_TRAINING, _MOST_WAITING = 60.0, 2.0
+_MOST_TRAINING, _MOST_WAITING = 60.0, 3.0
 """The unsaved seconds that a run may have, whatever a save takes. Some twenty runs may wait for their turn at once."""
-_FIXED_SECONDS, _BYTES_PER_SECOND = 0.005, 5e8
-"""A guess at a save, until one has been timed."""
 _SPARE_BYTES = 16 << 20
 """Left free on the disk, since the study may need it."""
 _SUFFIX = ".checkpoint"
@@ -36,15 +34,12 @@ class Saver:
     folder: Path
     write: Callable[[Path, dict[str, Any]], None]
     state_bytes: int
+    seconds: float
+    """What one save takes. It starts as a guess."""
+    began: float
     deadline: float
-    """On `time.time`, which machines share."""
-    timed_seconds: float | None = None
+    """These two are the call's, on `time.time`, which machines share."""
     has_warned: bool = False
-
-    @property
-    def seconds(self) -> float:
-        """What one save takes."""
-        return self.timed_seconds or _FIXED_SECONDS + self.state_bytes / _BYTES_PER_SECOND
 
     def is_due(self, runs: Sequence[Run], next_epoch_seconds: float) -> bool:
         """For runs that are training together."""
@@ -52,7 +47,9 @@ class Saver:
         return sum(run.unsaved_seconds for run in runs) >= enough
 
     def save_waiting(self, runs: Iterable[Run], share: float = _SHARE) -> None:
-        self.save([run for run in runs if run.unsaved_seconds >= min(self.seconds / share, _MOST_WAITING)])
+        """For runs that stop for now. In a call's first minute, they cannot have a minute to lose."""
+        most = _MOST_WAITING if time.time() - self.began >= _MOST_TRAINING else _MOST_TRAINING
+        self.save([run for run in runs if run.unsaved_seconds >= min(self.seconds / share, most)])
 
     def save(self, runs: Iterable[Run]) -> None:
         """A failure costs only the checkpoint."""
@@ -69,7 +66,8 @@ class Saver:
                     _logger.warning("Training goes on, but no checkpoint was saved in %s: %s", self.folder, error)
                 self.has_warned = True
             # One slow save, such as a first that had to import, must not make the later ones rare.
-            self.timed_seconds = min(time.monotonic() - start, 2 * self.seconds)
+            taken = time.monotonic() - start
+            self.seconds = min(taken, math.sqrt(taken * self.seconds))
 
 
 class Checkpoints:
