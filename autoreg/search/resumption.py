@@ -67,9 +67,11 @@ class Position:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Position":
         """From JSON, which has no tuples and no numbers as keys."""
-        trials = {name: [Reached(*each) for each in fields[name]] for name in ("baseline", "bracket", "finalists")}
-        allowed = {int(number): epochs for number, epochs in fields["allowed"].items()}
-        return cls(**fields | trials | {"rungs": [Rung(*each) for each in fields["rungs"]], "allowed": allowed})
+        for name in ("baseline", "bracket", "finalists"):
+            fields[name] = [Reached(*each) for each in fields[name]]
+        fields["rungs"] = [Rung(*each) for each in fields["rungs"]]
+        fields["allowed"] = {int(number): epochs for number, epochs in fields["allowed"].items()}
+        return cls(**fields)
 
 
 class Resumption:
