@@ -43,11 +43,13 @@ ShowProgress = Callable[[float, str], object]
 
 
 @contextmanager
-def open_own_search(runner: Runner, options: Options, show: ShowProgress) -> Iterator["OwnSearch"]:
+def open_own_search(
+    runner: Runner, options: Options, show: ShowProgress, kind: type["OwnSearch"] | None = None
+) -> Iterator["OwnSearch"]:
     check_options(options)
     metric, started = LoggedMetric.of(options), time.monotonic()
     with _open(runner, options, metric) as opened, open_executor(runner, options) as executor:
-        search = OwnSearch(runner, options, metric, opened, executor, show, started + opened.waited)
+        search = (kind or OwnSearch)(runner, options, metric, opened, executor, show, started + opened.waited)
         if options.pruner is not None and not search.runs_here:
             raise InputError("A pruner asks the study at every log, which a worker cannot. Pass n_jobs=1 with it.")
         yield search
@@ -55,7 +57,7 @@ def open_own_search(runner: Runner, options: Options, show: ShowProgress) -> Ite
 
 def _open(runner: Runner, options: Options, metric: LoggedMetric) -> AbstractContextManager[OpenedStudy]:
     def identity() -> dict[str, str]:
-        space = digest_of([options.space, options.max_parameters])
+        space = digest_of([options.space, options.max_parameters, *filter(None, [options.prefer])])
         return {"code": runner.digest(), "metric": metric.name, "space": space}
 
     return open_study(
@@ -182,10 +184,13 @@ class OwnSearch:
             logs = self._trainings * self.length - self.spent - len(asked) * self.length
             if seconds < min(each for _, each in self._finished) or logs < self.length:
                 break
-            if (found := self.study.ask_within(seconds if self._is_timed else self._in_points(logs))) is None:
+            if (found := self._ask_one(seconds if self._is_timed else self._in_points(logs))) is None:
                 break
             asked.append(found)
         return asked
+
+    def _ask_one(self, left: float) -> tuple[Proposal, Forecast | None] | None:
+        return self.study.ask_within(left)
 
     def _in_points(self, logs: float) -> float:
         """Of a curve, to which not every log need add."""

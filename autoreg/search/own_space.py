@@ -16,6 +16,7 @@ from autoreg.search.space import Space
 
 _APPLICABLE = {"timeout", "n_trials", "trainings", "metric", "direction", "goal", "trainer", "space", "max_parameters"}
 _APPLICABLE |= {"sampler", "pruner", "storage", "study_name", "n_jobs", "device", "seed", "progress"}
+_APPLICABLE |= {"prefer", "within"}
 _LOWER_IS_BETTER = r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|r?mse|mae|mape|wer|cer|fid)(?![a-z])"
 _HIGHER_IS_BETTER = r"accuracy|precision|recall|reward|(?<![a-z])(acc|auc|auroc|f1|r2|m?iou|dice|bleu|mcc)(?![a-z])"
 
