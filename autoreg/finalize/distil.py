@@ -56,8 +56,10 @@ def _distilled(search: Search, blend: Blend, students: list[Run]) -> list[Run]:
     context, problem, start = search.context, search.context.problem, time.monotonic()
     rows, turns = problem.split.refit, math.ceil(len(students) / context.executor.n_workers)
     # A search that `n_trials` ended early must not be followed by a distillation that runs the whole timeout.
-    deadline = min(search.deadline, start + (start - context.started)) if search.budget.timed else math.inf
-    if not (size := _set_size(search, blend, deadline - start, turns)):
+    so_far = start - context.started + search.resumption.seconds_before
+    deadline = min(search.deadline, start + so_far) if search.budget.timed else math.inf
+    size = search.resumption.settle("rows to distil", _set_size(search, blend, deadline - start, turns))
+    if not size:
         return students
     rng, for_trees = np.random.default_rng(context.options.seed), blend.trees is not None
     near, origins = rows_nearby(problem.inputs, rows, size, rng, for_trees)

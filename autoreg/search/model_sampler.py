@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autoreg.learners.parameters import Params
-from autoreg.search.gaussian_process import likeness
+from autoreg.search.gaussian_process import Scales, likeness
 from autoreg.search.neighbours import Neighbours
 from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.space import Space
@@ -94,6 +94,15 @@ class ModelSampler:
         if trial.end is not None or key in self._tried:  # a short look may be run once more, to its end
             self._done.add(key)
         self._tried.add(key)
+
+    def memory(self) -> dict[str, Any]:
+        """What its trials alone do not determine, as JSON values, for the call that carries on after a kill."""
+        scales = {name: np.asarray(each).tolist() for name, each in self._scales._asdict().items()}
+        return {"rng": self.rng.bit_generator.state, "scales": scales, "fitted_at": self._fitted_at}
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        self.rng.bit_generator.state, self._fitted_at = memory["rng"], memory["fitted_at"]
+        self._scales = Scales(**memory["scales"] | {"relevance": np.array(memory["scales"]["relevance"])})
 
     @property
     def can_forecast(self) -> bool:

@@ -194,11 +194,11 @@ class SearchStudy:
     def memory(self) -> dict[str, Any]:
         """What the choice of the next trials depends on, beyond the trials so far, as JSON values."""
         waiting = [self.space.to_study(params) for params in self._waiting]
-        return {"seed": self._seed, "waiting": waiting, "rng": self._model.rng.bit_generator.state}
+        return {"seed": self._seed, "waiting": waiting, "model": self._model.memory()}
 
     def recall(self, memory: Mapping[str, Any]) -> None:
         self._seed, self._waiting = memory["seed"], deque(map(self.space.from_study, memory["waiting"]))
-        self._model.rng.bit_generator.state = memory["rng"]
+        self._model.recall(memory["model"])
 
     def start_model(self, symptoms: Symptoms, *, timed: bool) -> None:
         """Once the baseline has been told, have `ask_within` choose by a model of all trials, earlier calls' too."""
