@@ -8,6 +8,8 @@ from autoreg.search.preference import SizedTrial
 
 _MARGIN = 1.3
 """The band reaches so many times beyond the smallest and the largest model."""
+_WIDE = 5
+"""Sizes that differ by more than this factor get a log scale."""
 
 
 def score_against_size(record: Record) -> Plot:
@@ -31,7 +33,8 @@ def score_against_size(record: Record) -> Plot:
         marks("chosen", [trade.chosen], BLUE, MARKERS["chosen"]),
     ]
     window = padded([*ends, *(trade.sign * each.objective for each in trade.trials)])
-    axes = {"xaxis": {"type": "log" if min(sizes) > 0 else "linear", "tickformat": "~s"}, "yaxis": {"range": window}}
+    scale = {"type": "log", "dtick": "D2"} if 0 < _WIDE * min(sizes) < max(sizes) else {}  # ticks at 1, 2 and 5
+    axes = {"xaxis": scale | {"tickformat": "~s"}, "yaxis": {"range": window}}
     note = f"Each finished trial's validation score. {'Lower' if trade.sign > 0 else 'Higher'} is better."
     return Plot(
         "Score against size" if trade.prefer == "smallest" else "Score against time to predict",
