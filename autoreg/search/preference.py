@@ -169,10 +169,10 @@ class Preference:
         chosen, rng = self.trade(self.trials).chosen, np.random.default_rng(derive(self._seed, len(self.trials)))
         ranked = sorted(self.trials.values(), key=lambda each: (each is not chosen, each.objective, each.number))
         lenders = fitted(self.space, [each.params for each in ranked], rng, guesses=False)
-        finished, top = [each.params for each in ranked], self._shape(chosen.params)
-        tried = finished + [params for params in self._proposed if params not in finished]  # running, or broken
+        tried, top = [*(each.params for each in ranked), *self._proposed], self._shape(chosen.params)
         near = [each.params for each in self._in_band(self.trials)]
-        failed = [top - self._shape(params) for params in tried if params not in near]
+        # Other trials may have failed by their other settings, which says nothing of their shapes.
+        failed = [top - self._shape(params) for params in self._proposed if params not in near]
         cuts = rng.integers(top + 1, size=(_CUTS_DRAWN, len(top)))
         cuts = cuts[cuts.any(1)]
         doubts = _doubts(cuts, failed, [top - self._shape(params) for params in near])
