@@ -19,6 +19,7 @@ from autoreg.finalize.own import own_record, own_scores
 from autoreg.finalize.predictor import Predictor
 from autoreg.finalize.record import make_record
 from autoreg.finalize.scoring import score, try_on_test_rows
+from autoreg.io.checkpoints import checkpointed
 from autoreg.learners.dispatch import open_runner
 from autoreg.learners.own.runner import Runner, Trained
 from autoreg.learners.own.settings import Settings
@@ -70,6 +71,7 @@ list_options(tune)
 def _tune(context: Context, incumbent: Incumbent | None) -> Result:
     with (
         study_of(context) as study,
+        checkpointed(context, study.opened),
         context.workers(),
         open_progress("tune", shown=context.options.progress) as bar,
     ):
@@ -87,6 +89,7 @@ def _tune(context: Context, incumbent: Incumbent | None) -> Result:
             result = conclude()
         except KeyboardInterrupt:  # the model is made, and one Ctrl-C must not lose it
             result = conclude()
+        search.resumption.close(is_done=not search.interrupted)
         _publish(result, study, context.options, context.deadline)
     result.seconds = time.monotonic() - context.started
     return result
