@@ -30,6 +30,7 @@ from autoreg.search.candidate import Candidate
 from autoreg.search.constants import MOST_ONE_BY_ONE
 from autoreg.search.loop import Search
 from autoreg.search.own_loop import open_own_search
+from autoreg.search.own_preferring import PreferringOwnSearch
 from autoreg.search.preferring import PreferringSearch
 from autoreg.search.preparation import study_of
 from autoreg.search.study import SearchStudy
@@ -99,7 +100,7 @@ def _tune_own(runner: Runner, options: Options) -> OwnResult:
     with (
         exclusive(),
         open_progress("tune", shown=options.progress) as bar,
-        open_own_search(runner, options, bar.update) as search,
+        open_own_search(runner, options, bar.update, PreferringOwnSearch if options.prefer else None) as search,
     ):
         search.run()
         record, scores, winner = own_record(search), own_scores(search), search.winner

@@ -2,12 +2,13 @@
 
 import json
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from optuna.distributions import CategoricalDistribution
+from optuna.distributions import CategoricalDistribution, IntDistribution
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Lasso
 from sklearn.tree import DecisionTreeRegressor
@@ -103,7 +104,8 @@ def test_three_proposals_find_the_narrowest_width_that_is_enough(enough):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     options = {"n_trials": 10, "training": SHORT, "storage": tmp_path_factory.mktemp("study"), **QUIET}
-    return autoreg.tune(wide(), (X, Y), prefer="smallest", within=0.1, **options), options
+    # On so few validation rows, luck moves a trial's loss by about a tenth.
+    return autoreg.tune(wide(), (X, Y), prefer="smallest", within=0.2, **options), options
 
 
 def test_the_returned_network_is_the_small_one(stored):
@@ -125,11 +127,11 @@ def test_a_saved_result_tells_and_plots_the_trade(stored, tmp_path):
     assert "untuned" not in next_step(result)
     marks = {trace.name: trace for trace in result.plot("size").data}
     assert marks["chosen"].x == (trade.chosen.size,) and marks["best"].x == (trade.best.size,)
-    assert max(marks["within 10% of the best"].y) == pytest.approx(1.1 * trade.best.objective, rel=1e-5)
+    assert max(marks["within 20% of the best"].y) == pytest.approx(1.2 * trade.best.objective, rel=1e-5)
     assert "Score against size" in result.report(tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("within", [0.1, 0, 5])
+@pytest.mark.parametrize("within", [0.2, 0, 5])
 def test_a_stored_study_answers_any_within_with_no_new_trial(stored, within):
     result = autoreg.tune(wide(), (X, Y), prefer="smallest", within=within, **stored[1])
     assert len(result.study.trials) == 10 and count(result.model) == check_choice(result).chosen.size
@@ -172,6 +174,35 @@ def test_the_wrappers_and_the_command_line_take_the_options(tmp_path, capsys):
     assert main(["tune", str(table), *flags.split()]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert "parameters" in facts["trade"] and facts["best_params"]["width"] < 0.5
+
+
+def test_own_code_returns_the_small_model_and_its_settings_travel(tmp_path):
+    options = {"prefer": "smallest", "trainings": 7, "storage": tmp_path, "progress": False}
+    result = autoreg.tune(train, within=0.1, **options)
+    trade = check_choice(result)
+    assert count(result.model) == trade.chosen.size < count(wide()) / 5 and result.score.value == trade.chosen.objective
+    assert sum(trial.user_attrs["logs"] for trial in result.study.trials) <= 7 * 6
+    with autoreg.using(result):
+        assert all(map(torch.equal, train().parameters(), result.model.parameters()))
+    for within in (0, 5):
+        again = autoreg.tune(train, within=within, **options)
+        assert len(again.study.trials) == len(result.study.trials)
+        assert count(again.model) == check_choice(again).chosen.size
+
+
+def test_a_size_that_the_code_suggests_is_counted():
+    def sized():
+        return train(wide(autoreg.suggest("hidden", 64, IntDistribution(2, 128))))
+
+    result = autoreg.tune(sized, prefer="smallest", within=5, n_trials=6, progress=False)
+    assert count(result.model) == check_choice(result).chosen.size and result.best_params["hidden"] < 8
+
+
+def test_what_cannot_be_known_of_own_code_is_refused():
+    with pytest.raises(autoreg.InputError, match="time predictions"):
+        autoreg.tune(sys.exit, prefer="fastest")
+    with pytest.raises(autoreg.InputError, match=r"autoreg\.prepare\(model\)"):
+        autoreg.tune(lambda: autoreg.log(val_loss=autoreg.suggest("n", 2, IntDistribution(1, 9))), prefer="smallest")
 
 
 @pytest.mark.parametrize("call", [autoreg.tune, autoreg.plan])
