@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from autoreg.data.inputs import thinned
@@ -15,6 +15,7 @@ from autoreg.search.schedule import Rung
 from autoreg.search.space import Space
 from autoreg.search.study import Proposal, SearchStudy
 from autoreg.training.context import Context
+from autoreg.training.requests import TrainRequest
 
 _ROUND, _MOST_ROUNDS = 3, 4
 """How many smaller models train at once, unless there are more cores, and how often in a call with no budget."""
@@ -135,6 +136,19 @@ class PreferringSearch(Search):
     def _to_revive(self) -> list[Proposal]:
         found = {number: self.preference.trials[number].params for number in sorted(self.preference.contenders())}
         return [Proposal(*each) for each in found.items()] or super()._to_revive()
+
+    def _complete(self, numbers: Iterable[int]) -> None:
+        """An earlier call's small model may have trained on past `max_epochs`, as here only a leader would."""
+        ending = self._numbered(numbers)
+        requests = [
+            TrainRequest(run, len(self.study.curves[each.number]), deadline=self._search_deadline())
+            for each in ending
+            if each in self._revived and not self.interrupted
+            for run in each.runs
+        ]
+        if unfinished := [request for request in requests if request.is_open]:
+            self.context.train(unfinished)
+        super()._complete([each.number for each in ending])
 
     def _worth_keeping(self, ranked: list[Candidate]) -> list[Candidate]:
         leaders, contenders = super()._worth_keeping(ranked), self.preference.contenders()
