@@ -189,7 +189,8 @@ class DataNeeds(Displayable):
             end for n, each in zip(x, forecast, strict=True) if n >= max(measured) for end in (each.low, each.high)
         ]
         shown = padded([*ahead, *(y for trace in traces[1:] for y in trace["y"] if y is not None)], 0.1)
-        more = {"xaxis": {"type": "log", "dtick": "D2"}, "yaxis": {"range": shown}, "shapes": [today], "height": 400}
+        log_axis = {"type": "log", "dtick": "D2", "tickformat": ",d"}
+        more = {"xaxis": log_axis, "yaxis": {"range": shown}, "shapes": [today], "height": 400}
         return Plot.single("Learning curve", "rows supplied in all", self.metric, traces, **more)
 
     def document(self) -> Document:
