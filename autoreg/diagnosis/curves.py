@@ -94,9 +94,10 @@ def spikes(curve: Curve) -> str | None:
 def climb(train: Curve) -> str | None:
     low, end = train.smooth.min(), train.smooth[-1]
     undone = max(0.02 * abs(low), 0.5 * np.ptp(train.smooth))  # a small rise counts if it undoes half of the progress
-    if end - low <= max(min(max(0.3 * abs(low), 0.15 * train.scale), undone), 3 * train.noise):
-        return None
-    return f"Training loss climbed from {low:.3g} to {end:.3g}."
+    is_large = end - low > max(min(max(0.3 * abs(low), 0.15 * train.scale), undone), 3 * train.noise)
+    began_early = train.smooth.argmin() < len(train.smooth) / 2
+    is_lasting = began_early and end - low > max(0.1 * abs(low), 0.05 * train.scale, 4 * train.noise)
+    return f"Training loss climbed from {low:.3g} to {end:.3g}." if is_large or is_lasting else None
 
 
 def no_progress(curves: Curves) -> bool:
@@ -108,8 +109,11 @@ def no_progress(curves: Curves) -> bool:
         return bool(abs(np.median(curve.values[since : since + 2]) - curve.smooth[-1]) <= 0.02 * level + curve.noise)
 
     # Guessing among k classes has a cross-entropy of log(k), on any rows.
-    near_chance = level < 7 and abs(level / np.log(max(2, round(np.exp(level)))) - 1) < 0.02
-    if near_chance and abs(train.smooth[-1] - level) < 0.03 * level:
+    chance = np.log(max(2, round(np.exp(min(level, 7)))))
+    if level < 7 and abs(level / chance - 1) < 0.02 and abs(train.smooth[-1] - level) < 0.03 * level:
+        # Among few classes, both losses seldom end on just that value by luck, so a slower descent to it counts too.
+        if level < 3 and all(abs(curve.values[-settled:].mean() - chance) < 0.015 for curve in curves):
+            settled = len(val.values) // 2
         return is_flat(train, settled) and is_flat(val, settled)
     return is_flat(train, 1) and is_flat(val, 0)
 
@@ -123,6 +127,13 @@ def blow_up(curves: Curves) -> str | None:
         f"Training loss began at {first:.3g}, and both losses then stood still near {end:.3g}. If a guess scores that, "
         "the first steps were too large and the model has learned nothing."
     )
+
+
+def overshoot(train: Curve, guess_loss: float) -> str | None:
+    """A new network starts near a guess, so a loss far above that was made by the steps, even if it recovers."""
+    if not len(train.values) or not train.values.max() > 3 * guess_loss > 0:
+        return None
+    return f"Training loss reached {train.values.max():.3g} at epoch {train.times[train.values.argmax()]:.0f}."
 
 
 def instability(curves: Curves) -> str | None:

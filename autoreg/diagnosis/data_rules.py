@@ -11,7 +11,7 @@ from autoreg.data.problem import Problem
 from autoreg.diagnosis.fit_rules import Fit
 from autoreg.diagnosis.hypothesis import SMALL_GAIN, Hypothesis, Remedy
 
-_MOST_ROWS_LISTED = 1000
+MOST_ROWS_LISTED = 1000
 _BALANCED_METRIC = Remedy(
     'Tune with metric="balanced_accuracy" or "f1", which for two classes also sets the threshold.'
 )
@@ -105,7 +105,7 @@ def _copies(train: np.ndarray, held_out: np.ndarray, rows: np.ndarray, part: str
     )
     remedy = Remedy("Remove duplicates, and oversample or augment only after the split. Or let autoreg split the rows.")
     harmful = share >= 0.25 or share >= 0.03 + 1.5 * natural
-    twins = rows[np.isin(train, held_out[copied])][:_MOST_ROWS_LISTED]
+    twins = rows[np.isin(train, held_out[copied])][:MOST_ROWS_LISTED]
     return Hypothesis(evidence, [remedy], "warning" if harmful else "info", rows=twins.tolist())
 
 
@@ -200,54 +200,14 @@ def never_predicted(problem: Problem, predictions: Predictions) -> Hypothesis | 
         return None
     labels = problem.y[predictions.rows[held_out]], predictions.outputs[held_out].argmax(1)
     held, said = (np.bincount(each, minlength=target.n_outputs) for each in labels)
-    if not len(missed := np.flatnonzero((10 * said <= held) & (held >= 3))):
+    # A milder shortfall could be luck, unless the class has many rows.
+    is_missed = ((10 * said <= held) & (held >= 3)) | ((5 * said <= held) & (held >= 20))
+    if not len(missed := np.flatnonzero(is_missed)):
         return None
     evidence = (
-        f"The model {'almost ' * bool(said[missed].any())}never predicts class "
+        f"The model {'seldom' if said[missed].any() else 'never'} predicts class "
         f"{listed([repr(name) for name in target.classes[missed].tolist()])}: it does so for {said[missed].sum():,} of "
         f"the {held.sum():,} validation rows, and {held[missed].sum():,} have that label."
     )
     remedies = [_BALANCED_METRIC, Remedy("Add inputs that set it apart, or merge it with the class that it resembles.")]
     return Hypothesis(evidence, remedies, "warning" if held[missed].max() >= 8 else "info")
-
-
-def label_ranks(y: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
-    """How many classes the model prefers to each row's label, for each third of the rows, the surest first."""
-    order = np.argsort(-outputs.max(1), kind="stable")
-    return np.array_split((outputs > outputs[np.arange(len(y)), y, None]).sum(1)[order], 3)
-
-
-def label_noise(problem: Problem, predictions: Predictions, fit: Fit | None = None) -> Hypothesis | None:
-    """Where classes only overlap, mistakes fade as the model grows sure, and go to the class next door. Wrong labels
-    leave a floor under the mistakes, and go anywhere."""
-    target, y, outputs = problem.target, problem.y[predictions.rows], predictions.outputs
-    rows = as_given(problem, predictions.rows)
-    assert target.classes is not None
-    said, sureness, third = outputs.argmax(1), outputs.max(1), len(y) // 3
-    if third < 40 or np.median(sureness) > 0.999:  # a model that is sure of everything has no surest rows
-        return None
-    ranks = label_ranks(y, outputs)
-    floor, middle, last = (float((part > 0).mean()) for part in ranks)
-    error = np.sqrt(floor * (1 - floor) / third)
-    if floor - 2 * error < 0.04 or (said != y).mean() > 0.8 * (1 - np.bincount(y).max() / len(y)):
-        return None
-    # Between overlapping classes, the second third is about two fifths of the way from the first to a coin's toss.
-    level = middle - floor + 2.5 * error < 0.4 * (max(0.5, last) - floor)
-    others = target.n_outputs - 1
-    scattered = others >= 3 and (ranks[0] > 1).mean() > 0.8 * floor * (others - 1) / others
-    if not (level or scattered):
-        return None
-    doubt = sureness - outputs[np.arange(len(y)), y]
-    suspects = np.argsort(-doubt, kind="stable")[: min(round(floor * len(y)), _MOST_ROWS_LISTED)]
-    first, names = suspects[0], target.classes.tolist()
-    evidence = (
-        f"About {floor:.0%} of the labels look wrong: so many disagree with the model even in the third of rows where "
-        f"it is surest. The likeliest are rows {listed(rows[suspects].tolist(), 8)}. Row {rows[first]} is labelled "
-        f"{names[y[first]]!r} but looks like {names[said[first]]!r}."
-    )
-    remedies = [
-        Remedy("Check the labels of the rows in finding.rows, from the first."),
-        Remedy("Until then, stop early and use label smoothing."),
-    ]
-    cause = "needs_more_data" if fit and fit.has_few_rows else None  # such a model is often sure and wrong
-    return Hypothesis(evidence, remedies, "warning", rows=rows[suspects].tolist(), symptom_of=cause)

@@ -133,6 +133,8 @@ def unstable(network: Network, fit: Fit | None = None) -> Hypothesis | None:
     diverged = curves.divergence(network.curves)
     erratic = diverged or curves.instability(network.curves)
     too_fast, tiny_batches = network.rate_over_usual >= 20, bool(norms) and own.get("batch_size", 64) < 16
+    if too_fast and fit and not erratic:
+        erratic = curves.overshoot(network.curves.train, fit.guess_loss)
     if not (erratic or too_fast or tiny_batches):
         return None
     facts = [

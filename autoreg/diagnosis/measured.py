@@ -7,13 +7,14 @@ import numpy as np
 from autoreg.core.metrics import default_metric
 from autoreg.data.folds import Fold
 from autoreg.data.inputs import Rows
-from autoreg.diagnosis.data_rules import label_ranks
+from autoreg.diagnosis.data_rules import Predictions
 from autoreg.diagnosis.evidence import FEWEST_ROWS, Evidence, out_of_sample, some
 from autoreg.diagnosis.fit_rules import Calibration, Estimator, GainsOverGuess, Network, overconfident
 from autoreg.diagnosis.hypothesis import MinGain, RemedyEffect
+from autoreg.diagnosis.label_rules import label_ranks
 from autoreg.diagnosis.model_rules import SuppliedWeights, supplied_statistics
 from autoreg.diagnosis.ranking import rank
-from autoreg.diagnosis.reference import LINEAR, TREES, is_linear, reference_outputs
+from autoreg.diagnosis.reference import LINEAR, TREES, is_linear, out_of_bag, reference_outputs
 from autoreg.diagnosis.registry import DIAGNOSES, SETTINGS, Checked
 from autoreg.diagnosis.trials import RemedyTrials
 from autoreg.learners.calibration import with_temperature
@@ -162,13 +163,30 @@ class TrainingEvidence(Evidence):
         tried = f"neither your model{',' * bool(others)} nor any remedy{others}"
         return GainsOverGuess(gains, self.fit.guess_loss, len(rows), tried, self.fit.rows >= 100)
 
+    @property
+    def _may_have_wrong_labels(self) -> bool:
+        val, outputs = self.validated
+        mistakes = (label_ranks(self.problem.y[val], outputs)[0] > 0).sum()
+        return mistakes > len(val) / 60 and not self.is_explained("label_noise")
+
+    @property
+    def with_forest(self) -> Predictions | None:
+        """For a sample of the `predictions` of two classes, their mean with a forest's."""
+        if not (own := self.predictions) or self.target.n_outputs != 2 or not self._may_have_wrong_labels:
+            return None
+        sample = some(np.arange(len(own.rows)), min(_SAMPLE_ROWS, 2 * len(self.rows)))
+        rows = own.rows[sample]
+        if not self.trials.has_time() or (inputs := self.inspector.inputs(rows)) is None:
+            return None
+        outputs = (own.outputs[sample] + out_of_bag(inputs, self.problem.y[rows])) / 2
+        return Predictions(rows, outputs, held_out=0, has_own_threshold=False)
+
     def _predicted(self) -> tuple[Rows, np.ndarray]:
         """The validation rows and then, if wrong labels could show there, the training rows."""
         run, (val, outputs), train = self.runs[0], self.validated, self.runs[0].spec.fold.train
         if self.fit and self.fit.gap < 0.03:
             return np.r_[val, train], np.r_[outputs, self.context.learner.outputs(run, train)]
-        mistakes = (label_ranks(self.problem.y[val], outputs)[0] > 0).sum()
-        if self.is_explained("label_noise") or mistakes <= len(val) / 60:
+        if not self._may_have_wrong_labels:
             return val, outputs
         units = self.problem.split.units[train]
         halves = [train[side] for side in (units <= np.median(units), units > np.median(units))]

@@ -17,10 +17,9 @@ def reference_outputs(
     target: Target, x: np.ndarray, y: np.ndarray, new: np.ndarray, *, with_trees: bool = False
 ) -> dict[str, np.ndarray]:
     """Each model's outputs (see `Target`) for `new` rows, by its name."""
-    x, new = (np.nan_to_num(part.reshape(len(part), -1).astype(float)) for part in (x, new))
-    every = slice(None, None, 1 + 2 * (x.shape[1] // (2 * _MOST_COLUMNS)))  # odd, to meet every colour and column
-    centre, spread = x[:, every].mean(0), x[:, every].std(0) + 1e-12
-    x, new = (((part[:, every] - centre) / spread).clip(-5, 5) for part in (x, new))
+    x, new = _some_columns(x), _some_columns(new)
+    centre, spread = x.mean(0), x.std(0) + 1e-12
+    x, new = (((part - centre) / spread).clip(-5, 5) for part in (x, new))
     wanted = np.eye(target.n_outputs)[y] if target.kind == "classes" else y.reshape(len(y), -1)
     found = {LINEAR: _ridge(target, x, wanted, new), "a vote of nearest neighbours": _vote(x, wanted, new)}
     if with_trees:
@@ -28,6 +27,23 @@ def reference_outputs(
     if target.kind == "multilabel":
         return {name: outputs.clip(0.01, 0.99) for name, outputs in found.items()}
     return {name: said.reshape(-1, *target.shape) if target.classes is None else said for name, said in found.items()}
+
+
+def out_of_bag(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """A forest's probabilities of two classes for its own rows, each from the trees that did not see it."""
+    x = _some_columns(x)
+    most = min((x.shape[1] + 1) // 2, 30)
+    forest = ExtraTreesRegressor(
+        60, min_samples_leaf=5, max_features=most, bootstrap=True, oob_score=True, random_state=0
+    )
+    chance = forest.fit(x.clip(-1e30, 1e30), y).oob_prediction_
+    return np.c_[1 - chance, chance]
+
+
+def _some_columns(x: np.ndarray) -> np.ndarray:
+    x = x.reshape(len(x), -1)
+    step = 1 + 2 * (x.shape[1] // (2 * _MOST_COLUMNS))  # odd, to meet every colour and column
+    return np.nan_to_num(x[:, ::step].astype(float))
 
 
 def _vote(x: np.ndarray, wanted: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from autoreg.diagnosis import curve_rules, data_rules, fit_rules, loop_rules, model_rules, search_rules
+from autoreg.diagnosis import curve_rules, data_rules, fit_rules, label_rules, loop_rules, model_rules, search_rules
 from autoreg.diagnosis.hypothesis import Hypothesis
 
 Rule = Callable[..., Hypothesis | Iterable[Hypothesis | None] | None]
@@ -45,7 +45,9 @@ _LISTED = (
     Diagnosis("left_in_train_mode", [model_rules.left_in_train_mode]),
     Diagnosis("unscaled_data", [data_rules.unscaled_inputs, data_rules.unscaled_target], _BROKEN),
     Diagnosis(
-        "batchnorm_mismatch", [model_rules.supplied_statistics, model_rules.trained_statistics], (*_POOR_FIT, *_GAP)
+        "batchnorm_mismatch",
+        [model_rules.supplied_statistics, model_rules.trained_statistics],
+        (*_POOR_FIT, *_GAP, "label_noise"),
     ),
     Diagnosis("split_shift", [data_rules.split_shift], (*_GAP, "no_signal", "underfitting", "never_predicted")),
     Diagnosis("dead_units", [model_rules.dead_from_start, model_rules.died_in_training], _POOR_FIT),
@@ -61,7 +63,7 @@ _LISTED = (
         [fit_rules.too_small, fit_rules.linear_model, fit_rules.beaten_by_reference, curve_rules.underfitting],
         _HELD_BACK,
     ),
-    Diagnosis("label_noise", [data_rules.label_noise], ["overconfident"]),
+    Diagnosis("label_noise", [label_rules.label_noise], ["overconfident"]),
     Diagnosis(
         "overfitting", [fit_rules.overfitting, fit_rules.estimator_overfits, curve_rules.overfitting], ["overconfident"]
     ),
