@@ -270,11 +270,10 @@ class DataNeeds(Displayable):
         return extrapolate(
             self.sizes,
             [self._error(score) for score in self.scores_at_max_epochs or self.scores],
-            # Elsewhere a small gap to the training error means that little is left to gain. A network's is small
-            # only because its training was stopped.
-            None if self.scores_at_max_epochs else [self._error(score) for score in self.train_scores],
+            [self._error(score) for score in self.train_scores],
             chance=None if self.chance is None else self._error(self.chance),
             standard_error=self.standard_error,
+            network=self.scores_at_max_epochs is not None,
         )
 
     @property

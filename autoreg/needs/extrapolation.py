@@ -18,6 +18,10 @@ LEVEL = round(QUANTILES[0] - QUANTILES[-1], 2)
 FEWEST_SIZES = 3
 UNLIKELY_MULTIPLE = 100
 """A goal is unlikely if even this many times the rows leave it outside the interval."""
+_NETWORK_LEAN = 0.27
+"""Networks gain more from rows than the estimators whose curves the forecaster learned. From two doublings ahead, their
+forecast is better by this share of the way to the interval's better edge. It evens the misses of the development set
+in studies/benchmarks/data_needs_check.py."""
 
 Verdict = Literal["reachable", "unlikely", "unknown"]
 
@@ -50,14 +54,17 @@ class LearningCurve:
         chance: float | None,
         forecaster: Forecaster,
         standard_error: float = 0.0,
+        network: bool = False,
     ) -> None:
-        self.standard_error = standard_error
+        self.standard_error, self.network = standard_error, network
         self.sizes, self.errors, self.train_errors, self.chance = sizes, errors, train_errors, chance
         trend = Trend(sizes, errors)
         self.reason = _why_unknown(trend, chance)
         self._offset = trend.offset
 
-        falls, width = forecaster(describe(trend, train_errors))
+        # Elsewhere a small gap to the training error means that little is left to gain. A network's is small only
+        # because its training was stopped.
+        falls, width = forecaster(describe(trend, None if network else train_errors))
         top = math.log2(trend.largest)
         back = np.linspace(top, 0, 200)
         smooth, doubt = trend.at(back)
@@ -66,6 +73,8 @@ class LearningCurve:
         if standard_error:
             shared = math.log1p(ndtri(QUANTILES[0]) * standard_error / math.exp(smooth[-1]))
             levels = levels[1] + np.array([[1], [0], [-1]]) * np.hypot(levels - levels[1], shared)
+        if network:
+            levels -= _NETWORK_LEAN * ((knots - top) / 2).clip(0, 1) * (levels[1] - levels[2])
         # Where the measurements disagree with "more rows never hurt", the larger sizes are believed.
         levels = np.maximum.accumulate(levels[:, ::-1], axis=1)[:, ::-1]
         self._log_sizes = np.union1d(knots, np.linspace(0, knots[-1], 4000))
@@ -117,6 +126,7 @@ def extrapolate(
     *,
     chance: float | None = None,
     standard_error: float = 0.0,
+    network: bool = False,
 ) -> LearningCurve:
     """Fit a learning curve to training runs, one entry per run. Sizes may repeat and come in any order.
 
@@ -127,6 +137,7 @@ def extrapolate(
         chance: The error of guessing. It only decides whether the curve is still at chance.
         standard_error: Of the error at the largest size, where all runs are scored on the same rows and so share
             their luck. It widens every interval.
+        network: Whether the runs are a neural network's. It expects more from further rows, and ignores `train_errors`.
 
     >>> curve = extrapolate([100, 200, 400, 800, 1600], [0.40, 0.31, 0.25, 0.205, 0.175])
     >>> curve.predict(6400).value < 0.16
@@ -140,9 +151,8 @@ def extrapolate(
         train_errors = _runs("train_errors", train_errors, least=0, count=len(sizes))
     if chance is not None:
         chance = _number("chance", chance, least=0)
-    return LearningCurve(
-        sizes, errors, train_errors, chance, load(), _number("standard_error", standard_error, least=0)
-    )
+    standard_error = _number("standard_error", standard_error, least=0)
+    return LearningCurve(sizes, errors, train_errors, chance, load(), standard_error, network)
 
 
 def _why_unknown(trend: Trend, chance: float | None) -> str:
