@@ -16,6 +16,9 @@ demo: $(VENV)/installed-$(EXTRAS)
 test: $(VENV)/installed-$(EXTRAS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
+# uv compiles nothing when it installs, so without this every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # With the oldest libraries that pyproject.toml allows. TESTS chooses among the tests, and is all of them by default.
 test-lowest: $(LOWEST)/installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)

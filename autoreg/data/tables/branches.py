@@ -19,7 +19,8 @@ from autoreg.data.tables.columns import UNSPACED_LETTERS, Column
 
 _NUMPY = (np.asarray, np.clip, np.interp, np.ravel, np.reshape)
 _PANDAS = (pd.DataFrame, pd.array, pd.to_datetime, pd.to_numeric, pd.to_timedelta)
-TRUSTED_TYPES = sorted(["numpy.dtype", *(f"{each.__module__}.{each.__name__}" for each in _NUMPY + _PANDAS)])
+_TYPES = ("numpy.dtype", "sklearn.compose._column_transformer._RemainderColsList")  # the list is scikit-learn 1.6's
+TRUSTED_TYPES = sorted([*_TYPES, *(f"{each.__module__}.{each.__name__}" for each in _NUMPY + _PANDAS)])
 """What skops must be told to trust to load an encoder. None of them runs code or touches a file."""
 
 _TOKEN = rf"[^\W{UNSPACED_LETTERS}]+|\S"
