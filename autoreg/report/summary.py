@@ -5,7 +5,7 @@ import math
 from autoreg.core.estimate import figure
 from autoreg.finalize.scoring import Scores
 from autoreg.finalize.tuned import Tuned
-from autoreg.report.advice import findings_to_show, goal_verdict, next_step, verdict
+from autoreg.report.advice import findings_to_show, goal_verdict, next_step, trade_verdict, verdict
 from autoreg.report.document import Block, Document, Section, Table, show
 
 _EXPECTED = ("width", "depth", "weight_decay")
@@ -32,7 +32,7 @@ def _lead(result: Tuned, timed: bool) -> list[str]:
     record, comparison = result.record, result.comparison
     trials = f"{record.n_trials} trial{'s' * (record.n_trials != 1)}" + f" in {result.seconds:.3g} s" * timed
     lines = [verdict(result), f"{record.task.capitalize()}; {trials}; {record.split}."]
-    lines += filter(None, [goal_verdict(result)])
+    lines += filter(None, [trade_verdict(result), goal_verdict(result)])
     if comparison:
         lines.append(
             f"It is {'' if comparison.improved else 'not '}an improvement on the incumbent: {comparison.reason}."
