@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+from python_calamine import CalamineError
 
 from autoreg.core.errors import InputError
 from autoreg.data.tables.cells import as_text, is_number
@@ -113,9 +114,9 @@ def _decompressed(path: Path) -> bytes:
 def _sheet_as_csv(path: Path) -> bytes:
     """The first sheet. As text, its titles, totals and words among numbers are met as they are in any other file."""
     try:
-        sheet = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, engine="openpyxl")
-    except ImportError as error:
-        raise InputError(f'Reading {path} needs openpyxl. Run: pip install "autoreg[excel]"') from error
+        sheet = pd.read_excel(path, header=None, dtype=object, keep_default_na=False, engine="calamine")
+    except CalamineError as error:
+        raise InputError(f"{path} is cut short, damaged or locked ({error}). Copy or export it again.") from error
     return str(sheet.to_csv(header=False, index=False)).encode()
 
 
