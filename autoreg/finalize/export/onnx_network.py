@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnxscript import opset18 as op
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -29,6 +30,27 @@ class _Outputs(nn.Module):
         return self.network.blend(returned, tensors[0].shape[0])
 
 
+def _batch_norm(
+    input: Any,
+    weight: Any = None,
+    bias: Any = None,
+    running_mean: Any = None,
+    running_var: Any = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """As a product and a sum, since torch 2.6 cannot write ONNX's own operator.
+
+    The arguments must have torch's names. Its other two outputs serve only for training.
+    """
+    scale = op.Reciprocal(op.Sqrt(op.Add(running_var, eps)))
+    scale = scale if weight is None else op.Mul(scale, weight)
+    shift = op.Neg(op.Mul(running_mean, scale))
+    shift = shift if bias is None else op.Add(shift, bias)
+    by_channel = [-1] + [1] * (len(input.shape) - 2)
+    return (op.Add(op.Mul(input, op.Reshape(scale, by_channel)), op.Reshape(shift, by_channel)),)
+
+
 def as_tensors(call_spec: CallSpec, inputs: Any) -> Any:
     inputs = as_array(inputs) if is_frame(inputs) else as_inputs(inputs)
     return call_spec.tensors(each(densify, inputs), torch.device("cpu"))
@@ -50,6 +72,7 @@ def add_network(
         dynamic_shapes=(axes,),
         opset_version=OPSETS[""],
         dynamo=True,
+        custom_translation_table={torch.ops.aten._native_batch_norm_legit_no_training.default: _batch_norm},
         verbose=False,
     )
     assert program is not None
