@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -18,10 +19,15 @@ from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 
 import autoreg
+from autoreg.core.options import Options
 from autoreg.io import checkpoints as files
 from autoreg.learners.runs import Run
 from autoreg.search import constants
+from autoreg.search.loop import Search
+from autoreg.search.preparation import study_of
 from autoreg.training import checkpoints, trainer
+from autoreg.training.context import set_up
+from autoreg.training.requests import TrainRequest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks")
 X = np.random.default_rng(0).normal(size=(500, 6)).astype("f")
@@ -149,12 +155,39 @@ def test_an_estimator_with_the_users_own_function_carries_on(epochs, tmp_path):
     assert len(epochs) == 2
 
 
-def test_a_call_with_a_timeout_goes_on_with_its_refit(epochs, tmp_path, monkeypatch):
+def test_a_call_with_a_timeout_goes_on_with_its_refit_in_the_time_that_was_left(epochs, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "TEACHERS", 1)
     call = partial(tune, tmp_path, n_trials=2, timeout=200)
     kill_during(call, in_refit)
-    assert call().record.refitted
+    resume, shortened = Search._resume, []
+
+    def noting(search):
+        deadline = search.deadline
+        resume(search)
+        shortened.append(search.deadline < deadline)
+
+    monkeypatch.setattr(Search, "_resume", noting)
+    assert call().record.refitted and shortened == [True]
     assert epochs[0].number == 3 and len({run for run, _ in epochs}) == 1
+
+
+def test_a_worker_saves_the_run_that_it_trains(tmp_path):
+    context = set_up(network(), (X, Y), Options(storage=tmp_path, n_jobs=2))
+    with study_of(context) as study, files.checkpointed(context, study.opened):
+        context.checkpoints.saver.seconds = 0.0
+        with context.workers():
+            while context.executor.n_workers < 2:
+                assert not context.executor.trouble
+                time.sleep(0.05)
+            here, there = context.baseline(), context.baseline(repeat=1)
+
+            def wait_for_the_worker():
+                while not there.epochs:
+                    time.sleep(0.05)
+
+            context.train([TrainRequest(here, 1), TrainRequest(there, 1)], wait_for_the_worker)
+    progress = files.read_checkpoint(next(tmp_path.rglob(there.checkpoint)))
+    assert progress["val_loss"] == there.val_loss and torch.equal(progress["state"].vectors, there.state.vectors)
 
 
 def flip_a_byte(file):
