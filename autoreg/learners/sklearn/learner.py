@@ -189,7 +189,9 @@ class SklearnLearner:
         return {
             name: value
             for name, value in self._translated({**run.spec.params, **self._settled(run)}).items()
-            if name in self.own and repr(value) != repr(self.own[name]) and not np.array_equal(value, self.own[name])
+            if name in self.own
+            and repr(value) != repr(self.own[name])
+            and not np.array_equal([value], [self.own[name]])
         }
 
     def _techniques(self, run: Run) -> list[str]:
