@@ -124,7 +124,7 @@ def test_the_returned_network_is_the_small_one(stored):
 def test_a_saved_result_tells_and_plots_the_trade(stored, tmp_path):
     result, trade = autoreg.load(stored[0].save(tmp_path / "saved")), stored[0].record.trade
     assert result.record.trade == trade and f"{trade.chosen.size:,}" in trade_verdict(result)
-    assert "untuned" not in next_step(result)
+    assert trade_verdict(result) in " ".join(repr(result).split()) and "untuned" not in next_step(result)
     marks = {trace.name: trace for trace in result.plot("size").data}
     assert marks["chosen"].x == (trade.chosen.size,) and marks["best"].x == (trade.best.size,)
     assert max(marks["within 20% of the best"].y) == pytest.approx(1.2 * trade.best.objective, rel=1e-5)
