@@ -39,7 +39,7 @@ def causes(old, new, in_order=False):
 
 
 def shuffled(values):
-    return np.random.default_rng(1).permutation(values)
+    return np.random.default_rng(1).permutation(np.array(values))
 
 
 def coded(rows):
