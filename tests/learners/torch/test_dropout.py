@@ -170,6 +170,7 @@ def test_tuned_rates_go_back_into_a_hugging_face_config():
     rebuilt = type(model)(model.config)
     for each in (model, rebuilt):
         layer = each.bert.encoder.layer[0]
-        assert (layer.attention.self.dropout.p, layer.output.dropout.p, each.dropout.p) == (0.3, 0.2, 0.4)
+        attention = getattr(layer.attention.self, "dropout_prob", layer.attention.self.dropout.p)  # transformers 4, 5
+        assert (attention, layer.output.dropout.p, each.dropout.p) == (0.3, 0.2, 0.4)
     assert "width" in context_of(given, zoo.tokens(120)).learner.tunables.left_out  # which the config would not follow
     assert given.config.attention_probs_dropout_prob == 0.1

@@ -417,7 +417,9 @@ def test_masks_are_scored_by_pixel(metric):
     result = tune(seeded(segmenter), Data((x[:64], y[:64]), test=(x[64:], y[64:])), metric=metric, refit=False)
     said = (result.predict_proba if metric == "roc_auc" else result.predict)(x[64:])
     assert said.shape == y[64:].shape
-    assert result.score.value == pytest.approx(getattr(metrics, f"{metric}_score")(y[64:].flatten(), said.ravel()))
+    assert result.score.value == pytest.approx(
+        getattr(metrics, f"{metric}_score")(y[64:].numpy().ravel(), said.ravel())
+    )
 
 
 @pytest.mark.parametrize(("ignored", "loss"), [(-100, None), (-1, nn.CrossEntropyLoss(ignore_index=-1))])
