@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autoreg.search.schedule import best_of, noise_of
 from autoreg.search.space import Axis, Space
 
 
@@ -22,6 +23,8 @@ class Symptoms:
 
     overfit: float | None = None
     """From 0, where it underfits, to 1. None if there is no training loss to tell by."""
+    rebound: float = 0.0
+    """From 0 to 1: how far the validation loss has risen again by the end. A gap alone need not mean that."""
     annealed: bool = False
     """Whether the rate is known to fall during a training."""
     pretrained: bool = False
@@ -36,13 +39,23 @@ class Symptoms:
         momentum = 1 if training.get("decoupled") else _SGD_MOMENTUM * (training.get("optimizer") == "SGD")
         return cls(
             overfit=_overfit(val_loss, train_loss),
+            rebound=_rebound(val_loss),
             annealed=last < _ANNEALED * peak,
             pretrained=training.get("pretrained", False),
             shrinkage=(peak + last) / 2 * training.get("steps", 0) * momentum or None,
         )
 
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """How far it underfits, overfits with a validation loss that still falls, and rebounds. They add up to 1."""
+        overfit = _USUAL_OVERFIT if self.overfit is None else self.overfit
+        return (1 - self.rebound) * (1 - overfit), (1 - self.rebound) * overfit, self.rebound
+
 
 _ANNEALED = 0.5
+_USUAL_OVERFIT = 0.3
+_FULL_REBOUND = 0.12
+"""As a share of the lowest validation loss."""
 _SGD_MOMENTUM = 10
 """The usual momentum of 0.9 makes each step so many times as long."""
 
@@ -54,15 +67,23 @@ def _overfit(val_loss: Sequence[float], train_loss: Sequence[float]) -> float | 
     return max(0.0, 1 - train_loss[-1] / val_loss[-1])
 
 
+def _rebound(val_loss: Sequence[float]) -> float:
+    """The lowest point of a wavering curve is partly luck, so that much of the rise does not count."""
+    if not 0 < (lowest := best_of(val_loss)) < math.inf:
+        return 0.0
+    rise = best_of(val_loss[-2:]) - lowest - 2 * noise_of(val_loss)
+    return min(1.0, max(0.0, rise / lowest / _FULL_REBOUND))
+
+
 class Belief(NamedTuple):
     """About one kind of setting. A unit is the whole of its range."""
 
     names: str
     """A pattern for the names that it goes by."""
-    move: tuple[float, float] = (0.0, 0.0)
-    """How far the best value probably lies from the user's, if the baseline underfits and if it overfits."""
-    least: tuple[float, float] = (-1.0, -1.0)
-    most: tuple[float, float] = (2.0, 2.0)
+    move: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """How far the best value probably lies from the user's, for each of `Symptoms.shares`."""
+    least: tuple[float, float, float] = (-1.0, -1.0, -1.0)
+    most: tuple[float, float, float] = (2.0, 2.0, 2.0)
     """It probably lies between these places in the range, whatever the user's value."""
     curvature: float = 0.03
     """The rise in log loss at one unit from the best value."""
@@ -78,24 +99,26 @@ class Belief(NamedTuple):
 
 # The first that matches a name holds.
 _BELIEFS = (
-    Belief(r"(^|_)lr($|_)|learning_?rate", (0.17, 0.25), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
+    Belief(r"(^|_)lr($|_)|learning_?rate", (0.2, 0.27, 0), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
     Belief(
         r"weight_?decay|(^|_)(wd|l2)$",
-        (-0.05, 0.15),
-        least=(0.3, 0.45),
+        (-0.05, 0.15, 0.3),
+        least=(0.3, 0.4, 0.5),
         curvature=0.4,
         overshoot=5,
         relevance=1.5,
         slows=0.1,
     ),
-    Belief(r"dropout_embedding", (-0.3, 0.5), curvature=0.3, slows=0.15),
-    Belief(r"dropout_(conv|input|residual|attention|recurrent)", (-0.5, -0.1), curvature=0.2, relevance=0.7, slows=0.1),
-    Belief(r"drop|mixup|smoothing|noise", (-0.4, 0.1), most=(0.3, 0.65), curvature=0.15, relevance=0.7, slows=0.1),
-    Belief(r"width|units|hidden", (0.5, 0.3), curvature=0.2, slows=-0.2, costs=1.2),
+    Belief(r"dropout_embedding", (-0.3, 0.5, 0.6), curvature=0.3, slows=0.15),
+    Belief(r"dropout_input", (-0.5, -0.1, 0.7), curvature=0.2, slows=0.1),
+    Belief(r"dropout_(conv|residual|attention|recurrent)", (-0.5, -0.1, 0.3), curvature=0.2, relevance=0.7, slows=0.1),
+    Belief(
+        r"drop|mixup|smoothing|noise", (-0.4, 0.1, 0.4), most=(0.3, 0.65, 0.9), curvature=0.15, relevance=0.7, slows=0.1
+    ),
+    Belief(r"width|units|hidden", (0.5, 0.3, 0), curvature=0.2, slows=-0.2, costs=1.2),
     Belief(r"depth|layers", curvature=0.1, relevance=0.7, costs=0.7),
 )
 _UNKNOWN = Belief("")
-_USUAL_OVERFIT = 0.3
 _PRETRAINED_MOVE = 0.3
 """High rates and strong decay both erase what pretrained weights know, so they move by only this share."""
 _CATEGORY = 0.5
@@ -120,9 +143,9 @@ class Prior:
         self._own = np.zeros(len(self.beliefs))
         self._own = self.rows([space.own])[0]
         symptoms = symptoms or Symptoms()
-        overfit = _USUAL_OVERFIT if symptoms.overfit is None else symptoms.overfit
-        pairs = (self.by_column(name).reshape(-1, 2) for name in ("move", "least", "most"))
-        move, least, most = (each @ (1 - overfit, overfit) for each in pairs)
+        move, least, most = (
+            self.by_column(name).reshape(-1, 3) @ symptoms.shares for name in ("move", "least", "most")
+        )
         self._bottom = np.clip(move, least - self._own, most - self._own)
         self._bottom *= _PRETRAINED_MOVE if symptoms.pretrained else 1
         self._curvature, self._overshoot, self._slows = map(self.by_column, ("curvature", "overshoot", "slows"))

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from autoreg.search import constants as c
 from autoreg.search.budget import Budget
 
@@ -223,6 +225,13 @@ def should_stop(curve: Sequence[float], others: Iterable[Sequence[float]], *, le
 
 def best_of(curve: Iterable[float]) -> float:
     return min(filter(math.isfinite, curve), default=math.inf)
+
+
+def noise_of(curve: Sequence[float]) -> float:
+    """How much of a run's objective may be luck, from how its curve wavers in its last third."""
+    late = np.array([each for each in curve[2 * len(curve) // 3 :] if math.isfinite(each)])
+    # A second difference of independent noise has a median size of 1.65 deviations, and is blind to a steady trend.
+    return float(np.median(np.abs(np.diff(late, 2)))) / 1.65 if len(late) > 2 else 0.0
 
 
 def _outlook(curve: Sequence[float], objective: float) -> float:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
+from autoreg.search.schedule import noise_of
 from autoreg.search.surrogate import Curves, Observation, floor_of
 
 _COST_POWER = 0.7
@@ -83,13 +84,6 @@ def _given(forecast: Forecast, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     later = covariance[seen:, seen:] - covariance[seen:, :seen] @ weights
     mean = forecast.mean[-1] + weights[:, -1] @ (values - forecast.mean[:seen])
     return mean, np.abs(later[-1]) / np.sqrt(np.maximum(np.diag(later), 1e-12))
-
-
-def noise_of(curve: Sequence[float]) -> float:
-    """How much of a run's objective may be luck, from how its curve wavers in its last third."""
-    late = np.array([each for each in curve[2 * len(curve) // 3 :] if math.isfinite(each)])
-    # A second difference of independent noise has a median size of 1.65 deviations, and is blind to a steady trend.
-    return float(np.median(np.abs(np.diff(late, 2)))) / 1.65 if len(late) > 2 else 0.0
 
 
 def beats(trial: Observation, baseline: Observation, overfit: float) -> bool:

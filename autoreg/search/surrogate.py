@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import minimum_filter1d
 
 from autoreg.search.gaussian_process import Points, Posterior, Scales, fit_scales
 from autoreg.search.priors import Prior, Symptoms
@@ -16,7 +17,7 @@ MOST_POINTS = 160
 """The cost of a choice grows with the cube of this, and not with the number of trials."""
 _EARLIEST = 0.03
 """The first point at which a trial is judged, as a share of a training."""
-_CHECKS = 12
+_CHECKS, _RECENT = 12, 3
 _SOFTENING = 0.2
 """A log loss that is more than so far behind the leader's is pulled in, so that failures do not hide small gains."""
 _FAILED = 2.0
@@ -53,7 +54,7 @@ class Observation:
 
 
 class Curves:
-    """Puts curves on one scale: the log of the best objective so far over the leader's, at a few checks."""
+    """Puts curves on one scale: the log of the objective so far over the leader's, at a few checks."""
 
     def __init__(self, trials: Sequence[Observation], length: int, earliest: float = 0.0) -> None:
         """`length` is the points in a full training. No check comes before the share `earliest`."""
@@ -66,6 +67,8 @@ class Curves:
             by_log = np.log(self.checks / first) / math.log(length / first)
             self.progress = (by_log + (self.checks - first) / (length - first)) / 2
         usable = [each for each in trials if math.isfinite(each.best)]
+        self.keeps_best = all(each.best == best_of(each.curve) for each in usable)
+        """False where a run is judged by its last point, so that a curve which has turned up again is bad news."""
         self.floor = floor_of([each.best for each in usable])
         self.leader = min(usable, key=lambda each: (not each.finished, each.best))
         reference = self._logs(self.leader.curve, self.leader.best)
@@ -78,9 +81,13 @@ class Curves:
         return np.where(behind > 0, _SOFTENING * np.arcsinh(behind / _SOFTENING), behind)
 
     def _logs(self, curve: Sequence[float], end: float | None) -> np.ndarray:
-        objectives = np.array([*curve, math.inf], float)
-        so_far = np.minimum.accumulate(np.where(np.isfinite(objectives), objectives, math.inf))
-        at_checks = so_far[np.minimum(self.checks - 1, len(curve))]
+        objectives = np.array([*curve] or [math.inf], float)
+        so_far = np.where(np.isfinite(objectives), objectives, math.inf)
+        if self.keeps_best:
+            so_far = np.minimum.accumulate(so_far)
+        else:  # the lowest of the last few, since a single point wavers
+            so_far = minimum_filter1d(so_far, _RECENT, mode="nearest", origin=(_RECENT - 1) // 2)
+        at_checks = so_far[np.minimum(self.checks, len(so_far)) - 1]
         at_checks[-1] = so_far[-1] if end is None else end
         return np.log(np.maximum(at_checks - self.floor, 1e-300))[(self.checks <= len(curve)) | (end is not None)]
 
