@@ -121,6 +121,8 @@ class Traits:
     """False where an "epoch" is a larger share of the rows or more iterations, and patience does not apply."""
     may_train_on: bool = False
     """Whether a leader may pass `max_epochs`."""
+    scheduled_training: Mapping[str, Any] | None = None
+    """If the user has a schedule, what is known of their training, in the terms of `Discovery.training`."""
     calibrates: bool = False
     in_workers: bool = True
     """Whether other processes should share the work."""

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from autoreg.search import constants, schedule
 from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
 from autoreg.search.full_runs import new_run
 from autoreg.search.preparation import budget_of, search_folds
+from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.resumption import Resumption
 from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
@@ -143,7 +145,7 @@ class Search:
         study, best_objectives = self.study, self._position.best_objectives
         if not best_objectives:
             epochs = self.budget.affordable_epochs(self._left()) / self.budget.workers
-            study.queue(self.learner.tunables.first_guesses(epochs))
+            study.queue([*self._near_own_recipe(), *self.learner.tunables.first_guesses(epochs)])
             self._bracket = self._revived = [self._candidate(each) for each in self._to_revive()]
         open_ended = not (self.budget.timed or self.options.n_trials or self.options.trainings or study.sampler_ends)
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
@@ -160,6 +162,14 @@ class Search:
             self._run_bracket(is_first=is_first)
         if open_ended:
             study.optuna_study.set_user_attr("converged", True)
+
+    def _near_own_recipe(self) -> list[dict[str, Any]]:
+        """Someone who has a schedule has chosen their other settings too, so the search starts from those."""
+        if (training := self.learner.traits.scheduled_training) is None:
+            return []
+        run = self.baseline.run
+        curves = (run.val_loss, run.train_loss) if self.baseline_finished else ([], [])
+        return [Prior(self.study.space, Symptoms.of(*curves, training)).likeliest()]
 
     def _to_revive(self) -> list[Proposal]:
         return self.study.revive(self.options.ensemble)

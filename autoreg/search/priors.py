@@ -165,11 +165,9 @@ class Prior:
         axes = self.space.axes
         x = np.hstack([np.array([_encode(axes[name], v) for v in values[name]])[picked[name]] for name in axes])
         if self.symptoms and self.symptoms.shrinkage and "weight_decay" in axes:
-            numbers = {
-                name: np.array(values[name], float)[picked[name]] if name in axes else 1.0
-                for name in ("weight_decay", "lr_scale")
-            }
-            erased = self.symptoms.shrinkage * numbers["weight_decay"] * numbers["lr_scale"]
+            erased = self.symptoms.shrinkage * np.array(values["weight_decay"], float)[picked["weight_decay"]]
+            for name in axes.keys() & {"lr", "lr_scale"}:
+                erased *= np.array(values[name], float)[picked[name]] / self.space.own[name]
             # Decay hardly acts until it erases the weights about once, and by ratio after.
             x[:, self._first_column["weight_decay"]] = np.arcsinh(np.sqrt(erased)) / 2
         return x - self._own
@@ -178,6 +176,14 @@ class Prior:
         """The log of the loss over the baseline's, at the same point of its training."""
         final = self._bowl(x) - self._bowl(np.zeros(len(self.beliefs)))
         return progress * final + (1 - progress) * (x @ self._slows)
+
+    def likeliest(self) -> dict[str, Any]:
+        """The settings nearest the bottom of the bowl. Those of the user's own ranges stay as they are."""
+        params = dict(self.space.own_params)
+        for name, axis in self.space.axes.items():
+            tried = [params | {name: value} for value in (params[name], *(() if axis.given else axis.ladder or ()))]
+            params = tried[self._bowl(self.rows(tried)).argmin()]
+        return params
 
     def _bowl(self, x: np.ndarray) -> np.ndarray:
         # More than the user has is what is risky: their own value is known to work.

@@ -12,11 +12,11 @@ from autoreg.core.options import Options
 from autoreg.learners.parameters import Parameter
 from autoreg.search import gaussian_process as gp
 from autoreg.search.model_sampler import ModelSampler
-from autoreg.search.priors import Symptoms
+from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.space import build_space
 from autoreg.search.stopping import beats, should_stop
 from autoreg.search.study import open_search_study
-from autoreg.search.surrogate import Observation
+from autoreg.search.surrogate import Curves, Observation
 
 EPOCHS = 30
 TIME = np.arange(1, EPOCHS + 1) / EPOCHS
@@ -182,3 +182,31 @@ def test_a_space_that_excludes_the_user_s_better_settings_still_gives_a_winner(s
 
     result = autoreg.tune(train, n_trials=3, space={"a": searched, "b": 1.0}, progress=False)
     assert result.best_params["a"] <= 0.1 and result.best_params["b"] == 1.0
+
+
+def test_a_validation_loss_that_rises_again_asks_for_other_remedies_than_a_gap():
+    space = build_space(
+        {
+            "lr_scale": Parameter(1.0, (0.3, 0.5, 1.0, 2.0, 3.0, 5.0), log=True),
+            "dropout_input": Parameter(0.0, (0.0, 0.02, 0.05, 0.1, 0.2)),
+        },
+        {},
+        {},
+    )
+    falling, rising = 2 - TIME, 1 + 4 * (TIME - 0.5) ** 2
+    gap, rebound = (Prior(space, Symptoms.of(each.tolist(), [0.1], {})).likeliest() for each in (falling, rising))
+    assert gap["lr_scale"] > 1 and gap["dropout_input"] == 0
+    assert rebound["lr_scale"] == 1 and rebound["dropout_input"] >= 0.05
+
+
+def test_a_curve_that_merely_wavers_has_not_risen_again():
+    wavering = 1 + 0.05 * (-1) ** np.arange(EPOCHS) + 0.02 * (TIME > 0.9)
+    assert Symptoms.of(wavering.tolist(), [0.1], {}).rebound == 0
+
+
+@pytest.mark.parametrize("by_last_point", [False, True])
+def test_a_rise_counts_against_a_trial_only_where_the_last_point_is_the_score(by_last_point):
+    own = (1 + 0.2 * (TIME - 0.5) ** 2).tolist()
+    baseline = Observation(params={}, curve=own, finished=True, value=own[-1] if by_last_point else min(own))
+    rising = [*own[:15], *np.linspace(1, 2, 12)]
+    assert (Curves([baseline], EPOCHS).scaled(rising)[-1] > 0.1) == by_last_point

@@ -45,3 +45,13 @@ def test_a_baseline_that_is_cut_short_says_how_long_it_needs(rings, network):
     training = autoreg.Training(max_epochs=100_000, patience=None)
     result = autoreg.tune(network, rings, timeout=0.5, training=training, **QUIET)
     assert float(re.search(r"would take about (\S+) s", " ".join(result.record.notes))[1]) > 0.5
+
+
+def test_with_a_schedule_the_first_trial_starts_from_the_user_s_settings(rings, network):
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+
+    training = autoreg.Training(lr=2e-3, batch_size=24, max_epochs=4, scheduler=cosine)
+    first = autoreg.tune(network, rings, training=training, trainings=2, n_jobs=1, progress=False).study.trials[1]
+    assert 2e-3 < first.params["lr"] <= 1e-2
+    assert first.params["batch_size"] == 24 and first.params["clip_norm"] == first.params["l1"] == 0

@@ -156,6 +156,7 @@ class TorchLearner:
             seconds_per_row=row_seconds,
             state_bytes=24 * sum(p.numel() for p in model.parameters() if p.requires_grad),
             may_train_on=self.training.scheduler is None,
+            scheduled_training=self.optimization.summary(pretrained=self.probe.suggests_training),
             calibrates=problem.target.kind == "classes" and ends_in_linear and loss.own is None,
             in_workers=not device.several(self.devices) and is_small and can_be_sent,
             devices=device.several(self.devices if can_be_sent else self.devices[:1]),

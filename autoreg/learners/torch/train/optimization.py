@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -39,6 +40,9 @@ class Optimization:
     """What a scheduler with mode="max" watches."""
     may_add_groups: bool = True
     """False if the scheduler was written for a certain number of groups."""
+    name: str = "AdamW"
+    steps: int = 0
+    """Of the optimiser in a whole schedule."""
 
     @classmethod
     def of(
@@ -56,8 +60,10 @@ class Optimization:
         decay, schedule = highest_decay(optimizers), None
         if decay is not None and training.weight_decay is not None and "weight_decay" not in factory.keywords:
             decay = training.weight_decay
+        steps = 0
         if training.scheduler is not None:
             duration = _duration(model, problem, task)
+            steps = duration.epochs * duration.steps
             schedules = [Schedule.of(training, each, duration) for each in optimizers]
             schedule = max(schedules, key=lambda each: each.peak)
         return cls(
@@ -70,7 +76,16 @@ class Optimization:
             schedule=schedule,
             score=_watched_score(options, problem) if schedule and schedule.watches == "max" else None,
             may_add_groups=schedule is None or _takes_more_groups(factory, schedule, model),
+            name=type(optimizers[0]).__name__,
+            steps=steps,
         )
+
+    def summary(self, *, pretrained: bool) -> dict[str, Any] | None:
+        """See `Traits.scheduled_training`. A schedule is taken to end at a rate near zero."""
+        if self.schedule is None:
+            return None
+        rates = {"peak_lr": self.schedule.peak, "last_lr": 0.0, "steps": self.steps}
+        return {"optimizer": self.name, "decoupled": self.decoupled, "pretrained": pretrained, **rates}
 
     @property
     def is_default(self) -> bool:
