@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -43,6 +43,7 @@ def _batch_norm(
 
     The arguments must have torch's names. Its other two outputs serve only for training.
     """
+    op: Any = opset18  # whose annotations allow no Python numbers
     scale = op.Reciprocal(op.Sqrt(op.Add(running_var, eps)))
     scale = scale if weight is None else op.Mul(scale, weight)
     shift = op.Neg(op.Mul(running_mean, scale))
