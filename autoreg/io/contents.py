@@ -40,7 +40,8 @@ class ResultPacker(Packer):
 
     def writers(self) -> dict[str, Writer]:
         """For the files that what was packed refers to."""
-        writers: dict[str, Writer] = {"npz": lambda file: np.savez(file, **self.arrays)}
+        arrays: dict[str, Any] = self.arrays  # the type checker would match them with savez's other keywords
+        writers: dict[str, Writer] = {"npz": lambda file: np.savez(file, **arrays)}
         if "networks" in vars(self):
             writers["pt"] = self.networks.write
         if "estimators" in vars(self):

@@ -213,7 +213,8 @@ def test_a_hugging_face_model_loads_with_its_tuned_config(tmp_path):
     result = tune(model, (tokens, Y), space={"dropout_attention": 0.25}, weights="keep")
     states = result.model(torch.tensor(tokens[:2]), output_hidden_states=True).hidden_states
     result.save(tmp_path / "run")
-    transformers.utils.output_capturing._CAN_RECORD_REGISTRY.clear()  # as in a process that has built no model
+    if capturing := getattr(transformers.utils, "output_capturing", None):  # in transformers 5
+        capturing._CAN_RECORD_REGISTRY.clear()  # as in a process that has built no model
     loaded = autoreg.load(tmp_path / "run")
 
     assert np.array_equal(loaded.predict_proba(tokens), result.predict_proba(tokens))
