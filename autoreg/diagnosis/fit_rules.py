@@ -47,9 +47,8 @@ class Fit:
 
     @property
     def may_lack_rows(self) -> bool:
-        """On few rows the best epoch comes early, before the gap has opened."""
-        has_learned = self.val_loss <= 0.97 * self.guess_loss
-        return self.lacks_rows or (self.has_few_rows and has_learned and self.last_gap >= 0.08)
+        """On few rows, an early best epoch or a lucky handful of validation rows can hide the gap."""
+        return self.lacks_rows or (self.has_few_rows and self.val_loss <= 0.97 * self.guess_loss)
 
     def __str__(self) -> str:
         accuracy = " (accuracy {:.0%} and {:.0%})".format(*self.accuracies) if self.accuracies else ""

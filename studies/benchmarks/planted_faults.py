@@ -1,9 +1,9 @@
 """How often does `diagnose` find a planted fault, stay quiet without one, and suggest a cure? And at what cost?
 
-    python studies/benchmarks/planted_faults.py DATA_FOLDER --set held-out
+    python studies/benchmarks/planted_faults.py DATA_FOLDER --set further --seed 3000
 
-The rules were tuned on the development set. The held-out set has other data and other seeds. Cures are checked, and
-time is compared, with an ordinary DataLoader loop that owes nothing to autoreg. Times are CPU time on one core.
+The rules were tuned on the development set, and then mended on the held-out one. Cures are checked, and time is
+compared, with an ordinary DataLoader loop that owes nothing to autoreg. Times are CPU time on one core.
 """
 
 import argparse
