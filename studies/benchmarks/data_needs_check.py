@@ -75,7 +75,7 @@ def compare(measured):
 def main():
     parser = kit.parser(__doc__)
     parser.add_argument("--set", choices=list(DATA_SETS), default="held-out")
-    parser.add_argument("--splits", type=int, default=4, help="samples of each table")
+    parser.add_argument("--splits", type=int, default=2, help="samples of each table")
     parser.add_argument("--seed", type=int, default=100, help="of the first sample")
     arguments, cases = parser.parse_args(), {}
     (kept := arguments.out / "curves").mkdir(parents=True, exist_ok=True)
