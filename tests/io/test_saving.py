@@ -215,7 +215,7 @@ def test_a_hugging_face_model_loads_with_its_tuned_config(tmp_path):
     result.save(tmp_path / "run")
     if capturing := getattr(transformers.utils, "output_capturing", None):  # in transformers 5
         capturing._CAN_RECORD_REGISTRY.clear()  # as in a process that has built no model
-    loaded = autoreg.load(tmp_path / "run")
+    loaded = autoreg.load(tmp_path / "run", None if capturing else model)  # in 4, Llama holds a function
 
     assert np.array_equal(loaded.predict_proba(tokens), result.predict_proba(tokens))
     again = loaded.model(torch.tensor(tokens[:2]), output_hidden_states=True).hidden_states
