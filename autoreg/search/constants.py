@@ -46,8 +46,10 @@ LEADERS = 3
 LAG, ANNEALED_LAG = 1.5, 4.0
 """It stops if it is behind where that one was after so many times fewer epochs. Under a falling rate, a high rate or
 strong regularisation trails until the last third, so only a trial that is far behind can be ruled out."""
-EARLIEST_STOP = 0.1
-"""As a share of a full training."""
+EARLIEST_STOP, ANNEALED_EARLIEST_STOP = 0.1, 0.25
+"""As a share of a full training. While a schedule's rate is high, the curve wavers more than settings move it."""
+SECONDS_BY_SIZE = 0.6
+"""An epoch's time grows by about this power of the parameters: twice the width took 1.5 to 2.7 times as long."""
 
 # When to end a search that was given no budget, or that gets nowhere.
 WORTHWHILE_GAIN, MOST_BRACKETS = 0.01, 5

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from autoreg.learners.parameters import Params
 from autoreg.search import constants, schedule
 from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
@@ -31,7 +32,12 @@ class Search:
         self.context, self.study, self.deadline, self.progress = context, study, deadline, progress
         self.options, self.learner, self.folds = context.options, context.learner, search_folds(context)
         judged_alone = self.options.pruner is not None or learns_from_results(study.sampler)
-        one_by_one = context.executor.cores if judged_alone else 0
+        self._scheduled = self.learner.traits.scheduled_training
+        # Rungs that end by the clock would compare trials at different points of the schedule, and leave some mid-way.
+        self._whole_trials = self._scheduled is not None and deadline < math.inf
+        if self._whole_trials:
+            study.has_time_for = self._has_time_for
+        one_by_one = context.executor.cores if judged_alone or self._whole_trials else 0
         if learns_from_results(study.sampler) and self.options.n_trials:
             one_by_one = min(one_by_one, math.ceil(self.options.n_trials / constants.FEWEST_ROUNDS))
         self._budget = replace(budget_of(context), seconds=deadline - time.monotonic(), one_by_one=one_by_one)
@@ -108,7 +114,8 @@ class Search:
     def refit_seconds(self, candidate: Candidate) -> float:
         split, runs = self.context.problem.split, [run for run in candidate.runs if run.epochs]
         to_best = sum(run.seconds * run.best_epoch / run.epochs for run in runs) / len(runs)
-        return 1e-3 + constants.REFIT_LENGTH * to_best * len(split.refit) / len(split.train)
+        length = 1 if self._scheduled else constants.REFIT_LENGTH
+        return 1e-3 + length * to_best * len(split.refit) / len(split.train)
 
     def last_baseline_requests(self) -> list[TrainRequest]:
         """For a worker that is idle during the finish, if the baseline can still end in time."""
@@ -132,11 +139,13 @@ class Search:
         self.resumption.save(self.baseline, self._bracket, self.finalists, self._revived)
 
     def _measure_baseline(self) -> None:
-        """Under `trainings` the baseline runs first, since its epochs are the budget's unit."""
-        if self.options.trainings and self._budget.has_epochs:
+        """The baseline runs first under `trainings`, whose unit is its epochs, and where whole trials take turns."""
+        counts_epochs = self.options.trainings and self._budget.has_epochs
+        if counts_epochs or (self._whole_trials and self._budget.cores == 1):
             allowance = Allowance(self._budget.max_epochs, math.inf)
-            requests = self._baseline_requests(allowance, self._search_deadline())
+            requests = self._baseline_requests(allowance, self.deadline if self._scheduled else self._search_deadline())
             self.context.train(requests, lambda: self.progress(self))
+        if counts_epochs:
             failed = self.baseline.error or self.baseline.diverged
             epochs = round(self._budget.usual_epochs) if failed else self.baseline.epochs
             self._budget = replace(self._budget, baseline_epochs=max(1, epochs))
@@ -165,11 +174,25 @@ class Search:
 
     def _near_own_recipe(self) -> list[dict[str, Any]]:
         """Someone who has a schedule has chosen their other settings too, so the search starts from those."""
-        if (training := self.learner.traits.scheduled_training) is None:
+        if self._scheduled is None:
             return []
         run = self.baseline.run
         curves = (run.val_loss, run.train_loss) if self.baseline_finished else ([], [])
-        return [Prior(self.study.space, Symptoms.of(*curves, training)).likeliest()]
+        prior = Prior(self.study.space, Symptoms.of(*curves, self._scheduled))
+        return [prior.likeliest(), prior.likeliest(may_grow=False)]
+
+    def _has_time_for(self, params: Params) -> bool:
+        """Whether such a trial could reach the end of the schedule, and leave time to refit whichever then leads."""
+        ended = [each for each in (*self.finalists, self.baseline) if math.isfinite(each.objective)]
+        if not (self.finalists or (ended and self.study.admits_baseline)):
+            return True
+        leader, split = min(ended, key=lambda each: each.objective), self.context.problem.split
+        size, leader_size = (self.learner.tunables.n_parameters(each) or 1 for each in (params, leader.run.spec.params))
+        epoch = leader.run.seconds / leader.run.epochs * (size / leader_size) ** constants.SECONDS_BY_SIZE
+        trial = epoch * (leader.epochs if leader.stopped else self._budget.max_epochs)
+        refit = max(trial * len(split.refit) / len(split.train), self.refit_seconds(leader)) * self.options.refit
+        trial *= len(self.folds)
+        return trial <= self._left() and trial + refit <= self.deadline - time.monotonic()
 
     def _to_revive(self) -> list[Proposal]:
         return self.study.revive(self.options.ensemble)

@@ -177,11 +177,15 @@ class Prior:
         final = self._bowl(x) - self._bowl(np.zeros(len(self.beliefs)))
         return progress * final + (1 - progress) * (x @ self._slows)
 
-    def likeliest(self) -> dict[str, Any]:
-        """The settings nearest the bottom of the bowl. Those of the user's own ranges stay as they are."""
+    def likeliest(self, *, may_grow: bool = True) -> dict[str, Any]:
+        """The settings nearest the bottom of the bowl, with a size at most one step larger than the user's. Those of
+        the user's own ranges stay as they are."""
         params = dict(self.space.own_params)
         for name, axis in self.space.axes.items():
-            tried = [params | {name: value} for value in (params[name], *(() if axis.given else axis.ladder or ()))]
+            values = [] if axis.given else list(axis.ladder or ())
+            if self.beliefs[self._first_column[name]].costs:
+                values = [value for value in values if may_grow and value > params[name]][:1]
+            tried = [params | {name: value} for value in (params[name], *values)]
             params = tried[self._bowl(self.rows(tried)).argmin()]
         return params
 

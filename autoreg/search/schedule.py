@@ -199,8 +199,12 @@ def further_folds(budget: Budget, folds: int, validation_rows: int) -> int:
 
 
 def must_check_now(budget: Budget, finalists: Sequence[float], seconds: float) -> bool:
-    """Whether another bracket would leave no time to check finalists that each took so many seconds."""
-    return budget.side_by_side(finalists) * c.CHECKED_FOLDS > c.CHECK_SHARE * seconds
+    """Whether another bracket would leave no time to check finalists that each took so many seconds.
+
+    If it is too late for that already, the time goes on distilling or else on more trials.
+    """
+    has_use_for_time = budget.teachers > 1 or rivals_for_fold(budget, finalists, seconds) > 0
+    return has_use_for_time and budget.side_by_side(finalists) * c.CHECKED_FOLDS > c.CHECK_SHARE * seconds
 
 
 def rivals_for_fold(budget: Budget, finalists: Sequence[float], seconds: float) -> int:
@@ -215,7 +219,8 @@ def should_stop(curve: Sequence[float], others: Iterable[Sequence[float]], *, le
 
     `length` is the number of points in a full training, and `annealed` says whether the rate falls during it.
     """
-    if len(curve) < max(min(2, length - 2), c.EARLIEST_STOP * length, 1) or len(curve) == length:
+    earliest = c.ANNEALED_EARLIEST_STOP if annealed else c.EARLIEST_STOP
+    if len(curve) < max(min(2, length - 2), earliest * length, 1) or len(curve) == length:
         return False
     upto = math.ceil(len(curve) / (c.ANNEALED_LAG if annealed else c.LAG))
     marks = sorted(filter(math.isfinite, (best_of(each[:upto]) for each in others)))

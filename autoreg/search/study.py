@@ -103,6 +103,8 @@ class SearchStudy:
         """Of the trials that have ended, in earlier calls too."""
         self.failures: Counter[str] = Counter()
         self.admits_baseline = space.admits_own() and self.fits({})
+        self.has_time_for: Callable[[Params], bool] = lambda params: True
+        """autoreg's own sampler proposes only settings of which this holds."""
         self.sampler_ends = isinstance(sampler, GRIDS)
         self._running: dict[int, _Running] = {}
         self._distributions, self._traceback, self._exhausted = space.distributions, "", False
@@ -112,7 +114,7 @@ class SearchStudy:
         self._seed = derive(seed, len(trials))
         self._waiting: deque[dict[str, Any]] = deque()
         """For autoreg's own sampler to try next."""
-        self._model = ModelSampler(space, None, seed=self._seed, fits=self.fits)
+        self._model = ModelSampler(space, None, seed=self._seed, fits=self._may_propose)
         self._ended: dict[int, Observation] = {}
         self._baseline = -1
         """Its number, once it has ended."""
@@ -307,12 +309,18 @@ class SearchStudy:
         if not is_baseline:  # in autoreg's loop it trains in another way than the rest
             self._model.learn(observed)
 
+    def _may_propose(self, params: Params) -> bool:
+        try:
+            return self.fits(params) and self.has_time_for(self.space.complete(params))
+        except Exception:
+            return True  # its model cannot be built, so its trial will fail, and say why
+
     def _running_params(self) -> list[Params]:
         return [each.params for each in self._running.values() if each.params]
 
     def _has_waiting(self) -> bool:
         waiting, running = self._waiting, self._running_params()
-        while waiting and not (self._model.is_new(waiting[0], running) and self.fits(waiting[0])):
+        while waiting and not (self._model.is_new(waiting[0], running) and self._may_propose(waiting[0])):
             waiting.popleft()
         return bool(waiting)
 

@@ -117,7 +117,7 @@ def stopped_at(curve, others, annealed):
 @pytest.mark.parametrize("annealed", [False, True])
 def test_a_trial_far_behind_stops_early_and_a_leader_never(annealed):
     own = falling(0.5, 3, 30)
-    assert stopped_at(falling(2, 3, 30), [own], annealed) == 3
+    assert stopped_at(falling(2, 3, 30), [own], annealed) == (8 if annealed else 3)
     assert stopped_at(falling(0.4, 3, 30), [own], annealed) is None
     assert stopped_at(own, [[], [math.nan]], annealed) is None
 

@@ -332,6 +332,7 @@ class TorchLearner:
             **{name: values[name] for name in ("lr", "weight_decay", "batch_size")},
             regularizers=self.regularizers(run, engine.plan),
             accumulation_steps=self.training.accumulation_steps,
+            average_power=self.optimization.average_power,
             precision=precision,
             scales_loss=mixed == "float16",
         )

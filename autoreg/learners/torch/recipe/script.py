@@ -15,7 +15,6 @@ from autoreg.learners.torch.recipe.member import Member
 from autoreg.learners.torch.recipe.model import added_dropout_lines, call_rates, frozen_lines, rate_lines, shape_lines
 from autoreg.learners.torch.recipe.updates import Updates
 from autoreg.learners.torch.train.forward import Task
-from autoreg.learners.torch.train.step import AVERAGE_POWER
 
 _ABOUT = """\
 Train the tuned model with plain PyTorch: model = train(model, train_rows, val_rows).
@@ -119,7 +118,7 @@ def _step(batches: Batches, member: Member, updates: Updates) -> list[str]:
     else:
         wait = block(f"if done % {together} and done < n_batches:", ["continue"]) * (together > 1)
         forward += [updates.backward(f"(loss / {together})" if together > 1 else "loss"), wait, *gradients]
-    weight = f"{AVERAGE_POWER + 1} / (steps + {AVERAGE_POWER})"
+    weight = f"{settings.average_power + 1} / (steps + {settings.average_power})"
     average = block(
         "for mean, now in zip([*average.parameters(), *average.buffers()], [*model.parameters(), *model.buffers()]):",
         [f"mean.data = mean.data.lerp(now.data, {weight}) if now.is_floating_point() else now.data.clone()"],

@@ -22,7 +22,7 @@ from autoreg.learners.torch.train.optimizers import (
 )
 from autoreg.learners.torch.train.schedule_interval import Duration
 from autoreg.learners.torch.train.schedules import Schedule
-from autoreg.learners.torch.train.settings import StepSettings
+from autoreg.learners.torch.train.settings import AVERAGE_POWER, SCHEDULED_AVERAGE_POWER, StepSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +92,11 @@ class Optimization:
         """Whether it is AdamW at a constant rate, with no loss scaling."""
         training = self.training
         return training.optimizer is None and training.scheduler is None and training.mixed_precision != "float16"
+
+    @property
+    def average_power(self) -> int:
+        """A scheduler that watches the validation rows may never lower the rate."""
+        return SCHEDULED_AVERAGE_POWER if self.schedule and not self.schedule.watches else AVERAGE_POWER
 
     def notes(self) -> list[str]:
         """What was inferred, so that the user can correct it."""

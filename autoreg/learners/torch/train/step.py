@@ -24,8 +24,6 @@ from autoreg.learners.torch.train.updates import FusedAdamW, SingleUpdate, Stock
 from autoreg.learners.torch.train.weights import BEST, CURRENT, MEAN, UNAVERAGED, FlatWeights, StackedWeights, State
 
 WARM_UP_STEPS = 8
-AVERAGE_POWER = 8
-"""Step t enters the running average with weight 9 / (t + 8), so it spans about the last ninth of training."""
 
 
 class Step(ABC):
@@ -88,7 +86,8 @@ class Step(ABC):
                 self._after_update(epoch, done)
                 state.steps += 1
                 if self.mean is not None:
-                    self.mean.lerp_(self.weights.values, (AVERAGE_POWER + 1) / (state.steps + AVERAGE_POWER))
+                    power = self.settings.average_power
+                    self.mean.lerp_(self.weights.values, (power + 1) / (state.steps + power))
                 seen += sum(batch[0] for batch in batches)
                 if (used := hurry()) >= 1:
                     break
