@@ -132,6 +132,9 @@ def _notes(search: OwnSearch) -> list[str]:
             f"The winner's {metric.name} was better at log {curve.index(best) + 1} ({figure(metric.sign * best)}). "
             "If your code puts its best weights back when it ends, trials are judged by those."
         )
+    lowest = search.study.winner()
+    if lowest not in (None, winner.number) and search.options.prefer is None:
+        notes.append(f"Trial {lowest} scored better than the winner, but similar trials suggest that it was lucky.")
     if winner.lost_model:
         notes.append("The winner is from an earlier call and was not trained again, so there is no model.")
     if search.executor.trouble:

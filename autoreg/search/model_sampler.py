@@ -174,6 +174,12 @@ class ModelSampler:
                 return Plan(params, self._forecast(model, pool.x[:, index], verdict))
         return None
 
+    def expected_ends(self, settings: Sequence[Params]) -> np.ndarray:
+        """Where fresh runs would end, on the scale of `Curves`. A trial's own luck has no part in this."""
+        model = self._model()
+        assert model is not None
+        return model.outlook(self.prior.rows(settings), np.array([-1]))[0]
+
     def full_cost(self) -> float:
         """Of a run like the user's own, or 0 if none is known."""
         if not self.trials:

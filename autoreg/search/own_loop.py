@@ -240,12 +240,21 @@ class OwnSearch:
     def _consider(self, trial: OwnTrial) -> None:
         """Only the best trial keeps its model."""
         loser: OwnTrial | None = trial
-        if trial.objective < self._best_objective and trial.number == self.study.winner():
+        if self._takes_the_lead(trial):
             loser, self.best = self.best, trial
             if self.options.storage is not None:
                 trial.store(self.opened, "best")
         if loser:
             loser.outcome.model = None
+
+    def _takes_the_lead(self, trial: OwnTrial) -> bool:
+        """A network's score is partly its seed's luck, above all near a rate that is too high. Users keep the settings
+        and not the seed, so once there are enough trials, similar ones count too."""
+        if self.best and self._has_model and self.discovery.training.get("steps"):
+            promises_more = self.study.promises_more(trial.number, than=self.best.number)
+            if promises_more is not None:
+                return promises_more
+        return trial.objective < self._best_objective and trial.number == self.study.winner()
 
     def _train_stored_winner(self) -> None:
         if (best := self.best) and best.lost_model:

@@ -99,7 +99,7 @@ class Belief(NamedTuple):
 
 # The first that matches a name holds.
 _BELIEFS = (
-    Belief(r"(^|_)lr($|_)|learning_?rate", (0.2, 0.27, 0), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
+    Belief(r"(^|_)lr($|_)|learning_?rate", (0.15, 0.27, 0), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
     Belief(
         r"weight_?decay|(^|_)(wd|l2)$",
         (-0.05, 0.15, 0.3),

@@ -1,4 +1,4 @@
-"""Whether a running trial is worth the rest of its cost, and whether it beats the user's own. Pure functions.
+"""Whether a running trial is worth the rest of its cost. Pure functions.
 
 A stopped trial is never resumed, so a trial runs on only while it promises as much for its cost as a new one would.
 Where early points foretell the end, most trials are short looks. Where they do not, only a hopeless trial stops.
@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from autoreg.search.schedule import noise_of
-from autoreg.search.surrogate import Curves, Observation, floor_of
+from autoreg.search.surrogate import Curves
 
 _COST_POWER = 0.7
 """Below 1, since gains from many short looks overlap, and so do not add up as their costs do."""
@@ -20,8 +19,6 @@ _STAYS_AHEAD = 0.5
 """The chance that a trial which takes the lead keeps it. Finishing it now then saves running it again at the end."""
 _HOPELESS = 0.2
 """A trial that is meant to finish stops if it promises less than this share of a new one's gain for its cost."""
-_LUCK_OF_OVERFIT = 0.05
-"""Runs that overfit end apart by luck, however smooth their curves: by about this share of the loss that is overfit."""
 
 
 def expected_gain(mean: np.ndarray, deviation: np.ndarray, bar: float) -> np.ndarray:
@@ -84,11 +81,3 @@ def _given(forecast: Forecast, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     later = covariance[seen:, seen:] - covariance[seen:, :seen] @ weights
     mean = forecast.mean[-1] + weights[:, -1] @ (values - forecast.mean[:seen])
     return mean, np.abs(later[-1]) / np.sqrt(np.maximum(np.diag(later), 1e-12))
-
-
-def beats(trial: Observation, baseline: Observation, overfit: float) -> bool:
-    """Whether a trial is better than the user's own settings by more than noise."""
-    # A rate that falls late leaves a rough curve and still a steady end, so the smoother curve is the better guide.
-    wavering = math.sqrt(2) * min(noise_of(trial.curve), noise_of(baseline.curve))
-    luck = _LUCK_OF_OVERFIT * overfit * (baseline.best - floor_of([trial.best, baseline.best]))
-    return trial.best < baseline.best - max(wavering, luck)

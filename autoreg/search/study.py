@@ -29,8 +29,9 @@ from autoreg.search.priors import Symptoms
 from autoreg.search.samplers import GRIDS, values_of
 from autoreg.search.schedule import best_of
 from autoreg.search.space import Space
-from autoreg.search.stopping import Forecast, beats
+from autoreg.search.stopping import Forecast
 from autoreg.search.surrogate import Observation
+from autoreg.search.winner import FEWEST_TO_SEE_LUCK, contenders
 from autoreg.storage.studies import ORPHANED, OpenedStudy, open_study, ranked
 
 _MAX_RETRIES = 3
@@ -223,13 +224,19 @@ class SearchStudy:
 
     def winner(self) -> int | None:
         """The best complete trial. That is the baseline, if the space admits it, unless one beats it beyond noise."""
-        rivals = {number: each for number, each in self._ended.items() if each.finished}
-        if not self.admits_baseline:
-            rivals.pop(self._baseline, None)
-        elif self._baseline in rivals:
-            own, overfit = rivals[self._baseline], (self._model.prior.symptoms or Symptoms()).overfit or 0.0
-            rivals = {number: each for number, each in rivals.items() if each is own or beats(each, own, overfit)}
+        rivals = self._contenders()
         return min(rivals, key=lambda number: rivals[number].best, default=None)
+
+    def promises_more(self, number: int, than: int) -> bool | None:
+        """Whether a trial's settings would do better than another's in a fresh training, by the model of all trials.
+
+        None unless both have beaten the baseline, and the model has seen enough.
+        """
+        rivals, finished = self._contenders(), sum(each.finished for each in self._ended.values())
+        if finished < FEWEST_TO_SEE_LUCK or not {number, than} <= rivals.keys() - {self._baseline}:
+            return None
+        one, other = self._model.expected_ends([rivals[number].params, rivals[than].params])
+        return bool(one < other)
 
     def report(self, number: int, curve: Sequence[float]) -> None:
         """Record the points of a trial's curve that are new."""
@@ -308,6 +315,10 @@ class SearchStudy:
         self._baseline = trial.number if is_baseline else self._baseline
         if not is_baseline:  # in autoreg's loop it trains in another way than the rest
             self._model.learn(observed)
+
+    def _contenders(self) -> dict[int, Observation]:
+        overfit = (self._model.prior.symptoms or Symptoms()).overfit or 0.0
+        return contenders(self._ended, self._baseline, admits_baseline=self.admits_baseline, overfit=overfit)
 
     def _may_propose(self, params: Params) -> bool:
         try:

@@ -14,9 +14,10 @@ from autoreg.search import gaussian_process as gp
 from autoreg.search.model_sampler import ModelSampler
 from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.space import build_space
-from autoreg.search.stopping import beats, should_stop
+from autoreg.search.stopping import should_stop
 from autoreg.search.study import open_search_study
 from autoreg.search.surrogate import Curves, Observation
+from autoreg.search.winner import beats
 
 EPOCHS = 30
 TIME = np.arange(1, EPOCHS + 1) / EPOCHS
@@ -210,3 +211,19 @@ def test_a_rise_counts_against_a_trial_only_where_the_last_point_is_the_score(by
     baseline = Observation(params={}, curve=own, finished=True, value=own[-1] if by_last_point else min(own))
     rising = [*own[:15], *np.linspace(1, 2, 12)]
     assert (Curves([baseline], EPOCHS).scaled(rising)[-1] > 0.1) == by_last_point
+
+
+def test_one_lucky_score_among_poor_neighbours_promises_less_than_steady_ones():
+    ends = {(3.0, 0.0): 1.03, (3.0, 0.01): 1.06, (3.0, 0.03): 0.93, (3.0, 0.1): 1.04, (5.0, 0.03): 1.25}
+    ends |= {(2.0, 0.0): 0.97, (2.0, 0.01): 0.96, (2.0, 0.03): 0.96, (2.0, 0.1): 0.97}
+    with open_search_study(NETWORK, None, Options(), metric="loss", sign=1, identity=dict) as study:
+        study.tell(study.baseline().number, (2 - TIME).tolist())
+        study.start_model(Symptoms(overfit=0.1, annealed=True, shrinkage=1.5), timed=False)
+        numbers = {}
+        for (rate, decay), end in ends.items():
+            numbers[rate, decay] = study.ask_for(NETWORK.own | {"lr_scale": rate, "weight_decay": decay}).number
+            study.tell(numbers[rate, decay], (end * (2 - TIME)).tolist())
+        lucky, steady, poor = numbers[3.0, 0.03], numbers[2.0, 0.03], numbers[3.0, 0.1]
+        assert study.winner() == lucky
+        assert study.promises_more(steady, than=lucky) and not study.promises_more(lucky, than=steady)
+        assert study.promises_more(poor, than=lucky) is None
