@@ -8,6 +8,7 @@ from sklearn.datasets import load_iris
 from sklearn.ensemble import VotingRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import make_scorer, r2_score
 from sklearn.model_selection import cross_val_score, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -81,6 +82,7 @@ def test_weights_reach_fit_through_other_estimators():
         tuned.set_fit_request(sample_weight=True, groups=True).set_score_request(sample_weight=True)
         pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), tuned)
         per_row = {"sample_weight": trusted, "groups": np.arange(300) // 4}
-        folds = cross_validate(pipeline, x, y, cv=2, params=per_row, return_estimator=True)
+        scoring = make_scorer(r2_score).set_score_request(sample_weight=True)  # 1.6 routes none to Pipeline.score
+        folds = cross_validate(pipeline, x, y, cv=2, scoring=scoring, params=per_row, return_estimator=True)
     assert min(folds["test_score"]) > 0.99
     assert "split by group" in folds["estimator"][0][-1].result_.record.split
