@@ -20,7 +20,7 @@ _HOMES = {
     "load": "result",
     "Estimate": "core.estimate",
     "InputError": "core.errors",
-    "SearchError": "search.study",
+    "SearchError": "search.failures",
     "StorageError": "storage.durable",
     "RefiningGrid": "search.grid",
     "extrapolate": "needs.extrapolation",

@@ -167,8 +167,8 @@ def _techniques(context: Context, members: list[Candidate], final: list[Run] | N
 
 def study_notes(study: SearchStudy) -> list[str]:
     notes = []
-    if study.failures:
-        (cause, _), total = study.failures.most_common(1)[0], sum(study.failures.values())
+    if causes := study.failures.causes:
+        (cause, _), total = causes.most_common(1)[0], causes.total()
         notes.append(f"{total} of the trials failed or diverged, most often with: {cause}")
     if study.earlier:
         notes.append(f"Continued the study {study.optuna_study.study_name!r}, which had {len(study.earlier)} trials.")

@@ -15,12 +15,11 @@ from autoreg.finalize.tuned import Tuned
 from autoreg.report.figures import PLOTS
 from autoreg.report.markdown import to_markdown
 from autoreg.report.summary import summarize
+from autoreg.storage.studies import in_pieces
 
 _NOTE, _NOTE_VERSION, _FIGURE = "dashboard:note_str:", "dashboard:note_ver", "dashboard:plot_data:"
 _SHOWN = ("curves", "errors", "patience")
 """The dashboard draws the history, the trials' curves, the importances and each parameter's effect by itself."""
-_PIECE = 10_000
-"""Characters in one attribute. Escaped, they fit in the 64 kB of MySQL's text columns."""
 _GRACE_SECONDS = 0.03
 """Well within the 0.1 s by which a call may pass its timeout."""
 _OPENS, _CLOSES = "[//]: # (autoreg rewrites from here)", "[//]: # (to here)"
@@ -65,6 +64,7 @@ def _pieces(stored: dict[str, Any], prefix: str) -> list[str]:
 def _changed_pieces(stored: dict[str, Any], prefix: str, text: str) -> dict[str, str]:
     """The dashboard joins all numbered pieces, so spare ones are blanked. A journal grows with every write, so a
     piece that is the same is not written again."""
-    count = max(len(_pieces(stored, prefix)), -(-len(text) // _PIECE))
-    pieces = {f"{prefix}{number}": text[number * _PIECE : (number + 1) * _PIECE] for number in range(count)}
+    cut = in_pieces(text)
+    cut += [""] * (len(_pieces(stored, prefix)) - len(cut))
+    pieces = {f"{prefix}{number}": piece for number, piece in enumerate(cut)}
     return {key: piece for key, piece in pieces.items() if stored.get(key) != piece}

@@ -11,17 +11,8 @@ from autoreg.report.figures import PLOTS
 from autoreg.report.markup import write_page
 from autoreg.report.summary import summarize
 
-_SEARCH_OPTIONS: tuple[str, ...] = (
-    "timeout",
-    "n_trials",
-    "space",
-    "sampler",
-    "pruner",
-    "study_name",
-    "ensemble",
-    "trainings",
-)
-_SEARCH_OPTIONS += ("prefer", "within")
+_SEARCH_OPTIONS = {"timeout", "n_trials", "trainings", "space", "sampler", "pruner", "study_name"}
+_SEARCH_OPTIONS |= {"ensemble", "prefer", "within"}
 _USING = "with autoreg.using(result):  # for a script, set AUTOREG_SETTINGS to the saved folder\n    train()"
 
 

@@ -48,8 +48,6 @@ LAG, ANNEALED_LAG = 1.5, 4.0
 strong regularisation trails until the last third, so only a trial that is far behind can be ruled out."""
 EARLIEST_STOP, ANNEALED_EARLIEST_STOP = 0.1, 0.25
 """As a share of a full training. While a schedule's rate is high, the curve wavers more than settings move it."""
-SECONDS_BY_SIZE = 0.6
-"""An epoch's time grows by about this power of the parameters: twice the width took 1.5 to 2.7 times as long."""
 
 # When to end a search that was given no budget, or that gets nowhere.
 WORTHWHILE_GAIN, MOST_BRACKETS = 0.01, 5

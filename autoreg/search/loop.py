@@ -4,18 +4,18 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from autoreg.learners.parameters import Params
 from autoreg.search import constants, schedule
 from autoreg.search.budget import Budget
 from autoreg.search.candidate import Candidate
+from autoreg.search.cross_check import add_fold
 from autoreg.search.full_runs import new_run
 from autoreg.search.preparation import budget_of, search_folds
-from autoreg.search.priors import Prior, Symptoms
 from autoreg.search.resumption import Resumption
 from autoreg.search.samplers import learns_from_results
 from autoreg.search.schedule import Allowance, Rung, Standing
+from autoreg.search.scheduled import near_own_settings, seconds_to_finish
 from autoreg.search.study import Proposal, SearchStudy
 from autoreg.training.context import Context
 from autoreg.training.requests import TrainRequest
@@ -80,7 +80,7 @@ class Search:
         if not self.finalists:
             self._tell(self.baseline, cut_short=not self.baseline_finished)
             self.resumption.close(is_done=not self.interrupted)
-            raise KeyboardInterrupt if self.interrupted else self.study.failure()
+            raise KeyboardInterrupt if self.interrupted else self.study.failures.error(self.study.count)
 
     def close(self, winners: list[Candidate]) -> None:
         self._tell(self.baseline, cut_short=not self.baseline_finished)
@@ -141,9 +141,9 @@ class Search:
     def _measure_baseline(self) -> None:
         """The baseline runs first under `trainings`, whose unit is its epochs, and where whole trials take turns."""
         counts_epochs = self.options.trainings and self._budget.has_epochs
-        if counts_epochs or (self._whole_trials and self._budget.cores == 1):
+        if counts_epochs or (self._whole_trials and self._budget.one_by_one == 1 and self.study.admits_baseline):
             allowance = Allowance(self._budget.max_epochs, math.inf)
-            requests = self._baseline_requests(allowance, self.deadline if self._scheduled else self._search_deadline())
+            requests = self._baseline_requests(allowance, self._search_deadline() if counts_epochs else self.deadline)
             self.context.train(requests, lambda: self.progress(self))
         if counts_epochs:
             failed = self.baseline.error or self.baseline.diverged
@@ -154,7 +154,9 @@ class Search:
         study, best_objectives = self.study, self._position.best_objectives
         if not best_objectives:
             epochs = self.budget.affordable_epochs(self._left()) / self.budget.workers
-            study.queue([*self._near_own_recipe(), *self.learner.tunables.first_guesses(epochs)])
+            finished = self.baseline.run if self.baseline_finished else None
+            near_own = near_own_settings(study.space, self._scheduled, finished) if self._scheduled else []
+            study.queue([*near_own, *self.learner.tunables.first_guesses(epochs)])
             self._bracket = self._revived = [self._candidate(each) for each in self._to_revive()]
         open_ended = not (self.budget.timed or self.options.n_trials or self.options.trainings or study.sampler_ends)
         done = open_ended and not study.orphans and study.optuna_study.user_attrs.get("converged", False)
@@ -172,24 +174,13 @@ class Search:
         if open_ended:
             study.optuna_study.set_user_attr("converged", True)
 
-    def _near_own_recipe(self) -> list[dict[str, Any]]:
-        """Someone who has a schedule has chosen their other settings too, so the search starts from those."""
-        if self._scheduled is None:
-            return []
-        run = self.baseline.run
-        curves = (run.val_loss, run.train_loss) if self.baseline_finished else ([], [])
-        prior = Prior(self.study.space, Symptoms.of(*curves, self._scheduled))
-        return [prior.likeliest(), prior.likeliest(may_grow=False)]
-
     def _has_time_for(self, params: Params) -> bool:
         """Whether such a trial could reach the end of the schedule, and leave time to refit whichever then leads."""
         ended = [each for each in (*self.finalists, self.baseline) if math.isfinite(each.objective)]
         if not (self.finalists or (ended and self.study.admits_baseline)):
             return True
         leader, split = min(ended, key=lambda each: each.objective), self.context.problem.split
-        size, leader_size = (self.learner.tunables.n_parameters(each) or 1 for each in (params, leader.run.spec.params))
-        epoch = leader.run.seconds / leader.run.epochs * (size / leader_size) ** constants.SECONDS_BY_SIZE
-        trial = epoch * (leader.epochs if leader.stopped else self._budget.max_epochs)
+        trial = seconds_to_finish(self.learner, params, like=leader)
         refit = max(trial * len(split.refit) / len(split.train), self.refit_seconds(leader)) * self.options.refit
         trial *= len(self.folds)
         return trial <= self._left() and trial + refit <= self.deadline - time.monotonic()
@@ -208,7 +199,7 @@ class Search:
 
     def _must_end(self) -> bool:
         if not self.finalists:
-            return self.study.failures.total() >= constants.MOST_FAILURES
+            return self.study.failures.causes.total() >= constants.MOST_FAILURES
         seconds = [each.run.seconds for each in self.finalists]
         return self._further_folds() > 0 and schedule.must_check_now(self.budget, seconds, self._left())
 
@@ -258,8 +249,9 @@ class Search:
         ends = {run: allowed[each.number] for each in training for run in each.runs}
         runs = [run for run, epochs in ends.items() if TrainRequest(run, epochs).is_open]
         runs.sort(key=lambda run: -run.seconds / max(1, run.epochs))
+        in_step = not self._bracket or self._whole_trials
         allowance = schedule.baseline_allowance(
-            budget, self._so_far(), rung, seconds, until_deadline=self.deadline - now, alone=not self._bracket
+            budget, self._so_far(), rung, seconds, until_deadline=self.deadline - now, in_step=in_step
         )
         beside = self._baseline_requests(allowance, deadline) if runs or not self._bracket else []
         each = schedule.seconds_for_each(budget, seconds, len(runs), taken=sum(request.seconds for request in beside))
@@ -284,21 +276,12 @@ class Search:
             self.study.report(candidate.number, candidate.curve.tolist())
 
     def _cross_check(self) -> None:
-        """Train the finalists on further folds, so that the best wins and not the luckiest."""
         rivals = list(self.finalists)
         for fold in self.context.problem.split.folds[1 : 1 + self._further_folds()]:
             del rivals[schedule.rivals_for_fold(self.budget, [each.run.seconds for each in rivals], self._left()) :]
-            if not rivals:
-                return
-            runs = {each: each.run.afresh(fold=fold) for each in sorted(rivals, key=lambda each: -each.run.seconds)}
             deadline = min(self.deadline, self._search_deadline() + constants.FOLD_OVERRUN * self.budget.seconds)
-            requests = [TrainRequest(run, each.run.epochs, deadline=deadline) for each, run in runs.items()]
-            self.context.train(requests, lambda: self.progress(self))
-            if any(request.is_open or not request.run.best_epoch or request.run.error for request in requests):
+            if not (rivals and add_fold(self.context, rivals, fold, deadline, lambda: self.progress(self))):
                 return
-            for each, run in runs.items():
-                run.state = None
-                each.runs.append(run)
             rivals.sort(key=lambda each: each.objective)
             self.finalists = rivals + [each for each in self.finalists if each not in rivals]
 

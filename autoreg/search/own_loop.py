@@ -137,7 +137,7 @@ class OwnSearch:
             self.interrupted = True
             self.executor.close()
         if self.best is None:
-            raise KeyboardInterrupt if self.interrupted else self.study.failure()
+            raise KeyboardInterrupt if self.interrupted else self.study.failures.error(self.study.count)
         self.study.optuna_study.set_user_attr("winners", [self.best.number])
 
     def _begin(self, baseline: Outcome, space: Space, sampler: BaseSampler | None) -> None:

@@ -12,10 +12,7 @@ from autoreg.learners.own.settings import Discovery
 from autoreg.search.own_space import LoggedMetric
 from autoreg.search.schedule import best_of
 from autoreg.search.study import Proposal
-from autoreg.storage.studies import OpenedStudy
-
-_PIECE = 10_000
-"""Characters in one attribute of a study. Escaped, they fit in the 64 kB of MySQL's text columns."""
+from autoreg.storage.studies import OpenedStudy, in_pieces
 
 
 @dataclass
@@ -37,9 +34,9 @@ class OwnTrial:
         """The pieces go first and their count last, so a kill leaves the earlier trial in this role."""
         outcome = vars(self.outcome) | {"model": None, "discovery": asdict(self.outcome.discovery)}
         text = json.dumps(vars(self) | {"outcome": outcome, "lost_model": self.outcome.model is not None})
-        pieces = {f"autoreg:{role}:{self.number}:{at}": text[at : at + _PIECE] for at in range(0, len(text), _PIECE)}
+        pieces = {f"autoreg:{role}:{self.number}:{place}": piece for place, piece in enumerate(in_pieces(text))}
         for key, value in (pieces | {f"autoreg:{role}": list(pieces)}).items():
-            opened.storage.set_study_system_attr(opened.study_id, key, value)
+            opened.set_system_attr(key, value)
 
     @classmethod
     def stored(cls, opened: OpenedStudy, role: str) -> "OwnTrial | None":

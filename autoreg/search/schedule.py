@@ -155,10 +155,10 @@ def seconds_for_each(budget: Budget, seconds: float, runs: int, *, taken: float)
 
 
 def baseline_allowance(
-    budget: Budget, baseline: Baseline, rung: Rung, seconds: float, *, until_deadline: float, alone: bool
+    budget: Budget, baseline: Baseline, rung: Rung, seconds: float, *, until_deadline: float, in_step: bool
 ) -> Allowance:
-    """The baseline's part in a rung of so many seconds. It is `alone` if no trial is left in the bracket."""
-    if alone or not budget.timed:
+    """The baseline's part in a rung of so many seconds. If `in_step`, it goes by the rung's epochs."""
+    if in_step or not budget.timed:
         return Allowance(c.BASELINE_LEAD * rung.epochs, seconds)
     needs = baseline_needs(budget, baseline, likely=True)
     if baseline.seconds + needs <= c.BASELINE_LIMIT * budget.seconds * budget.workers and needs < until_deadline:

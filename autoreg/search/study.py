@@ -4,7 +4,7 @@ It knows nothing of models or rows. Settings go out, and curves of objectives co
 """
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from autoreg.core.options import Options
 from autoreg.core.randomness import derive
 from autoreg.learners.identity import digest_of
 from autoreg.learners.parameters import Params
+from autoreg.search.failures import Failures
 from autoreg.search.first_trials import fitted
 from autoreg.search.grid import RefiningGrid
 from autoreg.search.model_sampler import ModelSampler
@@ -35,10 +36,6 @@ from autoreg.search.winner import FEWEST_TO_SEE_LUCK, contenders
 from autoreg.storage.studies import ORPHANED, OpenedStudy, open_study, ranked
 
 _MAX_RETRIES = 3
-
-
-class SearchError(RuntimeError):
-    """No trial gave a usable model."""
 
 
 class Proposal(NamedTuple):
@@ -102,13 +99,13 @@ class SearchStudy:
         self.count = self.told = len(self.earlier)
         self.curves = {t.number: [sign * v for _, v in sorted(t.intermediate_values.items())] for t in self.earlier}
         """Of the trials that have ended, in earlier calls too."""
-        self.failures: Counter[str] = Counter()
+        self.failures = Failures()
         self.admits_baseline = space.admits_own() and self.fits({})
         self.has_time_for: Callable[[Params], bool] = lambda params: True
         """autoreg's own sampler proposes only settings of which this holds."""
         self.sampler_ends = isinstance(sampler, GRIDS)
         self._running: dict[int, _Running] = {}
-        self._distributions, self._traceback, self._exhausted = space.distributions, "", False
+        self._distributions, self._exhausted = space.distributions, False
         self._points = math.inf if space.axes else 1
         if isinstance(sampler, GridSampler):
             self._points = math.prod(map(len, values_of(sampler).values()))
@@ -278,10 +275,9 @@ class SearchStudy:
         for name, each in (attributes or {}).items():
             trial.set_user_attr(name, each)
         if cause := error or (diverged and "The loss became NaN or infinite."):
-            self.failures[cause.splitlines()[0][:300]] += 1
+            self.failures.add(cause, traceback)
             trial.set_user_attr("error", cause[:2000])
         if traceback:
-            self._traceback = self._traceback or traceback
             trial.set_user_attr("traceback", traceback[-10_000:])
         if error:
             self._end(trial, None, TrialState.FAIL)
@@ -291,15 +287,6 @@ class SearchStudy:
             self._end(trial, None, TrialState.PRUNED)
         else:
             self._end(trial, self.sign * objective, TrialState.COMPLETE)
-
-    def failure(self) -> SearchError:
-        """The error for a search that has no model to return."""
-        causes = "".join(f"\n  {count} x {cause}" for cause, count in self.failures.most_common())
-        causes = causes or " they were all pruned. Pass a milder pruner, or more trials."
-        error = SearchError(f"None of the {self.count} trials gave a usable model:{causes}")
-        if self._traceback:
-            error.add_note(f"The first failure:\n{self._traceback}")
-        return error
 
     def _observe(self, trial: optuna.trial.BaseTrial, state: TrialState, value: float | None) -> None:
         """Note a trial that has ended, in this call or an earlier one."""

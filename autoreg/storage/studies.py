@@ -27,6 +27,8 @@ FORMAT_VERSION = 2
 DEFAULT_NAME = "autoreg"
 RECORD = "autoreg:study"
 """The study's system attribute that says what its scores mean. One write sets all of it."""
+_ATTRIBUTE_LENGTH = 10_000
+"""The most characters to put in one attribute. Escaped, they fit in the 64 kB of MySQL's text columns."""
 ORPHANED = "autoreg:orphaned"
 """The trial's system attribute that tells a trial whose process died from one that failed by itself."""
 _INHERITED = 3
@@ -82,6 +84,11 @@ class OpenedStudy:
     def name_metric(self, name: str) -> None:
         """Store what `Study.set_metric_names` does, without its warning that the feature is experimental."""
         self.set_system_attr("study:metric_names", [name])
+
+
+def in_pieces(text: str) -> list[str]:
+    """Each fits in one attribute of a study."""
+    return [text[start : start + _ATTRIBUTE_LENGTH] for start in range(0, len(text), _ATTRIBUTE_LENGTH)]
 
 
 @contextmanager

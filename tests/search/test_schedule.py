@@ -78,16 +78,16 @@ def test_a_bracket_is_as_large_as_trials_time_and_memory_allow(budget, seconds, 
 
 
 def test_the_baseline_shares_the_time_only_while_it_can_finish():
-    def allowance(budget, baseline, alone=False, share=0.1):
+    def allowance(budget, baseline, in_step=False, share=0.1):
         rung = Rung(5, share, "halve")
-        return schedule.baseline_allowance(budget, baseline, rung, 10, until_deadline=100, alone=alone)
+        return schedule.baseline_allowance(budget, baseline, rung, 10, until_deadline=100, in_step=in_step)
 
     quick, slow = Baseline(10, 10, 1.0, 10), Baseline(10, 10, 10.0, 10)
     assert allowance(TIMED, quick) == Allowance(100, 2)
     assert allowance(TIMED, quick, share=1).seconds == pytest.approx(1.2 * 6)  # all it needs, in the last rung
     assert allowance(TIMED, slow).epochs == 0
     assert allowance(TIMED, slow._replace(best_epoch=4)) == Allowance(100, 2)
-    assert allowance(TIMED, slow, alone=True) == Allowance(15, 10)
+    assert allowance(TIMED, slow, in_step=True) == Allowance(15, 10)
     assert allowance(replace(TIMED, guessed_epoch_seconds=5), Baseline(0, 0, 0, 10)) == Allowance(1, 0.2, 1)
 
 
@@ -128,3 +128,8 @@ def test_under_a_falling_rate_a_trial_may_trail_until_the_last_third():
     assert min(late[:20]) > own[19] and min(late) < min(own)
     assert stopped_at(late, [own], annealed=True) is None
     assert stopped_at(late, [own], annealed=False) < 20
+
+
+def test_a_search_does_not_end_for_further_folds_that_it_has_no_time_for():
+    finalists = [10.0, 10.0, 10.0]
+    assert [schedule.must_check_now(TIMED, finalists, left) for left in (500, 50, 20)] == [False, True, False]

@@ -1,6 +1,7 @@
 """`trainings=` where autoreg does the training, and what a call says when the baseline has no time."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -55,3 +56,26 @@ def test_with_a_schedule_the_first_trial_starts_from_the_user_s_settings(rings, 
     first = autoreg.tune(network, rings, training=training, trainings=2, n_jobs=1, progress=False).study.trials[1]
     assert 2e-3 < first.params["lr"] <= 1e-2
     assert first.params["batch_size"] == 24 and first.params["clip_norm"] == first.params["l1"] == 0
+
+
+@pytest.mark.parametrize("trainings", [3.2, 6, 12])
+def test_under_a_schedule_and_a_timeout_trials_reach_the_end_and_the_winner_is_refitted(
+    trainings, rings, network, monkeypatch
+):
+    """The clock is one that only the model's passes advance, by more if they are wider."""
+    now = [0.0]
+
+    def advance(module, inputs):
+        now[0] += 1e-3 * inputs[0].numel() ** 0.9 * (isinstance(module, torch.nn.ReLU) and module.training)
+
+    def cosine(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    options = {"training": autoreg.Training(max_epochs=8, scheduler=cosine), **QUIET}
+    with torch.nn.modules.module.register_module_forward_pre_hook(advance):
+        timeout = trainings * autoreg.tune(network, rings, n_trials=1, refit=False, **options).seconds
+        result = autoreg.tune(network, rings, timeout=timeout, **options)
+    complete = [len(each.intermediate_values) for each in result.study.trials if each.state.name == "COMPLETE"]
+    assert set(complete) == {8} and len(complete) >= trainings // 3
+    assert result.record.refitted and result.seconds <= timeout

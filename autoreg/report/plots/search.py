@@ -56,7 +56,8 @@ def history(record: Record, outcomes: TrialOutcomes) -> Plot:
     if record.trade:
         note += f" The {record.trade.prefer} of those near the best was chosen."
     elif chosen and chosen[0] != best[-1]:
-        note += " The lead on these rows can be luck, so the choice also rests on training the finalists again."
+        evidence = "how noisy the scores are" if record.score_basis else "training the finalists again"
+        note += f" The lead on these rows can be luck, so the choice also rests on {evidence}."
     axes = {"xaxis": whole_ticks(len(outcomes.every)), "yaxis": {"range": window}}
     panels = [panel("", "trial", with_unit(record.objective), traces, **axes)]
     return Plot(title, note + outcomes.left_out(window), panels)
