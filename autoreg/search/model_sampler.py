@@ -175,10 +175,15 @@ class ModelSampler:
         return None
 
     def expected_ends(self, settings: Sequence[Params]) -> np.ndarray:
-        """Where fresh runs would end, on the scale of `Curves`. A trial's own luck has no part in this."""
+        """Where runs with other seeds would end, on the scale of `Curves`. A trial's own luck has no part in this.
+
+        The rate at which training becomes unstable differs by seed, so a rate just below a bad one counts as worse.
+        """
         model = self._model()
         assert model is not None
-        return model.outlook(self.prior.rows(settings), np.array([-1]))[0]
+        x = self.prior.rows(settings)
+        here, higher = (model.outlook(each, np.array([-1]))[0] for each in (x, x + self.prior.by_column("margin")))
+        return (here + np.maximum(here, higher)) / 2
 
     def full_cost(self) -> float:
         """Of a run like the user's own, or 0 if none is known."""

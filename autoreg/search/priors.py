@@ -95,11 +95,21 @@ class Belief(NamedTuple):
     """The rise in early log loss for each unit."""
     costs: float = 0.0
     """The rise in log seconds for each unit."""
+    margin: float = 0.0
+    """A value may act as if it were so much higher, with another seed."""
 
 
 # The first that matches a name holds.
 _BELIEFS = (
-    Belief(r"(^|_)lr($|_)|learning_?rate", (0.15, 0.27, 0), curvature=1.0, overshoot=2, relevance=2.0, slows=-0.4),
+    Belief(
+        r"(^|_)lr($|_)|learning_?rate",
+        (0.15, 0.27, 0),
+        curvature=1.0,
+        overshoot=2,
+        relevance=2.0,
+        slows=-0.4,
+        margin=0.125,
+    ),
     Belief(
         r"weight_?decay|(^|_)(wd|l2)$",
         (-0.05, 0.15, 0.3),
