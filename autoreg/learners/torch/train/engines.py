@@ -53,7 +53,7 @@ class Engines:
 
     def state_basis(self) -> str:
         """A digest of the layout of a `State`, and of the tensors that it leaves to the model, which may be random."""
-        fixed = []
+        fixed: list[torch.Tensor] = []
         for module in self.probe.model.modules():
             weights = dict(module.named_parameters(recurse=False))
             derived = {name.rpartition("_")[0] for name in weights}  # as `weight_norm` derives weight from weight_v
